@@ -1,0 +1,124 @@
+//! Dialects: families of operators, each with its schemas and its shape rules.
+
+mod schema;
+mod table;
+
+use std::sync::{LazyLock, OnceLock, PoisonError, RwLock};
+
+use rustc_hash::FxHashMap;
+
+use crate::infer::{self, ShapeRules};
+pub use schema::{Arity, AttrSchema, Formal, Schema, TypeSet};
+
+pub const STANDARD: &str = "";
+pub const ML: &str = "ai.onnx.ml";
+pub const MICROSOFT: &str = "com.microsoft";
+
+/// The newest opset of the standard dialect.
+pub const NEWEST_OPSET: i64 = 29;
+
+static BUILT_IN: LazyLock<[Dialect; 3]> = LazyLock::new(|| {
+    [
+        Dialect::new(STANDARD, include_str!("tables/ai.onnx.tsv"), infer::rules::standard),
+        Dialect::new(ML, include_str!("tables/ai.onnx.ml.tsv"), infer::rules::none),
+        Dialect::new(MICROSOFT, include_str!("tables/com.microsoft.tsv"), infer::rules::microsoft),
+    ]
+});
+static REGISTERED: RwLock<Vec<&'static Dialect>> = RwLock::new(Vec::new());
+
+pub struct Dialect {
+    pub domain: &'static str,
+    pub(crate) shape_rules: ShapeRules,
+    operators: FxHashMap<&'static str, Operator>,
+}
+
+/// The rows of one operator, parsed when it is first met: a model uses few of them.
+#[derive(Default)]
+struct Operator {
+    rows: Vec<&'static str>,
+    versions: OnceLock<Result<Vec<Schema>, DialectError>>,
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum DialectError {
+    #[error("the dialect {0:?} is registered already")]
+    Registered(&'static str),
+    #[error("not a row of an operator table: {0:?}")]
+    BadRow(&'static str),
+}
+
+impl Dialect {
+    fn new(domain: &'static str, table: &'static str, shape_rules: ShapeRules) -> Dialect {
+        let mut operators = FxHashMap::<_, Operator>::default();
+        for row in table.lines() {
+            let name = row.split_once('\t').map_or(row, |(name, _)| name);
+            operators.entry(name).or_default().rows.push(row);
+        }
+        Dialect { domain, shape_rules, operators }
+    }
+
+    /// Every version of an operator, oldest first.
+    pub fn versions(&'static self, name: &str) -> &'static [Schema] {
+        self.operators.get(name).and_then(|op| self.parsed(op).as_deref().ok()).unwrap_or_default()
+    }
+
+    pub fn operator_names(&self) -> impl Iterator<Item = &'static str> {
+        self.operators.keys().copied()
+    }
+
+    fn parsed(&'static self, op: &'static Operator) -> &'static Result<Vec<Schema>, DialectError> {
+        op.versions.get_or_init(|| table::parse(self, &op.rows))
+    }
+
+    fn check(&'static self) -> Result<(), DialectError> {
+        self.operators
+            .values()
+            .try_for_each(|op| self.parsed(op).as_ref().map(drop).map_err(Clone::clone))
+    }
+}
+
+/// Adds a dialect for the rest of the process. `table` has the format of the built-in tables,
+/// which `docs/architecture.md` describes.
+pub fn register(
+    domain: &'static str,
+    table: &'static str,
+    shape_rules: ShapeRules,
+) -> Result<&'static Dialect, DialectError> {
+    let mut registered = REGISTERED.write().unwrap_or_else(PoisonError::into_inner);
+    if BUILT_IN.iter().chain(registered.iter().copied()).any(|dialect| dialect.domain == domain) {
+        return Err(DialectError::Registered(domain));
+    }
+    let dialect: &'static Dialect = Box::leak(Box::new(Dialect::new(domain, table, shape_rules)));
+    dialect.check()?;
+    registered.push(dialect);
+    Ok(dialect)
+}
+
+pub fn find(domain: &str) -> Option<&'static Dialect> {
+    BUILT_IN.iter().find(|dialect| dialect.domain == domain).or_else(|| {
+        let registered = REGISTERED.read().unwrap_or_else(PoisonError::into_inner);
+        registered.iter().copied().find(|dialect| dialect.domain == domain)
+    })
+}
+
+/// The version of an operator that is in force at `opset`.
+pub fn schema(domain: &str, name: &str, opset: i64) -> Option<&'static Schema> {
+    find(domain)?.versions(name).iter().rfind(|schema| schema.since <= opset)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_built_in_row_parses() {
+        BUILT_IN.iter().for_each(|dialect| dialect.check().unwrap());
+    }
+
+    #[test]
+    fn the_newest_opset_is_that_of_the_table() {
+        let standard = find(STANDARD).unwrap();
+        let versions = standard.operator_names().flat_map(|name| standard.versions(name));
+        assert_eq!(versions.map(|schema| schema.since).max(), Some(NEWEST_OPSET));
+    }
+}

@@ -1,0 +1,92 @@
+//! What can be proved about the order of symbolic integers.
+
+use super::Dim;
+use super::polynomial::{Atom, Func};
+
+/// Inclusive; the ends of `i64` mean unbounded.
+type Interval = (i64, i64);
+
+const ANY: Interval = (i64::MIN, i64::MAX);
+
+impl Dim {
+    /// The least and greatest value that this can take; the ends of `i64` mean unbounded.
+    pub fn bounds(&self) -> (i64, i64) {
+        match self {
+            Dim::Fixed(n) => (*n, *n),
+            Dim::Unknown => ANY,
+            Dim::Expr(polynomial) => polynomial.terms.iter().fold((0, 0), |sum, term| {
+                let start = (term.coefficient, term.coefficient);
+                add(sum, term.factors.iter().map(atom_bounds).fold(start, multiply))
+            }),
+        }
+    }
+
+    pub fn is_non_negative(&self) -> bool {
+        self.bounds().0 >= 0
+    }
+
+    /// Whether this is provably no greater than `other`.
+    pub fn at_most(&self, other: &Dim) -> bool {
+        if let (Dim::Fixed(a), Dim::Fixed(b)) = (self, other) {
+            return a <= b;
+        }
+        if (other.clone() - self).is_non_negative() {
+            return true;
+        }
+        match (self.as_atom(), other.as_atom()) {
+            (Some(Atom::Call(Func::Max, a, b)), _) => a.at_most(other) && b.at_most(other),
+            (_, Some(Atom::Call(Func::Min, a, b))) => self.at_most(a) && self.at_most(b),
+            (Some(Atom::Call(Func::Min, a, b)), _) => a.at_most(other) || b.at_most(other),
+            (_, Some(Atom::Call(Func::Max, a, b))) => self.at_most(a) || self.at_most(b),
+            (Some(Atom::Call(Func::Div, a, Dim::Fixed(1..))), _) => {
+                a.is_non_negative() && a.at_most(other)
+            }
+            _ => false,
+        }
+    }
+
+    /// Whether the two are equal, if that is the same for all sizes.
+    pub fn equals(&self, other: &Dim) -> Option<bool> {
+        if let (Dim::Fixed(a), Dim::Fixed(b)) = (self, other) {
+            return Some(a == b);
+        }
+        match (self.clone() - other).bounds() {
+            (0, 0) => Some(true),
+            (low, high) => (low > 0 || high < 0).then_some(false),
+        }
+    }
+}
+
+fn atom_bounds(atom: &Atom) -> Interval {
+    let Atom::Call(func, a, b) = atom else { return (0, i64::MAX) };
+    let (a, b) = (a.bounds(), b.bounds());
+    let divide =
+        |end: i64, n: i64| if end == ANY.0 || end == ANY.1 { end } else { end.div_euclid(n) };
+    match func {
+        Func::Div if b.0 > 0 && b.0 == b.1 => (divide(a.0, b.0), divide(a.1, b.0)),
+        Func::Div if a.0 >= 0 && b.0 >= 0 => (0, a.1),
+        Func::Div => ANY,
+        Func::Min => (a.0.min(b.0), a.1.min(b.1)),
+        Func::Max => (a.0.max(b.0), a.1.max(b.1)),
+        Func::Broadcast => (a.0.min(b.0).max(0), a.1.max(b.1)),
+        Func::NonZero if a.0 >= 0 => (a.0.max(1).min(b.0), a.1.max(b.1)),
+        Func::NonZero => (a.0.min(b.0), a.1.max(b.1)),
+    }
+}
+
+fn add(a: Interval, b: Interval) -> Interval {
+    let end = |x: i64, y: i64, open: i64| {
+        if x == open || y == open { open } else { x.checked_add(y).unwrap_or(open) }
+    };
+    (end(a.0, b.0, i64::MIN), end(a.1, b.1, i64::MAX))
+}
+
+fn multiply(a: Interval, b: Interval) -> Interval {
+    let end = |x: i64, y: i64| match x.saturating_mul(y) {
+        // -1 times an unbounded end is one short of the marker.
+        product if product == -i64::MAX => i64::MIN,
+        product => product,
+    };
+    let ends = [end(a.0, b.0), end(a.0, b.1), end(a.1, b.0), end(a.1, b.1)];
+    ends.into_iter().fold((i64::MAX, i64::MIN), |(low, high), end| (low.min(end), high.max(end)))
+}

@@ -1,0 +1,314 @@
+//! Symbolic integers: the sizes of axes, and the elements of small integer tensors.
+//!
+//! An expression is kept as a polynomial in normal form, so equal sizes usually compare equal.
+//! A symbol stands for any size from 0 up. Simplifications may assume that the model runs without
+//! an error (no division by zero, no failed broadcast), and nothing else. Whatever overflows or
+//! grows too large becomes [`Dim::Unknown`], which keeps inference linear in the graph.
+
+mod bounds;
+mod polynomial;
+
+use std::fmt;
+use std::ops::{Add, Mul, Neg, Sub};
+use std::sync::Arc;
+
+use crate::Name;
+use polynomial::{Atom, Func, Polynomial};
+
+/// `==` compares spellings; [`Dim::same_as`] says whether two are provably one number.
+#[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Dim {
+    Fixed(i64),
+    Expr(Arc<Polynomial>),
+    Unknown,
+}
+
+impl Dim {
+    pub const ZERO: Dim = Dim::Fixed(0);
+    pub const ONE: Dim = Dim::Fixed(1);
+
+    pub fn symbol(name: impl Into<Name>) -> Dim {
+        Polynomial::atom(Atom::Symbol(name.into())).into_dim()
+    }
+
+    pub fn fixed(&self) -> Option<i64> {
+        match self {
+            Dim::Fixed(n) => Some(*n),
+            _ => None,
+        }
+    }
+
+    pub fn is(&self, n: i64) -> bool {
+        *self == Dim::Fixed(n)
+    }
+
+    pub fn is_known(&self) -> bool {
+        *self != Dim::Unknown
+    }
+
+    pub fn same_as(&self, other: &Dim) -> bool {
+        self.is_known() && self == other
+    }
+
+    /// The name, if this is one symbol alone.
+    pub fn as_symbol(&self) -> Option<&Name> {
+        match self.as_atom()? {
+            Atom::Symbol(name) => Some(name),
+            Atom::Call(..) => None,
+        }
+    }
+
+    pub fn product<'a>(dims: impl IntoIterator<Item = &'a Dim>) -> Dim {
+        dims.into_iter().fold(Dim::ONE, |total, dim| total * dim)
+    }
+
+    pub fn sum<'a>(dims: impl IntoIterator<Item = &'a Dim>) -> Dim {
+        dims.into_iter().fold(Dim::ZERO, |total, dim| total + dim)
+    }
+
+    /// The quotient, if `divisor` divides this whatever the symbols are.
+    pub fn exact_div(&self, divisor: &Dim) -> Option<Dim> {
+        Some(Polynomial::of(self)?.divide(&*Polynomial::of(divisor)?)?.into_dim())
+    }
+
+    /// Division that rounds toward minus infinity.
+    pub fn floor_div(&self, divisor: impl Into<Dim>) -> Dim {
+        let divisor = divisor.into();
+        if let Some(quotient) = self.exact_div(&divisor) {
+            return quotient;
+        }
+        match (self, &divisor) {
+            (_, Dim::Fixed(0)) => Dim::Unknown,
+            (_, Dim::Fixed(n)) if *n < 0 => {
+                n.checked_neg().map_or(Dim::Unknown, |n| (-self.clone()).floor_div(n))
+            }
+            (Dim::Fixed(a), Dim::Fixed(n)) => Dim::Fixed(a.div_euclid(*n)),
+            (Dim::Expr(terms), Dim::Fixed(n)) => {
+                let (quotient, rest, n) = terms.split_multiples(*n);
+                quotient + rest.floor_div_remainder(n)
+            }
+            _ => Dim::call(Func::Div, self, &divisor),
+        }
+    }
+
+    /// Flattens `div(div(x, a) + k, n)`, so that a stack of strided layers stays one division.
+    fn floor_div_remainder(&self, n: i64) -> Dim {
+        let Dim::Expr(terms) = self else { return self.floor_div(n) };
+        let offset = terms.constant();
+        match (self.clone() - offset).as_call(Func::Div) {
+            Some((x, a @ Dim::Fixed(1..))) => {
+                (x.clone() + a.clone() * offset).floor_div(a.clone() * n)
+            }
+            _ => Dim::call(Func::Div, self, &Dim::Fixed(n)),
+        }
+    }
+
+    /// Division by a positive number that rounds up.
+    pub fn ceil_div(&self, divisor: impl Into<Dim>) -> Dim {
+        let divisor = divisor.into();
+        (self.clone() + &divisor - 1).floor_div(divisor)
+    }
+
+    pub fn minimum(&self, other: impl Into<Dim>) -> Dim {
+        let other = other.into();
+        match self.ordered(&other) {
+            Some((low, _)) => low.clone(),
+            None => Dim::call(Func::Min, self.min(&other), self.max(&other)),
+        }
+    }
+
+    pub fn maximum(&self, other: impl Into<Dim>) -> Dim {
+        let other = other.into();
+        match self.ordered(&other) {
+            Some((_, high)) => high.clone(),
+            None => Dim::call(Func::Max, self.min(&other), self.max(&other)),
+        }
+    }
+
+    fn ordered<'a>(&'a self, other: &'a Dim) -> Option<(&'a Dim, &'a Dim)> {
+        [(self, other), (other, self)].into_iter().find(|(low, high)| low.at_most(high))
+    }
+
+    /// The size that two axes broadcast to, or `None` if they never can.
+    pub fn broadcast(&self, other: &Dim) -> Option<Dim> {
+        Some(match (self, other) {
+            (Dim::Fixed(1), dim) | (dim, Dim::Fixed(1)) => dim.clone(),
+            (Dim::Fixed(a), Dim::Fixed(b)) if a != b => return None,
+            (Dim::Fixed(n), _) | (_, Dim::Fixed(n)) => Dim::Fixed(*n),
+            _ if self.absorbs(other) => self.clone(),
+            _ if other.absorbs(self) => other.clone(),
+            _ => Dim::call(Func::Broadcast, self.min(other), self.max(other)),
+        })
+    }
+
+    /// Whether broadcasting with `other` gives `self`: `other` is 1 whenever `self` is.
+    fn absorbs(&self, other: &Dim) -> bool {
+        let contains = |(a, b): (&Dim, &Dim)| a.absorbs(other) || b.absorbs(other);
+        self.same_as(other)
+            || (other.is_known() && self.bounds().0 > 1)
+            || other.is_one_with(self)
+            || self.as_call(Func::Broadcast).is_some_and(contains)
+    }
+
+    /// Whether this is 1 whenever `one` is.
+    fn is_one_with(&self, one: &Dim) -> bool {
+        let follows = |dim: &Dim| dim.same_as(one) || dim.is_one_with(one);
+        match self.as_atom() {
+            Some(Atom::Call(Func::NonZero, a, _)) => follows(a),
+            Some(Atom::Call(Func::Min, Dim::Fixed(1..), b)) => follows(b),
+            Some(Atom::Call(Func::Max, Dim::Fixed(..=1), b)) => follows(b),
+            _ => false,
+        }
+    }
+
+    /// This, or `fallback` where this is 0: how Reshape reads a size that is only known at run time.
+    pub fn nonzero_or(&self, fallback: &Dim) -> Dim {
+        if self.is(0) {
+            fallback.clone()
+        } else if self.bounds().0 > 0 || self.vanishes_with(fallback) {
+            self.clone()
+        } else {
+            Dim::call(Func::NonZero, self, fallback)
+        }
+    }
+
+    /// Whether `other` is 0 whenever this is.
+    fn vanishes_with(&self, other: &Dim) -> bool {
+        let Dim::Expr(terms) = self else { return false };
+        other.exact_div(&terms.without_coefficient()).is_some()
+            || self
+                .as_call(Func::NonZero)
+                .is_some_and(|(a, b)| a.vanishes_with(other) || b.vanishes_with(other))
+    }
+
+    /// Replaces the symbols for which `value` has an answer.
+    pub fn substitute(&self, value: &impl Fn(&Name) -> Option<Dim>) -> Dim {
+        let Dim::Expr(terms) = self else { return self.clone() };
+        terms.map_atoms(&|atom| match atom {
+            Atom::Symbol(name) => value(name).unwrap_or_else(|| Dim::symbol(name.clone())),
+            Atom::Call(func, a, b) => Dim::apply(*func, &a.substitute(value), &b.substitute(value)),
+        })
+    }
+
+    /// Calls `visit` with each symbol, as often as it occurs.
+    pub fn for_each_symbol(&self, visit: &mut impl FnMut(&Name)) {
+        let Dim::Expr(terms) = self else { return };
+        for atom in terms.atoms() {
+            match atom {
+                Atom::Symbol(name) => visit(name),
+                Atom::Call(_, a, b) => [a, b].iter().for_each(|dim| dim.for_each_symbol(visit)),
+            }
+        }
+    }
+
+    /// Applies the function that the text form spells `name`.
+    pub(crate) fn apply_named(name: &str, a: &Dim, b: &Dim) -> Option<Dim> {
+        Func::ALL.into_iter().find(|func| func.name() == name).map(|func| Dim::apply(func, a, b))
+    }
+
+    fn apply(func: Func, a: &Dim, b: &Dim) -> Dim {
+        match func {
+            Func::Div => a.floor_div(b),
+            Func::Min => a.minimum(b),
+            Func::Max => a.maximum(b),
+            Func::Broadcast => a.broadcast(b).unwrap_or(Dim::Unknown),
+            Func::NonZero => a.nonzero_or(b),
+        }
+    }
+
+    fn call(func: Func, a: &Dim, b: &Dim) -> Dim {
+        if a.is_known() && b.is_known() {
+            Polynomial::atom(Atom::Call(func, a.clone(), b.clone())).into_dim()
+        } else {
+            Dim::Unknown
+        }
+    }
+
+    fn as_atom(&self) -> Option<&Atom> {
+        match self {
+            Dim::Expr(terms) => terms.as_atom(),
+            _ => None,
+        }
+    }
+
+    fn as_call(&self, wanted: Func) -> Option<(&Dim, &Dim)> {
+        match self.as_atom()? {
+            Atom::Call(func, a, b) if *func == wanted => Some((a, b)),
+            _ => None,
+        }
+    }
+
+    fn combine(&self, other: &Dim, op: fn(&Polynomial, &Polynomial) -> Option<Polynomial>) -> Dim {
+        let result = || op(&*Polynomial::of(self)?, &*Polynomial::of(other)?);
+        result().map_or(Dim::Unknown, Polynomial::into_dim)
+    }
+}
+
+impl From<i64> for Dim {
+    fn from(n: i64) -> Dim {
+        Dim::Fixed(n)
+    }
+}
+
+impl From<&Dim> for Dim {
+    fn from(dim: &Dim) -> Dim {
+        dim.clone()
+    }
+}
+
+impl<T: Into<Dim>> Add<T> for Dim {
+    type Output = Dim;
+
+    fn add(self, other: T) -> Dim {
+        match (self, other.into()) {
+            (Dim::Fixed(a), Dim::Fixed(b)) => a.checked_add(b).map_or(Dim::Unknown, Dim::Fixed),
+            (Dim::Fixed(0), dim) | (dim, Dim::Fixed(0)) => dim,
+            (a, b) => a.combine(&b, Polynomial::add),
+        }
+    }
+}
+
+impl<T: Into<Dim>> Mul<T> for Dim {
+    type Output = Dim;
+
+    fn mul(self, other: T) -> Dim {
+        match (self, other.into()) {
+            (Dim::Fixed(a), Dim::Fixed(b)) => a.checked_mul(b).map_or(Dim::Unknown, Dim::Fixed),
+            (Dim::Fixed(0), _) | (_, Dim::Fixed(0)) => Dim::ZERO,
+            (Dim::Fixed(1), dim) | (dim, Dim::Fixed(1)) => dim,
+            (a, b) => a.combine(&b, Polynomial::multiply),
+        }
+    }
+}
+
+impl<T: Into<Dim>> Sub<T> for Dim {
+    type Output = Dim;
+
+    fn sub(self, other: T) -> Dim {
+        self.add(other.into().neg())
+    }
+}
+
+impl Neg for Dim {
+    type Output = Dim;
+
+    fn neg(self) -> Dim {
+        self * -1
+    }
+}
+
+impl fmt::Display for Dim {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Dim::Fixed(n) => n.fmt(f),
+            Dim::Expr(terms) => terms.fmt(f),
+            Dim::Unknown => f.write_str("?"),
+        }
+    }
+}
+
+impl fmt::Debug for Dim {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}

@@ -1,0 +1,234 @@
+//! Integer polynomials over symbols and opaque calls, in one normal form.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::sync::Arc;
+
+use itertools::Itertools;
+use smallvec::{SmallVec, smallvec};
+
+use super::Dim;
+use crate::Name;
+use crate::text::Word;
+
+/// The most terms and atoms in one expression, nested ones included.
+const MAX_SIZE: usize = 64;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(super) enum Func {
+    Div,
+    Min,
+    Max,
+    Broadcast,
+    NonZero,
+}
+
+impl Func {
+    pub const ALL: [Func; 5] = [Func::Div, Func::Min, Func::Max, Func::Broadcast, Func::NonZero];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Func::Div => "div",
+            Func::Min => "min",
+            Func::Max => "max",
+            Func::Broadcast => "broadcast",
+            Func::NonZero => "nonzero",
+        }
+    }
+}
+
+#[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(super) enum Atom {
+    Symbol(Name),
+    Call(Func, Dim, Dim),
+}
+
+#[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(super) struct Term {
+    /// Sorted, with repeats.
+    pub factors: SmallVec<[Atom; 1]>,
+    pub coefficient: i64,
+}
+
+/// Terms with distinct factors and nonzero coefficients, highest degree first.
+#[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Polynomial {
+    pub(super) terms: Vec<Term>,
+}
+
+impl Term {
+    fn multiply(&self, other: &Term) -> Option<Term> {
+        Some(Term {
+            factors: self.factors.iter().merge(&other.factors).cloned().collect(),
+            coefficient: self.coefficient.checked_mul(other.coefficient)?,
+        })
+    }
+
+    fn divide(&self, other: &Term) -> Option<Term> {
+        let mut factors = self.factors.clone();
+        for factor in &other.factors {
+            factors.remove(factors.iter().position(|own| own == factor)?);
+        }
+        (self.coefficient.checked_rem(other.coefficient)? == 0)
+            .then(|| Term { factors, coefficient: self.coefficient / other.coefficient })
+    }
+}
+
+impl Polynomial {
+    pub(super) fn atom(atom: Atom) -> Polynomial {
+        Polynomial { terms: vec![Term { factors: smallvec![atom], coefficient: 1 }] }
+    }
+
+    pub(super) fn of(dim: &Dim) -> Option<Cow<'_, Polynomial>> {
+        match dim {
+            Dim::Fixed(n) => {
+                Polynomial::normal(vec![Term { factors: smallvec![], coefficient: *n }])
+                    .map(Cow::Owned)
+            }
+            Dim::Expr(terms) => Some(Cow::Borrowed(terms)),
+            Dim::Unknown => None,
+        }
+    }
+
+    fn normal(mut terms: Vec<Term>) -> Option<Polynomial> {
+        terms.sort_by(|a, b| (b.factors.len(), &a.factors).cmp(&(a.factors.len(), &b.factors)));
+        let mut merged: Vec<Term> = Vec::with_capacity(terms.len());
+        for term in terms {
+            match merged.last_mut() {
+                Some(last) if last.factors == term.factors => {
+                    last.coefficient = last.coefficient.checked_add(term.coefficient)?;
+                }
+                _ => merged.push(term),
+            }
+        }
+        merged.retain(|term| term.coefficient != 0);
+        Some(Polynomial { terms: merged })
+    }
+
+    pub(super) fn into_dim(self) -> Dim {
+        if self.atoms().next().is_none() {
+            Dim::Fixed(self.constant())
+        } else if self.size() > MAX_SIZE {
+            Dim::Unknown
+        } else {
+            Dim::Expr(Arc::new(self))
+        }
+    }
+
+    fn size(&self) -> usize {
+        let inner = |dim: &Dim| if let Dim::Expr(terms) = dim { terms.size() } else { 0 };
+        let atoms = self.atoms().map(|atom| match atom {
+            Atom::Symbol(_) => 1,
+            Atom::Call(_, a, b) => 1 + inner(a) + inner(b),
+        });
+        self.terms.len() + atoms.sum::<usize>()
+    }
+
+    pub(super) fn atoms(&self) -> impl Iterator<Item = &Atom> {
+        self.terms.iter().flat_map(|term| &term.factors)
+    }
+
+    pub(super) fn as_atom(&self) -> Option<&Atom> {
+        match self.terms.as_slice() {
+            [Term { factors, coefficient: 1 }] if factors.len() == 1 => factors.first(),
+            _ => None,
+        }
+    }
+
+    pub(super) fn constant(&self) -> i64 {
+        self.terms.last().filter(|term| term.factors.is_empty()).map_or(0, |term| term.coefficient)
+    }
+
+    /// The expression divided by the common factor of its coefficients.
+    pub(super) fn without_coefficient(&self) -> Dim {
+        let common = self.terms.iter().fold(0, |common, term| gcd(common, term.coefficient));
+        self.map_coefficients(|coefficient| coefficient / common.max(1))
+    }
+
+    pub(super) fn add(&self, other: &Polynomial) -> Option<Polynomial> {
+        Polynomial::normal(self.terms.iter().chain(&other.terms).cloned().collect())
+    }
+
+    pub(super) fn multiply(&self, other: &Polynomial) -> Option<Polynomial> {
+        let pairs = self.terms.iter().cartesian_product(&other.terms);
+        Polynomial::normal(pairs.map(|(a, b)| a.multiply(b)).collect::<Option<_>>()?)
+    }
+
+    /// Long division, if it leaves no remainder.
+    pub(super) fn divide(&self, divisor: &Polynomial) -> Option<Polynomial> {
+        let lead = divisor.terms.first()?;
+        let (mut rest, mut quotient) = (self.clone(), Vec::new());
+        while let Some(first) = rest.terms.first().filter(|_| quotient.len() < MAX_SIZE) {
+            let step = first.divide(lead)?;
+            let back = Term { coefficient: step.coefficient.checked_neg()?, ..step.clone() };
+            rest = rest.add(&divisor.multiply(&Polynomial { terms: vec![back] })?)?;
+            quotient.push(step);
+        }
+        Polynomial::normal(quotient).filter(|_| rest.terms.is_empty())
+    }
+
+    /// Writes `self / n` as `quotient + rest / m`, with `rest / m` in lowest terms.
+    pub(super) fn split_multiples(&self, n: i64) -> (Dim, Dim, i64) {
+        let whole = |term: &Term| term.factors.is_empty() || term.coefficient % n == 0;
+        let partial = self.terms.iter().filter(|term| !whole(term));
+        let common = partial.fold(n, |common, term| gcd(common, term.coefficient)).max(1);
+        let quotient =
+            self.map_terms(|term| if whole(term) { term.coefficient.div_euclid(n) } else { 0 });
+        let rest = self.map_terms(|term| {
+            (if whole(term) { term.coefficient.rem_euclid(n) } else { term.coefficient }) / common
+        });
+        (quotient, rest, n / common)
+    }
+
+    fn map_coefficients(&self, map: impl Fn(i64) -> i64) -> Dim {
+        self.map_terms(|term| map(term.coefficient))
+    }
+
+    fn map_terms(&self, coefficient: impl Fn(&Term) -> i64) -> Dim {
+        let terms =
+            self.terms.iter().map(|term| Term { coefficient: coefficient(term), ..term.clone() });
+        Polynomial { terms: terms.filter(|term| term.coefficient != 0).collect() }.into_dim()
+    }
+
+    pub(super) fn map_atoms(&self, map: &dyn Fn(&Atom) -> Dim) -> Dim {
+        self.terms.iter().fold(Dim::ZERO, |sum, term| {
+            sum + term
+                .factors
+                .iter()
+                .fold(Dim::Fixed(term.coefficient), |product, atom| product * map(atom))
+        })
+    }
+}
+
+fn gcd(a: i64, b: i64) -> i64 {
+    if b == 0 { a.checked_abs().unwrap_or(1) } else { gcd(b, a.wrapping_rem(b)) }
+}
+
+impl fmt::Display for Polynomial {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (index, term) in self.terms.iter().enumerate() {
+            f.write_str(match (index, term.coefficient < 0) {
+                (0, false) => "",
+                (0, true) => "-",
+                (_, false) => " + ",
+                (_, true) => " - ",
+            })?;
+            match (term.coefficient.unsigned_abs(), term.factors.is_empty()) {
+                (n, true) => write!(f, "{n}")?,
+                (1, false) => {}
+                (n, false) => write!(f, "{n}*")?,
+            }
+            write!(f, "{}", term.factors.iter().format("*"))?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for Atom {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Atom::Symbol(name) => Word(name).fmt(f),
+            Atom::Call(func, a, b) => write!(f, "{}({a}, {b})", func.name()),
+        }
+    }
+}

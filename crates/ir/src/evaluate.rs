@@ -1,0 +1,51 @@
+//! The seam between passes, which need to run models, and runtimes, which can.
+
+use crate::{Model, Name, Tensor};
+
+/// A value at run time.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Datum {
+    Tensor(Tensor),
+    Sequence(Vec<Datum>),
+    /// Keys and values, in the order of the keys.
+    Map(Tensor, Tensor),
+    /// An optional that holds nothing.
+    Absent,
+}
+
+/// Values for a model's inputs, by name.
+pub type Feeds = Vec<(Name, Tensor)>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum EvalError {
+    /// The runtime itself is missing or unusable; no model would run.
+    #[error("{0}")]
+    Unavailable(String),
+    #[error("the runtime cannot load it: {0}")]
+    Load(String),
+    #[error("it fails to run: {0}")]
+    Run(String),
+}
+
+/// Something that runs models.
+pub trait Evaluator: Sync {
+    /// Prepares a model whose nodes are in order and legal at its opsets.
+    fn load(&self, model: &Model) -> Result<Box<dyn Session + '_>, EvalError>;
+
+    /// Fails as [`Evaluator::load`] would, if possible without reading the weights.
+    fn accepts(&self, model: &Model) -> Result<(), EvalError> {
+        self.load(model).map(drop)
+    }
+
+    /// Whether f16 and bf16 values are really held in those types. If not, callers emulate that.
+    fn rounds_natively(&self) -> bool;
+
+    /// What runs the models, for reports.
+    fn describe(&self) -> String;
+}
+
+/// A model that is ready to run.
+pub trait Session {
+    /// Returns the outputs in the model's order.
+    fn run(&mut self, feeds: &Feeds) -> Result<Vec<Datum>, EvalError>;
+}

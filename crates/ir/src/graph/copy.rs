@@ -1,0 +1,123 @@
+//! Copying nodes between graphs, and instantiating functions.
+
+use rustc_hash::FxHashMap;
+
+use super::{BlockId, Graph, NodeId, Place, ValueId};
+use crate::{AttrValue, Attribute, Function, Name, Node, name};
+
+/// What a copy of a function's body consists of.
+pub struct Instance {
+    pub nodes: Vec<NodeId>,
+    pub results: Vec<Option<ValueId>>,
+}
+
+struct Copier<'a> {
+    source: &'a Graph,
+    /// `None` for an argument that the caller left out.
+    values: FxHashMap<ValueId, Option<ValueId>>,
+    /// The caller's attributes, then the function's defaults.
+    bindings: Vec<&'a Attribute>,
+    prefix: &'a str,
+    nodes: Vec<NodeId>,
+}
+
+impl Graph {
+    /// Copies the body of `function` to `place`, which must be [`Place::Before`] or [`Place::End`],
+    /// as `call` calls it on `arguments`. The names of the copies start with `prefix`.
+    pub fn instantiate(
+        &mut self,
+        place: Place,
+        function: &Function,
+        call: &Node,
+        arguments: &[Option<ValueId>],
+        prefix: &str,
+    ) -> Instance {
+        let source = &function.body;
+        let arguments = arguments.iter().copied().chain(std::iter::repeat(None));
+        let mut copier = Copier {
+            source,
+            values: source.inputs().iter().map(|port| port.value).zip(arguments).collect(),
+            bindings: call.attributes.iter().chain(&function.defaults).collect(),
+            prefix,
+            nodes: Vec::new(),
+        };
+        copier.contents(self, Graph::MAIN, place);
+        let results = source.outputs().iter().map(|port| copier.value(port.value)).collect();
+        Instance { nodes: copier.nodes, results }
+    }
+}
+
+impl Copier<'_> {
+    fn value(&self, value: ValueId) -> Option<ValueId> {
+        *self.values.get(&value)?
+    }
+
+    fn name(&self, name: &Name) -> Name {
+        if name.is_empty() { Name::default() } else { name!("{}/{name}", self.prefix) }
+    }
+
+    fn declare(&mut self, graph: &mut Graph, value: ValueId, block: BlockId) -> ValueId {
+        let original = &self.source[value];
+        let copy = graph.add_value(block, self.name(&original.name), original.ty.clone());
+        graph[copy].notes = original.notes.clone();
+        self.values.insert(value, Some(copy));
+        copy
+    }
+
+    fn contents(&mut self, graph: &mut Graph, from: BlockId, place: Place) {
+        let (source, block) = (self.source, graph.block_at(place));
+        for (value, weight) in source.weights(from) {
+            let copy = self.value(value).unwrap_or_else(|| self.declare(graph, value, block));
+            graph.set_weight(copy, weight.clone());
+        }
+        // Results first, since the nodes need not be in order.
+        for value in source.nodes(from).flat_map(|node| source[node].results()) {
+            self.declare(graph, value, block);
+        }
+        for node in source.nodes(from).map(|node| &source[node]) {
+            let attributes =
+                node.attributes.iter().filter_map(|a| self.attribute(graph, a)).collect();
+            let copies = |values: &[Option<ValueId>]| {
+                values.iter().map(|value| self.value((*value)?)).collect::<Vec<_>>()
+            };
+            let copy = graph.add_node(
+                place,
+                node.op.clone(),
+                copies(&node.inputs),
+                attributes,
+                copies(&node.outputs),
+            );
+            graph[copy].name = self.name(&node.name);
+            (graph[copy].notes, graph[copy].origin) = (node.notes.clone(), node.origin.clone());
+            self.nodes.push(copy);
+        }
+    }
+
+    /// `None` if it refers to an attribute that the caller left out.
+    fn attribute(&mut self, graph: &mut Graph, attribute: &Attribute) -> Option<Attribute> {
+        let mut copy = attribute.clone();
+        if let AttrValue::Reference(name, _) = &attribute.value {
+            copy.value = self.bindings.iter().find(|bound| bound.name == *name)?.value.clone();
+        } else {
+            copy.value.blocks_mut().iter_mut().for_each(|block| *block = self.block(graph, *block));
+        }
+        Some(copy)
+    }
+
+    fn block(&mut self, graph: &mut Graph, from: BlockId) -> BlockId {
+        let original = &self.source[from];
+        let block = graph.add_block(original.name.clone());
+        graph[block].notes = original.notes.clone();
+        for port in &original.inputs {
+            let copy = self.declare(graph, port.value, block);
+            graph.make_input(copy, block);
+        }
+        self.contents(graph, from, Place::End(block));
+        for port in &original.outputs {
+            let missing = || graph.add_value(block, "", port.declared.clone());
+            let value = self.value(port.value).unwrap_or_else(missing);
+            graph.add_output(block, value, port.declared.clone()).notes = port.notes.clone();
+        }
+        block
+    }
+}

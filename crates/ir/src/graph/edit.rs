@@ -1,0 +1,263 @@
+//! Changes to the structure of a graph.
+
+use smallvec::{SmallVec, smallvec};
+
+use super::{
+    Block, BlockId, Graph, Link, Node, NodeId, Place, Port, Source, Use, User, Value, ValueId,
+    Weight,
+};
+use crate::{Attribute, Name, Op, Type};
+
+impl Graph {
+    /// A block that becomes a subgraph when a node is added with it as an attribute.
+    pub fn add_block(&mut self, name: impl Into<Name>) -> BlockId {
+        self.blocks.push(Block { name: name.into(), ..Block::default() });
+        BlockId::new(self.blocks.len() - 1)
+    }
+
+    /// A value that nothing defines yet, to be given to [`Graph::add_node`] as an output.
+    pub fn add_value(&mut self, block: BlockId, name: impl Into<Name>, ty: Type) -> ValueId {
+        let (name, source, uses) = (name.into(), Source::Missing, SmallVec::new());
+        self.values.push(Value {
+            name,
+            ty,
+            contents: None,
+            weight: None,
+            notes: None,
+            source,
+            block,
+            uses,
+        });
+        ValueId::new(self.values.len() - 1)
+    }
+
+    pub fn add_input(&mut self, block: BlockId, name: impl Into<Name>, ty: Type) -> ValueId {
+        let value = self.add_value(block, name, ty);
+        self.make_input(value, block);
+        value
+    }
+
+    /// Turns a constant or an undefined value into the last input of `block`, with no default.
+    pub fn make_input(&mut self, value: ValueId, block: BlockId) {
+        let data = &mut self[value];
+        (data.source, data.block, data.weight, data.contents) = (Source::Input, block, None, None);
+        let port = Port { declared: data.ty.clone(), notes: None, value, slot: 0 };
+        self[block].inputs.push(port);
+    }
+
+    pub fn add_constant(
+        &mut self,
+        block: BlockId,
+        name: impl Into<Name>,
+        weight: impl Into<Weight>,
+    ) -> ValueId {
+        let value = self.add_value(block, name, Type::Unknown);
+        self.set_weight(value, weight.into());
+        value
+    }
+
+    /// Gives an input a default. Any other value becomes a constant, and leaves its producer.
+    pub fn set_weight(&mut self, value: ValueId, weight: Weight) {
+        if self[value].source != Source::Input {
+            self.detach(value);
+            (self[value].source, self[value].ty) = (Source::Constant, weight.ty());
+        }
+        if self[value].weight.replace(weight).is_none() {
+            let block = self[value].block;
+            self[block].weights.push(value);
+        }
+    }
+
+    /// Drops the inputs of `block` that `keep` rejects. One with a default becomes a constant.
+    pub fn retain_inputs(&mut self, block: BlockId, mut keep: impl FnMut(usize, &Value) -> bool) {
+        for (index, port) in std::mem::take(&mut self[block].inputs).into_iter().enumerate() {
+            if keep(index, &self[port.value]) {
+                self[block].inputs.push(port);
+            } else if let Some(ty) = self[port.value].weight.as_ref().map(Weight::ty) {
+                (self[port.value].source, self[port.value].ty) = (Source::Constant, ty);
+            } else {
+                self.remove_value(port.value);
+            }
+        }
+    }
+
+    pub fn add_output(&mut self, block: BlockId, value: ValueId, declared: Type) -> &mut Port {
+        let index = self[block].outputs.len();
+        let slot = self.add_use(value, Use::by_block(block, index));
+        self[block].outputs.push(Port { declared, notes: None, value, slot });
+        &mut self[block].outputs[index]
+    }
+
+    pub fn retain_outputs(&mut self, block: BlockId, mut keep: impl FnMut(usize, &Value) -> bool) {
+        (0..self[block].outputs.len()).for_each(|index| self.drop_use(Use::by_block(block, index)));
+        for (index, port) in std::mem::take(&mut self[block].outputs).into_iter().enumerate() {
+            if keep(index, &self[port.value]) {
+                self.add_output(block, port.value, port.declared).notes = port.notes;
+            }
+        }
+    }
+
+    /// Adds a node that defines `outputs`, taking them from any node that defined them before.
+    pub fn add_node(
+        &mut self,
+        place: Place,
+        op: Op,
+        inputs: impl IntoIterator<Item = Option<ValueId>>,
+        attributes: Vec<Attribute>,
+        outputs: impl IntoIterator<Item = Option<ValueId>>,
+    ) -> NodeId {
+        let node = NodeId::new(self.nodes.len());
+        for &block in attributes.iter().flat_map(|attribute| attribute.value.blocks()) {
+            self[block].owner = Some(node);
+        }
+        self.nodes.push(Node {
+            op,
+            name: Name::default(),
+            notes: None,
+            origin: None,
+            attributes,
+            inputs: smallvec![],
+            slots: smallvec![],
+            outputs: smallvec![],
+            block: self.block_at(place),
+            removed: false,
+        });
+        self.links.push(Link::default());
+        self.link(node, place);
+        self.set_inputs(node, inputs);
+        outputs
+            .into_iter()
+            .enumerate()
+            .for_each(|(index, value)| self.set_result(node, index, value));
+        node
+    }
+
+    /// Adds a node with one new result.
+    pub fn add_op(
+        &mut self,
+        place: Place,
+        op: Op,
+        inputs: &[ValueId],
+        attributes: Vec<Attribute>,
+        (name, ty): (Name, Type),
+    ) -> ValueId {
+        let value = self.add_value(self.block_at(place), name, ty);
+        self.add_node(place, op, inputs.iter().copied().map(Some), attributes, [Some(value)]);
+        value
+    }
+
+    pub fn set_inputs(&mut self, node: NodeId, inputs: impl IntoIterator<Item = Option<ValueId>>) {
+        (0..self[node].inputs.len()).for_each(|index| self.drop_use(Use::by_node(node, index)));
+        let inputs: SmallVec<_> = inputs.into_iter().collect();
+        let slot = |(index, value): (usize, &Option<ValueId>)| {
+            value.map_or(0, |value| self.add_use(value, Use::by_node(node, index)))
+        };
+        self[node].slots = inputs.iter().enumerate().map(slot).collect();
+        self[node].inputs = inputs;
+    }
+
+    /// Makes `node` define `value` at `index`. What it defined there before is left undefined.
+    pub fn set_result(&mut self, node: NodeId, index: usize, value: Option<ValueId>) {
+        if let Some(old) = self[node].output(index) {
+            self[old].source = Source::Missing;
+        }
+        if let Some(value) = value {
+            self.detach(value);
+            (self[value].source, self[value].block) = (Source::Node(node), self[node].block);
+        }
+        let outputs = &mut self[node].outputs;
+        outputs.resize(outputs.len().max(index + 1), None);
+        outputs[index] = value;
+    }
+
+    /// Removes the results that `keep` rejects, which must be unused; later ones move up.
+    pub fn retain_results(&mut self, node: NodeId, mut keep: impl FnMut(usize) -> bool) {
+        for (index, value) in std::mem::take(&mut self[node].outputs).into_iter().enumerate() {
+            if keep(index) {
+                self[node].outputs.push(value);
+            } else if let Some(value) = value {
+                self[value].source = Source::Removed;
+            }
+        }
+    }
+
+    /// The value at a use.
+    pub fn used(&self, used: Use) -> Option<ValueId> {
+        match used.user {
+            User::Node(node) => self[node].input(used.index as usize),
+            User::Block(block) => Some(self[block].outputs.get(used.index as usize)?.value),
+        }
+    }
+
+    /// Points one existing use at `value`.
+    pub fn set_use(&mut self, used: Use, value: ValueId) {
+        self.drop_use(used);
+        *self.slot(used) = self.add_use(value, used);
+        match used.user {
+            User::Node(node) => self[node].inputs[used.index as usize] = Some(value),
+            User::Block(block) => self[block].outputs[used.index as usize].value = value,
+        }
+    }
+
+    /// Points every use of `old` at `new`, the outputs of blocks too.
+    pub fn replace_uses(&mut self, old: ValueId, new: ValueId) {
+        for used in self[old].uses.clone() {
+            self.set_use(used, new);
+        }
+    }
+
+    /// Removes a node with its results, which must be unused, and its subgraphs.
+    pub fn remove_node(&mut self, node: NodeId) {
+        self.set_inputs(node, []);
+        self.unlink(node);
+        self.retain_results(node, |_| false);
+        for attribute in std::mem::take(&mut self[node].attributes) {
+            for &block in attribute.value.blocks() {
+                if self[block].owner == Some(node) {
+                    self.clear_block(block);
+                }
+            }
+        }
+        (self[node].removed, self[node].notes) = (true, None);
+    }
+
+    /// Removes an unused value that is not an input.
+    pub fn remove_value(&mut self, value: ValueId) {
+        self.detach(value);
+        (self[value].source, self[value].weight) = (Source::Removed, None);
+    }
+
+    fn clear_block(&mut self, block: BlockId) {
+        self.retain_outputs(block, |_, _| false);
+        self.nodes(block).collect::<Vec<_>>().into_iter().for_each(|node| self.remove_node(node));
+        let Block { inputs, weights, .. } = std::mem::take(&mut self[block]);
+        inputs.iter().map(Port::value).chain(weights).for_each(|value| self.remove_value(value));
+    }
+
+    fn detach(&mut self, value: ValueId) {
+        if let Some(node) = self.producer(value) {
+            self[node].outputs.iter_mut().filter(|o| **o == Some(value)).for_each(|o| *o = None);
+        }
+    }
+
+    fn add_use(&mut self, value: ValueId, used: Use) -> u32 {
+        self[value].uses.push(used);
+        self[value].uses.len() as u32 - 1
+    }
+
+    fn drop_use(&mut self, used: Use) {
+        let Some(value) = self.used(used) else { return };
+        let slot = *self.slot(used);
+        self[value].uses.swap_remove(slot as usize);
+        if let Some(&moved) = self[value].uses.get(slot as usize) {
+            *self.slot(moved) = slot;
+        }
+    }
+
+    fn slot(&mut self, used: Use) -> &mut u32 {
+        match used.user {
+            User::Node(node) => &mut self[node].slots[used.index as usize],
+            User::Block(block) => &mut self[block].outputs[used.index as usize].slot,
+        }
+    }
+}

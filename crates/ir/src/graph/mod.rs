@@ -1,0 +1,331 @@
+//! The graph: arenas of nodes, values and blocks, addressed by typed ids.
+//!
+//! A block is the main graph or a subgraph. All blocks share the arenas, so a subgraph's use of an
+//! outer value is a use like any other. Ids are never reused, and an edit keeps the meaning of
+//! every value that it leaves, so a [`ValueId`] means the same quantity in a graph and in any
+//! edited clone of it.
+
+mod copy;
+mod edit;
+mod names;
+mod node;
+mod order;
+mod scopes;
+
+use std::ops::{Index, IndexMut};
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use crate::{Dim, Name, Notes, SparseTensor, Tensor, Type};
+pub use copy::Instance;
+pub use names::{NamePool, Names};
+pub use node::Node;
+pub use order::Place;
+pub(crate) use order::Visit;
+use order::{Ends, Link};
+pub use scopes::Scopes;
+
+macro_rules! ids {
+    ($($id:ident => $entity:ident in $arena:ident),*) => {$(
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+        pub struct $id(std::num::NonZeroU32);
+
+        impl $id {
+            const fn new(index: usize) -> $id {
+                $id(std::num::NonZeroU32::MIN.saturating_add(index as u32))
+            }
+
+            /// A dense number, for side tables.
+            pub fn index(self) -> usize {
+                self.0.get() as usize - 1
+            }
+        }
+
+        impl Index<$id> for Graph {
+            type Output = $entity;
+
+            fn index(&self, id: $id) -> &$entity {
+                &self.$arena[id.index()]
+            }
+        }
+
+        impl IndexMut<$id> for Graph {
+            fn index_mut(&mut self, id: $id) -> &mut $entity {
+                &mut self.$arena[id.index()]
+            }
+        }
+    )*};
+}
+
+ids!(NodeId => Node in nodes, ValueId => Value in values, BlockId => Block in blocks);
+
+/// Public fields of nodes, values and blocks are free to change. Structure changes only through
+/// the graph's methods, which keep definitions, uses and order consistent.
+#[derive(Clone, Debug)]
+pub struct Graph {
+    nodes: Vec<Node>,
+    values: Vec<Value>,
+    blocks: Vec<Block>,
+    links: Vec<Link>,
+    /// How many symbols inference has made up.
+    pub(crate) fresh_symbols: u64,
+}
+
+#[derive(Clone, Debug)]
+pub struct Value {
+    /// A label. It may be empty or repeated; writers make names unique.
+    pub name: Name,
+    pub ty: Type,
+    /// The elements of a small integer or bool tensor, as far as inference knows them.
+    pub contents: Option<Arc<[Dim]>>,
+    /// The data of a constant, or the default of an input.
+    pub weight: Option<Weight>,
+    pub notes: Option<Box<Notes>>,
+    source: Source,
+    block: BlockId,
+    uses: SmallVec<[Use; 2]>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Weight {
+    Dense(Tensor),
+    Sparse(Arc<SparseTensor>),
+}
+
+/// What defines a value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    Input,
+    Constant,
+    Node(NodeId),
+    /// Nothing: a value under construction, or a model output that nothing produces.
+    Missing,
+    Removed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Use {
+    pub user: User,
+    /// The position among the node's inputs or the block's outputs.
+    pub index: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum User {
+    Node(NodeId),
+    Block(BlockId),
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Block {
+    pub name: Name,
+    pub notes: Notes,
+    owner: Option<NodeId>,
+    inputs: Vec<Port>,
+    outputs: Vec<Port>,
+    /// Each value that has held a weight here, in order.
+    weights: Vec<ValueId>,
+    ends: Ends,
+}
+
+/// An input or output of a block.
+#[derive(Clone, Debug)]
+pub struct Port {
+    /// The type as the interface states it, which inference leaves alone.
+    pub declared: Type,
+    pub notes: Option<Box<Notes>>,
+    value: ValueId,
+    /// For an output, its position among the value's uses.
+    slot: u32,
+}
+
+impl Default for Graph {
+    fn default() -> Graph {
+        let blocks = vec![Block::default()];
+        Graph { nodes: Vec::new(), values: Vec::new(), blocks, links: Vec::new(), fresh_symbols: 0 }
+    }
+}
+
+impl Graph {
+    /// The outermost block.
+    pub const MAIN: BlockId = BlockId::new(0);
+
+    /// One more than the largest index of any node, for sizing side tables.
+    pub fn node_capacity(&self) -> usize {
+        self.nodes.len()
+    }
+
+    /// One more than the largest index of any value.
+    pub fn value_capacity(&self) -> usize {
+        self.values.len()
+    }
+
+    /// Every value that has not been removed, oldest first.
+    pub fn values(&self) -> impl Iterator<Item = ValueId> {
+        (0..self.values.len()).map(ValueId::new).filter(|&value| self.has_value(value))
+    }
+
+    pub fn has_value(&self, value: ValueId) -> bool {
+        self.values.get(value.index()).is_some_and(|value| value.source != Source::Removed)
+    }
+
+    pub fn inputs(&self) -> &[Port] {
+        self[Graph::MAIN].inputs()
+    }
+
+    pub fn outputs(&self) -> &[Port] {
+        self[Graph::MAIN].outputs()
+    }
+
+    /// The constants and the inputs with defaults of one block.
+    pub fn weights(&self, block: BlockId) -> impl Iterator<Item = (ValueId, &Weight)> {
+        self[block].weights.iter().filter_map(|&value| Some((value, self[value].weight.as_ref()?)))
+    }
+
+    /// The node that defines `value`.
+    pub fn producer(&self, value: ValueId) -> Option<NodeId> {
+        match self[value].source {
+            Source::Node(node) => Some(node),
+            _ => None,
+        }
+    }
+
+    /// The nodes that read `value`, once for each use.
+    pub fn consumers(&self, value: ValueId) -> impl Iterator<Item = NodeId> {
+        self[value].uses.iter().filter_map(|used| used.node())
+    }
+
+    /// The node that makes the only use of `value`.
+    pub fn only_consumer(&self, value: ValueId) -> Option<NodeId> {
+        match self[value].uses() {
+            [only] => only.node(),
+            _ => None,
+        }
+    }
+
+    /// Whether some block gives `value` as an output.
+    pub fn is_output(&self, value: ValueId) -> bool {
+        self[value].uses.iter().any(|used| used.node().is_none())
+    }
+
+    /// Whether `value` is an input or output of the main block, so that its name matters.
+    pub fn is_interface(&self, value: ValueId) -> bool {
+        let value = &self[value];
+        (value.source == Source::Input && value.block == Graph::MAIN)
+            || value.uses.iter().any(|used| used.user == User::Block(Graph::MAIN))
+    }
+
+    /// The data of a dense constant or of a Constant node. An input's default is not constant.
+    pub fn constant(&self, value: ValueId) -> Option<Tensor> {
+        match (self[value].source, &self[value].weight) {
+            (Source::Constant, Some(Weight::Dense(tensor))) => Some(tensor.clone()),
+            (Source::Node(node), _) => self[node].constant(),
+            _ => None,
+        }
+    }
+
+    /// The elements of an integer or bool value, if they are the same on every run.
+    pub fn ints(&self, value: ValueId) -> Option<Vec<i64>> {
+        match &self[value].contents {
+            Some(contents) => contents.iter().map(Dim::fixed).collect(),
+            None => self.constant(value)?.to_i64s(),
+        }
+    }
+
+    /// The block in which a use happens.
+    pub fn block_of(&self, user: User) -> BlockId {
+        match user {
+            User::Node(node) => self[node].block(),
+            User::Block(block) => block,
+        }
+    }
+
+    /// `block`, then each block around it.
+    pub fn ancestors(&self, block: BlockId) -> impl Iterator<Item = BlockId> {
+        std::iter::successors(Some(block), |&block| Some(self[self[block].owner?].block()))
+    }
+}
+
+impl Value {
+    pub fn source(&self) -> Source {
+        self.source
+    }
+
+    pub fn block(&self) -> BlockId {
+        self.block
+    }
+
+    /// In no particular order.
+    pub fn uses(&self) -> &[Use] {
+        &self.uses
+    }
+}
+
+impl Use {
+    pub fn by_node(node: NodeId, index: usize) -> Use {
+        Use { user: User::Node(node), index: index as u32 }
+    }
+
+    pub fn by_block(block: BlockId, index: usize) -> Use {
+        Use { user: User::Block(block), index: index as u32 }
+    }
+
+    pub fn node(self) -> Option<NodeId> {
+        match self.user {
+            User::Node(node) => Some(node),
+            User::Block(_) => None,
+        }
+    }
+}
+
+impl Weight {
+    pub fn ty(&self) -> Type {
+        match self {
+            Weight::Dense(tensor) => tensor.ty(),
+            Weight::Sparse(sparse) => sparse.ty(),
+        }
+    }
+
+    pub fn byte_len(&self) -> usize {
+        match self {
+            Weight::Dense(tensor) => tensor.byte_len(),
+            Weight::Sparse(sparse) => sparse.values.byte_len() + sparse.indices.byte_len(),
+        }
+    }
+}
+
+impl From<Tensor> for Weight {
+    fn from(tensor: Tensor) -> Weight {
+        Weight::Dense(tensor)
+    }
+}
+
+impl Block {
+    /// The node that holds this block as an attribute.
+    pub fn owner(&self) -> Option<NodeId> {
+        self.owner
+    }
+
+    pub fn inputs(&self) -> &[Port] {
+        &self.inputs
+    }
+
+    pub fn outputs(&self) -> &[Port] {
+        &self.outputs
+    }
+
+    pub fn inputs_mut(&mut self) -> &mut [Port] {
+        &mut self.inputs
+    }
+
+    pub fn outputs_mut(&mut self) -> &mut [Port] {
+        &mut self.outputs
+    }
+}
+
+impl Port {
+    pub fn value(&self) -> ValueId {
+        self.value
+    }
+}

@@ -1,0 +1,183 @@
+//! One application of an operator.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::{BlockId, Graph, NodeId, ValueId};
+use crate::{AttrValue, Attribute, DType, Name, Notes, Op, Origin, Tensor};
+
+#[derive(Clone, Debug)]
+pub struct Node {
+    pub op: Op,
+    pub name: Name,
+    pub notes: Option<Box<Notes>>,
+    /// `None` for a node that was read from a file that gives no source lines.
+    pub origin: Option<Arc<Origin>>,
+    pub(super) attributes: Vec<Attribute>,
+    /// `None` is an optional operand that is left out.
+    pub(super) inputs: SmallVec<[Option<ValueId>; 4]>,
+    /// For each input, its position among that value's uses, so that edits take constant time.
+    pub(super) slots: SmallVec<[u32; 4]>,
+    pub(super) outputs: SmallVec<[Option<ValueId>; 4]>,
+    pub(super) block: BlockId,
+    pub(super) removed: bool,
+}
+
+impl Node {
+    /// What rules match on: the name of a standard operator in canonical form, or `""`.
+    pub fn kind(&self) -> &'static str {
+        self.op.canonical_name()
+    }
+
+    pub fn block(&self) -> BlockId {
+        self.block
+    }
+
+    pub fn is_removed(&self) -> bool {
+        self.removed
+    }
+
+    pub fn inputs(&self) -> &[Option<ValueId>] {
+        &self.inputs
+    }
+
+    pub fn outputs(&self) -> &[Option<ValueId>] {
+        &self.outputs
+    }
+
+    pub fn input(&self, index: usize) -> Option<ValueId> {
+        *self.inputs.get(index)?
+    }
+
+    pub fn output(&self, index: usize) -> Option<ValueId> {
+        *self.outputs.get(index)?
+    }
+
+    /// The inputs that are present.
+    pub fn operands(&self) -> impl DoubleEndedIterator<Item = ValueId> + Clone {
+        self.inputs.iter().flatten().copied()
+    }
+
+    /// The outputs that are present.
+    pub fn results(&self) -> impl DoubleEndedIterator<Item = ValueId> + Clone {
+        self.outputs.iter().flatten().copied()
+    }
+
+    /// The attributes that are spelled out.
+    pub fn attributes(&self) -> &[Attribute] {
+        &self.attributes
+    }
+
+    pub fn blocks(&self) -> impl Iterator<Item = BlockId> {
+        self.attributes.iter().flat_map(|attribute| attribute.value.blocks()).copied()
+    }
+
+    /// An attribute that is spelled out.
+    pub fn given(&self, name: &str) -> Option<&AttrValue> {
+        self.attributes.iter().find(|attribute| attribute.name == name).map(|a| &a.value)
+    }
+
+    /// An attribute, or the schema's default for it. So are the typed getters below.
+    pub fn attribute(&self, name: &str) -> Option<&AttrValue> {
+        self.given(name).or_else(|| self.op.schema()?.attribute(name)?.default.as_ref())
+    }
+
+    pub fn int(&self, name: &str) -> Option<i64> {
+        if let AttrValue::Int(x) = self.attribute(name)? { Some(*x) } else { None }
+    }
+
+    /// Whether an int attribute is nonzero.
+    pub fn flag(&self, name: &str) -> bool {
+        self.int(name).is_some_and(|x| x != 0)
+    }
+
+    pub fn dtype(&self, name: &str) -> Option<DType> {
+        DType::from_code(self.int(name)?)
+    }
+
+    pub fn float(&self, name: &str) -> Option<f32> {
+        if let AttrValue::Float(x) = self.attribute(name)? { Some(*x) } else { None }
+    }
+
+    pub fn ints(&self, name: &str) -> Option<&[i64]> {
+        if let AttrValue::Ints(x) = self.attribute(name)? { Some(x) } else { None }
+    }
+
+    pub fn floats(&self, name: &str) -> Option<&[f32]> {
+        if let AttrValue::Floats(x) = self.attribute(name)? { Some(x) } else { None }
+    }
+
+    pub fn string(&self, name: &str) -> Option<&str> {
+        if let AttrValue::String(x) = self.attribute(name)? { str::from_utf8(x).ok() } else { None }
+    }
+
+    pub fn tensor(&self, name: &str) -> Option<&Tensor> {
+        if let AttrValue::Tensor(x) = self.attribute(name)? { Some(x) } else { None }
+    }
+
+    pub fn body(&self, name: &str) -> Option<BlockId> {
+        if let AttrValue::Graph(x) = self.attribute(name)? { Some(*x) } else { None }
+    }
+
+    /// Sets an attribute that holds no subgraph.
+    pub fn set_attribute(&mut self, name: &str, value: impl Into<AttrValue>) {
+        let value = value.into();
+        debug_assert!(value.blocks().is_empty(), "subgraphs are given when a node is added");
+        match self.attributes.iter_mut().find(|attribute| attribute.name == name) {
+            Some(attribute) => attribute.value = value,
+            None => self.attributes.push(Attribute::new(name, value)),
+        }
+    }
+
+    /// Removes an attribute that holds no subgraph.
+    pub fn remove_attribute(&mut self, name: &str) {
+        self.attributes.retain(|a| a.name != name || !a.value.blocks().is_empty());
+    }
+
+    /// The dense tensor that a Constant node gives.
+    pub fn constant(&self) -> Option<Tensor> {
+        if self.op.standard_name() != "Constant" {
+            return None;
+        }
+        match &self.attributes.first()?.value {
+            AttrValue::Tensor(tensor) => Some(tensor.clone()),
+            AttrValue::Float(x) => Some(Tensor::scalar(*x)),
+            AttrValue::Floats(x) => Some(Tensor::vector(x)),
+            AttrValue::Int(x) => Some(Tensor::scalar(*x)),
+            AttrValue::Ints(x) => Some(Tensor::vector(x)),
+            AttrValue::String(x) => Tensor::from_strings(&[], vec![x.clone()]).ok(),
+            AttrValue::Strings(x) => Tensor::from_strings(&[x.len()], x.clone()).ok(),
+            _ => None,
+        }
+    }
+}
+
+impl Graph {
+    /// The node's name, or else that of its first result.
+    pub fn label(&self, node: NodeId) -> &Name {
+        let node = &self[node];
+        let results = node.results().map(|value| &self[value].name);
+        std::iter::once(&node.name)
+            .chain(results)
+            .find(|name| !name.is_empty())
+            .unwrap_or(&node.name)
+    }
+
+    /// The node as messages name it: `Add "encoder/add"`.
+    pub fn describe(&self, node: NodeId) -> String {
+        let named = format!("{} {:?}", self[node].op, self.label(node));
+        match &self[node].origin.as_ref().and_then(|origin| origin.line.as_ref()) {
+            Some(line) => format!("{named} ({})", line.escape_debug()),
+            None => named,
+        }
+    }
+
+    pub fn origin(&self, node: NodeId) -> Origin {
+        let mut origin = self[node].origin.as_deref().cloned().unwrap_or_default();
+        if origin.rule.is_none() {
+            origin.sources = vec![self.label(node).clone()];
+        }
+        origin
+    }
+}

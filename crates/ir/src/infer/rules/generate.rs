@@ -1,0 +1,97 @@
+//! Operators that make a tensor from sizes, attributes or chance.
+
+use crate::infer::site::{contents_of, normal_axis, require};
+use crate::infer::{Outcome, Site, Stop};
+use crate::{AttrValue, DType, Dim};
+
+pub fn constant(site: &mut Site<'_>) -> Outcome {
+    if let Some(AttrValue::Sparse(sparse)) = site.node.given("sparse_value") {
+        site.set_type(0, sparse.ty());
+        return Ok(());
+    }
+    let tensor = site.node.constant().ok_or_else(|| Stop::Invalid("it has no value".into()))?;
+    site.set_type(0, tensor.ty());
+    site.set_contents(0, contents_of(&tensor));
+    Ok(())
+}
+
+pub fn constant_of_shape(site: &mut Site<'_>) -> Outcome {
+    let value = site.node.tensor("value");
+    site.set_dtype(0, Some(value.map_or(DType::F32, |value| value.dtype())));
+    site.set_shape(0, site.vector(0)?)?;
+    if let Some(contents) = value.and_then(contents_of) {
+        site.tabulate(0, |_| contents.first().cloned());
+    }
+    Ok(())
+}
+
+pub fn shape(site: &mut Site<'_>) -> Outcome {
+    if site.schema.name == "Size" {
+        site.set_shape(0, [])?;
+        site.set_contents(0, Some([Dim::product(site.shape(0)?)]));
+        return Ok(());
+    }
+    site.set_shape(0, [Dim::Unknown])?;
+    let shape = site.shape(0)?;
+    let rank = shape.len() as i64;
+    let clamp = |end: i64| (if end < 0 { end + rank } else { end }).clamp(0, rank) as usize;
+    let (start, end) =
+        (site.node.int("start").map_or(0, clamp), site.node.int("end").map_or(shape.len(), clamp));
+    let part = shape.get(start..end).unwrap_or_default();
+    site.set_contents(0, Some(part));
+    site.set_shape(0, [Dim::Fixed(part.len() as i64)])
+}
+
+pub fn range(site: &mut Site<'_>) -> Outcome {
+    let (start, limit) = (site.scalar(0), site.scalar(1));
+    let delta = if site.has(2) { site.scalar(2) } else { Dim::ONE };
+    require(!delta.is(0), || "its step is 0".into())?;
+    let count = match delta.fixed() {
+        Some(1..) => (limit - &start).ceil_div(&delta).maximum(0),
+        Some(_) => (start.clone() - limit).ceil_div(-delta.clone()).maximum(0),
+        None => float_count(site).map_or(Dim::Unknown, Dim::Fixed),
+    };
+    site.set_shape(0, [count])?;
+    site.tabulate(0, |at| Some(start.clone() + delta.clone() * at[0] as i64));
+    Ok(())
+}
+
+/// `None` where runtimes that divide in f32 and in f64 could disagree.
+fn float_count(site: &Site<'_>) -> Option<i64> {
+    let [start, limit, delta] = [0, 1, 2].map(|input| site.floats(input)?.first().copied());
+    let (span, delta) = (limit? - start?, delta?);
+    let count = (span / delta).ceil();
+    (count.is_finite() && count == f64::from((span as f32 / delta as f32).ceil()))
+        .then_some(count.max(0.0) as i64)
+}
+
+pub fn like(site: &mut Site<'_>) -> Outcome {
+    site.set_dtype(0, site.node.dtype("dtype").or(site.ty(0).dtype()));
+    site.copy_shape(0, 0)
+}
+
+pub fn from_attributes(site: &mut Site<'_>) -> Outcome {
+    site.set_dtype(0, site.node.dtype("dtype").or(site.node.dtype("output_dtype")));
+    site.set_shape(0, site.argument("shape", usize::MAX)?.ok_or(Stop::Unknown)?)
+}
+
+pub fn multinomial(site: &mut Site<'_>) -> Outcome {
+    site.set_dtype(0, site.node.dtype("dtype"));
+    let [batch, _] = site.dims(0)?;
+    site.set_shape(0, [batch.clone(), site.int("sample_size")?.into()])
+}
+
+pub fn one_hot(site: &mut Site<'_>) -> Outcome {
+    let mut shape = site.shape(0)?.to_vec();
+    let depth = match site.floats(1).as_deref() {
+        Some([depth]) => Dim::Fixed(*depth as i64),
+        _ => site.scalar(1),
+    };
+    shape.insert(normal_axis(site.int("axis")?, shape.len() + 1)?, depth);
+    site.set_shape(0, shape)
+}
+
+pub fn image(site: &mut Site<'_>) -> Outcome {
+    let channels = if site.node.string("pixel_format") == Some("Grayscale") { 1 } else { 3 };
+    site.set_shape(0, [Dim::Unknown, Dim::Unknown, Dim::Fixed(channels)])
+}

@@ -1,0 +1,303 @@
+//! Operators that rearrange, repeat, join or cut whole tensors.
+
+use itertools::Itertools;
+
+use crate::infer::site::{broadcast, normal_axes, normal_axis, require, unify, unknown_dims};
+use crate::infer::{Outcome, Site, Stop};
+use crate::{DType, Dim};
+
+/// The same elements in the same order.
+fn regroup(site: &mut Site<'_>, shape: Vec<Dim>) -> Outcome {
+    site.set_contents(0, site.contents(0));
+    site.set_shape(0, shape)
+}
+
+pub fn reshape(site: &mut Site<'_>) -> Outcome {
+    let target = site.argument("shape", 1)?.ok_or(Stop::Unknown)?;
+    let (source, copies_zeros) = (site.ty(0).shape(), !site.node.flag("allowzero"));
+    let size = |(axis, size): (usize, &Dim)| match source.map(|source| source.get(axis)) {
+        Some(Some(own)) if copies_zeros => size.nonzero_or(own),
+        None if copies_zeros => size.nonzero_or(&Dim::Unknown),
+        _ => size.clone(),
+    };
+    let mut shape: Vec<Dim> = target.iter().enumerate().map(size).collect();
+    let rest = |shape: &[Dim], axis: usize| {
+        let others = shape.iter().enumerate().filter(|(other, _)| *other != axis);
+        source.map_or(Dim::Unknown, |source| quotient(source, others.map(|(_, dim)| dim)))
+    };
+    let open: Vec<usize> = target.iter().positions(|size| size.is(-1)).collect();
+    require(open.len() < 2, || format!("the shape {target:?} has more than one -1"))?;
+    // A size that is computed at run time may turn out to be -1, unless another one is.
+    let doubtful: Vec<usize> =
+        target.iter().positions(|size| size.fixed().is_none() && !size.is_non_negative()).collect();
+    match (open.first(), doubtful.as_slice()) {
+        (Some(&axis), _) | (None, &[axis]) => shape[axis] = rest(&shape, axis),
+        (None, _) => {
+            let total = source.map(Dim::product);
+            if !total.is_some_and(|total| total.same_as(&Dim::product(&shape))) {
+                doubtful.iter().for_each(|&axis| shape[axis] = Dim::Unknown);
+            }
+        }
+    }
+    if let Some(source) = source {
+        let counts = Dim::product(source).fixed().zip(Dim::product(&shape).fixed());
+        require(counts.is_none_or(|(a, b)| a == b), || {
+            format!("{source:?} cannot be reshaped to {target:?}")
+        })?;
+    }
+    regroup(site, shape)
+}
+
+/// The product of `source` over that of `others`. Equal factors cancel first, to keep it small.
+fn quotient<'a>(source: &[Dim], others: impl Iterator<Item = &'a Dim>) -> Dim {
+    let mut factors = source.to_vec();
+    let mut divisor = Dim::ONE;
+    for other in others {
+        match factors.iter().position(|factor| factor.same_as(other) && !other.is(0)) {
+            Some(index) => drop(factors.remove(index)),
+            None => divisor = divisor * other,
+        }
+    }
+    Dim::product(&factors).floor_div(divisor)
+}
+
+pub fn flatten(site: &mut Site<'_>) -> Outcome {
+    site.set_shape(0, [Dim::Unknown, Dim::Unknown])?;
+    let shape = site.shape(0)?;
+    let axis =
+        if site.int("axis")? == shape.len() as i64 { shape.len() } else { site.axis(shape.len())? };
+    regroup(site, vec![Dim::product(&shape[..axis]), Dim::product(&shape[axis..])])
+}
+
+pub fn squeeze(site: &mut Site<'_>) -> Outcome {
+    let shape = site.shape(0)?;
+    let axes = match site.argument("axes", 1)? {
+        Some(axes) if axes.iter().any(|axis| axis.fixed().is_none()) => {
+            return site
+                .set_shape(0, unknown_dims(&Dim::Fixed(shape.len() as i64 - axes.len() as i64))?);
+        }
+        Some(axes) if !axes.is_empty() => normal_axes(&axes, shape.len())?,
+        // The standard and ONNX Runtime disagree on what an empty list of axes means.
+        Some(_) if shape.iter().any(|dim| dim.equals(&Dim::ONE) != Some(false)) => {
+            return Err(Stop::Unknown);
+        }
+        _ if shape.iter().any(|dim| dim.equals(&Dim::ONE).is_none()) => return Err(Stop::Unknown),
+        _ => shape.iter().positions(|dim| dim.is(1)).collect(),
+    };
+    for &axis in &axes {
+        unify(&shape[axis], &Dim::ONE, "a squeezed axis and 1")?;
+    }
+    regroup(
+        site,
+        (0..shape.len())
+            .filter(|axis| !axes.contains(axis))
+            .map(|axis| shape[axis].clone())
+            .collect(),
+    )
+}
+
+pub fn unsqueeze(site: &mut Site<'_>) -> Outcome {
+    let mut shape = site.shape(0)?.to_vec();
+    let axes = site.argument("axes", 1)?.ok_or(Stop::Unknown)?;
+    let rank = shape.len() + axes.len();
+    site.set_shape(0, vec![Dim::Unknown; rank])?;
+    let axes = normal_axes(&axes, rank)?;
+    require(axes.iter().all_unique(), || format!("the axes {axes:?} repeat"))?;
+    axes.into_iter().sorted().for_each(|axis| shape.insert(axis, Dim::ONE));
+    regroup(site, shape)
+}
+
+pub fn transpose(site: &mut Site<'_>) -> Outcome {
+    if let Some(order) = site.node.ints("perm") {
+        site.set_shape(0, vec![Dim::Unknown; order.len()])?;
+    }
+    let shape = site.shape(0)?;
+    let order = match site.argument("perm", usize::MAX)? {
+        Some(order) => normal_axes(&order, shape.len())?,
+        None => (0..shape.len()).rev().collect(),
+    };
+    require(order.len() == shape.len() && order.iter().all_unique(), || {
+        format!("{order:?} is not a permutation of the axes of {shape:?}")
+    })?;
+    site.set_shape(0, order.iter().map(|&axis| shape[axis].clone()).collect_vec())?;
+    if let Some(table) = site.table(0) {
+        site.tabulate(0, |at| {
+            table.at(&order.iter().zip(at).sorted().map(|(_, &i)| i).collect_vec())
+        });
+    }
+    Ok(())
+}
+
+pub fn expand(site: &mut Site<'_>) -> Outcome {
+    let target = site.vector(1)?;
+    require(!target.iter().any(|dim| matches!(dim, Dim::Fixed(..0))), || {
+        format!("the shape {target:?} is negative")
+    })?;
+    site.set_shape(0, broadcast(site.shape(0)?, &target)?)?;
+    if let Some(table) = site.table(0) {
+        site.tabulate(0, |at| table.at(at));
+    }
+    Ok(())
+}
+
+pub fn tile(site: &mut Site<'_>) -> Outcome {
+    let shape = site.shape(0)?;
+    site.set_shape(0, vec![Dim::Unknown; shape.len()])?;
+    let repeats = Some(site.vector(1)?).filter(|_| site.schema.since > 1).ok_or(Stop::Unknown)?;
+    require(repeats.len() == shape.len(), || {
+        format!("it has {} repeats for {shape:?}", repeats.len())
+    })?;
+    site.set_shape(0, shape.iter().zip(repeats).map(|(size, repeat)| repeat * size).collect_vec())
+}
+
+pub fn concat(site: &mut Site<'_>) -> Outcome {
+    join(site, &(0..site.input_count()).collect_vec())
+}
+
+pub fn join(site: &mut Site<'_>, inputs: &[usize]) -> Outcome {
+    let shapes = inputs.iter().map(|&input| site.ty(input).shape()).collect_vec();
+    let mut shape = vec![Dim::Unknown; shapes.iter().flatten().next().ok_or(Stop::Unknown)?.len()];
+    let axis = normal_axis(site.node.int("axis").unwrap_or(1), shape.len())?;
+    shape[axis] = Dim::ZERO;
+    // ONNX Runtime skips empty operands, whatever their other sizes, so those have the last word.
+    let empty = |part: &Option<&[Dim]>| part.is_some_and(|part| part.iter().any(|dim| dim.is(0)));
+    for part in shapes.iter().sorted_by_key(|part| empty(part)) {
+        let Some(dims) = part else {
+            shape[axis] = Dim::Unknown;
+            continue;
+        };
+        require(dims.len() == shape.len(), || {
+            format!("its inputs have ranks {} and {}", shape.len(), dims.len())
+        })?;
+        for (index, (total, size)) in shape.iter_mut().zip(*dims).enumerate() {
+            if index == axis {
+                *total = total.clone() + size;
+            } else if !empty(part) || !total.is_known() {
+                *total = unify(total, size, &format!("the sizes of axis {index}"))?;
+            }
+        }
+    }
+    site.set_shape(0, shape)?;
+    let sizes: Option<Vec<i64>> = shapes.iter().map(|part| (*part)?[axis].fixed()).collect();
+    let tables = inputs.iter().map(|&input| site.table(input)).collect_vec();
+    if let Some(sizes) = sizes.filter(|_| tables.iter().any(Option::is_some)) {
+        site.tabulate(0, |at| {
+            let mut at = at.to_vec();
+            for (table, &size) in tables.iter().zip(&sizes) {
+                match at[axis].checked_sub(size as usize) {
+                    Some(later) => at[axis] = later,
+                    None => return table.as_ref()?.at(&at),
+                }
+            }
+            None
+        });
+    }
+    Ok(())
+}
+
+pub fn split(site: &mut Site<'_>) -> Outcome {
+    let mut shape = site.shape(0)?.to_vec();
+    let (axis, count) = (site.axis(shape.len())?, site.output_count());
+    let total = shape[axis].clone();
+    let sizes = match site.argument("split", 1) {
+        Ok(Some(sizes)) if !sizes.is_empty() => sizes,
+        Ok(_) => {
+            // Only version 18 allows a smaller last part.
+            let exact = site.schema.since < 18;
+            let size =
+                if exact { total.floor_div(count as i64) } else { total.ceil_div(count as i64) };
+            let last = if exact {
+                size.clone()
+            } else {
+                total.clone() - size.clone() * (count as i64 - 1)
+            };
+            std::iter::repeat_n(size, count.saturating_sub(1)).chain([last]).collect()
+        }
+        Err(_) => vec![Dim::Unknown; count],
+    };
+    require(sizes.len() == count, || format!("it has {count} outputs, but {} sizes", sizes.len()))?;
+    unify(&total, &Dim::sum(&sizes), "the split axis and the sum of its parts")?;
+    let table = site.table(0);
+    let mut offset = Dim::ZERO;
+    for (output, size) in sizes.into_iter().enumerate() {
+        shape[axis] = size.clone();
+        site.set_shape(output, shape.clone())?;
+        if let Some((table, offset)) = table.as_ref().zip(offset.fixed()) {
+            site.tabulate(output, |at| {
+                let mut at = at.to_vec();
+                at[axis] += offset as usize;
+                table.at(&at)
+            });
+        }
+        offset = offset + size;
+    }
+    Ok(())
+}
+
+pub fn pad(site: &mut Site<'_>) -> Outcome {
+    let mut shape = site.shape(0)?.to_vec();
+    site.set_shape(0, vec![Dim::Unknown; shape.len()])?;
+    let axes = if site.has(3) {
+        normal_axes(&site.vector(3)?, shape.len())?
+    } else {
+        (0..shape.len()).collect()
+    };
+    let pads = site
+        .argument(if site.schema.since == 1 { "paddings" } else { "pads" }, 1)?
+        .ok_or(Stop::Unknown)?;
+    require(pads.len() == 2 * axes.len(), || {
+        format!("it has {} pads for {} axes", pads.len(), axes.len())
+    })?;
+    for (index, &axis) in axes.iter().enumerate() {
+        shape[axis] = shape[axis].clone() + &pads[index] + &pads[index + axes.len()];
+    }
+    site.set_shape(0, shape)
+}
+
+pub fn center_crop_pad(site: &mut Site<'_>) -> Outcome {
+    let mut shape = site.shape(0)?.to_vec();
+    let axes = listed_axes(site, shape.len())?;
+    let sizes = site.vector(1).unwrap_or_else(|_| vec![Dim::Unknown; axes.len()]);
+    require(sizes.len() == axes.len(), || {
+        format!("it has {} sizes for {} axes", sizes.len(), axes.len())
+    })?;
+    axes.into_iter().zip(sizes).for_each(|(axis, size)| shape[axis] = size);
+    site.set_shape(0, shape)
+}
+
+/// The attribute `axes`, or all of them.
+pub fn listed_axes(site: &Site<'_>, rank: usize) -> Outcome<Vec<usize>> {
+    site.argument("axes", usize::MAX)?
+        .map_or_else(|| Ok((0..rank).collect()), |axes| normal_axes(&axes, rank))
+}
+
+pub fn depth_and_space(site: &mut Site<'_>) -> Outcome {
+    let [batch, depth, height, width] = site.dims(0)?.clone();
+    let block = Dim::Fixed(site.int("blocksize")?);
+    let area = block.clone() * &block;
+    match site.schema.name {
+        "DepthToSpace" => {
+            site.set_shape(0, [batch, depth.floor_div(area), height * &block, width * &block])
+        }
+        _ => site
+            .set_shape(0, [batch, depth * area, height.floor_div(&block), width.floor_div(&block)]),
+    }
+}
+
+pub fn packing(site: &mut Site<'_>) -> Outcome {
+    let word = site.node.dtype("output_type").unwrap_or(DType::U8);
+    site.set_dtype(0, Some(word));
+    let mut shape = site.shape(0)?.to_vec();
+    let axis = site.axis(shape.len())?;
+    let group = site.node.int("group_size").unwrap_or(1);
+    let grouped_bits = || {
+        let codes = site.node.int("radix")?.checked_pow(group.try_into().ok()?)?;
+        Some(i64::from(codes.checked_sub(1)?.checked_ilog2()?) + 1)
+    };
+    shape[axis] = match site.node.int("bits").or_else(grouped_bits) {
+        _ if site.schema.name == "Unpack" => site.scalar(1),
+        Some(bits) => (shape[axis].ceil_div(group) * bits).ceil_div(word.bits() as i64),
+        None => Dim::Unknown,
+    };
+    site.set_shape(0, shape)
+}

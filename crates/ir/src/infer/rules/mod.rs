@@ -1,0 +1,178 @@
+//! The shape rules of the built-in dialects: one rule for each family of operators.
+
+mod attention;
+mod contrib;
+mod elementwise;
+mod generate;
+mod index;
+mod layout;
+mod linear;
+mod reduce;
+mod sequence;
+mod signal;
+mod spatial;
+
+use super::{Outcome, Site, Stop};
+pub use contrib::microsoft;
+
+/// For a dialect whose results have the types that they are declared with.
+pub fn none(_: &mut Site<'_>) -> Outcome {
+    Err(Stop::NoRule)
+}
+
+pub fn standard(site: &mut Site<'_>) -> Outcome {
+    let rule = match site.schema.name {
+        "Abs" | "Ceil" | "Floor" | "Neg" | "Not" | "Relu" | "Round" | "Sign" => elementwise::unary,
+        "Acos"
+        | "Acosh"
+        | "Asin"
+        | "Asinh"
+        | "Atan"
+        | "Atanh"
+        | "BitwiseNot"
+        | "Celu"
+        | "Clip"
+        | "Cos"
+        | "Cosh"
+        | "CumProd"
+        | "CumSum"
+        | "Elu"
+        | "Erf"
+        | "Exp"
+        | "Expm1"
+        | "GeGLU"
+        | "Gelu"
+        | "GroupNormalization"
+        | "HardSigmoid"
+        | "HardSwish"
+        | "InstanceNormalization"
+        | "IsInf"
+        | "IsNaN"
+        | "LRN"
+        | "LeakyRelu"
+        | "Log"
+        | "Log1p"
+        | "LogCumSumExp"
+        | "LpNormalization"
+        | "MeanVarianceNormalization"
+        | "Mish"
+        | "PRelu"
+        | "Reciprocal"
+        | "RegexFullMatch"
+        | "ReverseSequence"
+        | "RotaryEmbedding"
+        | "Scatter"
+        | "ScatterElements"
+        | "ScatterND"
+        | "Selu"
+        | "Shrink"
+        | "Sigmoid"
+        | "Sin"
+        | "Sinh"
+        | "Softplus"
+        | "Softsign"
+        | "Sqrt"
+        | "SwiGLU"
+        | "Swish"
+        | "Tan"
+        | "Tanh"
+        | "TensorScatter"
+        | "ThresholdedRelu"
+        | "Trilu"
+        | "Dropout" => elementwise::same_shape,
+        "Hardmax" | "LogSoftmax" | "Softmax" | "RMSNormalization" => elementwise::along_axis,
+        "Add" | "And" | "BitShift" | "BitwiseAnd" | "BitwiseOr" | "BitwiseXor" | "Div"
+        | "Equal" | "Greater" | "GreaterOrEqual" | "Less" | "LessOrEqual" | "Max" | "Mean"
+        | "Min" | "Mod" | "Mul" | "Or" | "Pow" | "StringConcat" | "Sub" | "Sum" | "Where"
+        | "Xor" => elementwise::broadcasting,
+        "Cast" | "CastLike" | "BitCast" => elementwise::cast,
+        "Identity" => elementwise::identity,
+        "QuantizeLinear" | "DequantizeLinear" | "DynamicQuantizeLinear" => {
+            elementwise::quantization
+        }
+
+        "Constant" => generate::constant,
+        "ConstantOfShape" => generate::constant_of_shape,
+        "Shape" | "Size" => generate::shape,
+        "Range" => generate::range,
+        "Bernoulli" | "EyeLike" | "RandomNormalLike" | "RandomUniformLike" => generate::like,
+        "RandomNormal" | "RandomUniform" | "DequantizePacked" => generate::from_attributes,
+        "Multinomial" => generate::multinomial,
+        "OneHot" => generate::one_hot,
+        "ImageDecoder" => generate::image,
+
+        "Reshape" => layout::reshape,
+        "Flatten" => layout::flatten,
+        "Squeeze" => layout::squeeze,
+        "Unsqueeze" => layout::unsqueeze,
+        "Transpose" => layout::transpose,
+        "Expand" => layout::expand,
+        "Tile" => layout::tile,
+        "Concat" => layout::concat,
+        "Split" => layout::split,
+        "Pad" => layout::pad,
+        "CenterCropPad" => layout::center_crop_pad,
+        "DepthToSpace" | "SpaceToDepth" => layout::depth_and_space,
+        "Pack" | "Unpack" => layout::packing,
+
+        "Slice" => index::slice,
+        "Gather" => index::gather,
+        "GatherElements" => index::gather_elements,
+        "GatherND" => index::gather_nd,
+        "Compress" => index::compress,
+        "NonZero" => index::non_zero,
+        "Unique" => index::unique,
+        "TopK" => index::top_k,
+        "NonMaxSuppression" => index::non_max_suppression,
+
+        "ArgMax" | "ArgMin" | "ReduceL1" | "ReduceL2" | "ReduceLogSum" | "ReduceLogSumExp"
+        | "ReduceMax" | "ReduceMean" | "ReduceMin" | "ReduceProd" | "ReduceSum"
+        | "ReduceSumSquare" => reduce::reduce,
+        "LayerNormalization" => reduce::layer_norm,
+        "BatchNormalization" => reduce::batch_norm,
+        "NegativeLogLikelihoodLoss" | "SoftmaxCrossEntropyLoss" => reduce::loss,
+
+        "MatMul" | "MatMulInteger" => |site: &mut Site<'_>| linear::matmul(site, 1),
+        "QLinearMatMul" => |site: &mut Site<'_>| linear::matmul(site, 3),
+        "Gemm" => |site: &mut Site<'_>| linear::gemm(site, 1),
+        "GroupedMatMul" => linear::grouped_matmul,
+        "Einsum" => linear::einsum,
+        "Det" => linear::det,
+        "GRU" | "LSTM" | "RNN" => linear::recurrent,
+
+        "Conv" | "ConvInteger" | "DeformConv" => |site: &mut Site<'_>| spatial::conv(site, 1),
+        "QLinearConv" => |site: &mut Site<'_>| spatial::conv(site, 3),
+        "ConvTranspose" => spatial::conv_transpose,
+        "AveragePool" | "LpPool" | "MaxPool" => spatial::pool,
+        "GlobalAveragePool" | "GlobalLpPool" | "GlobalMaxPool" => spatial::global_pool,
+        "MaxUnpool" => spatial::unpool,
+        "MaxRoiPool" | "RoiAlign" => spatial::regions,
+        "Resize" | "Upsample" => spatial::resize,
+        "GridSample" => spatial::grid_sample,
+        "AffineGrid" => spatial::affine_grid,
+        "Col2Im" => spatial::col2im,
+
+        "Attention" => attention::attention,
+        "LinearAttention" => attention::linear_attention,
+        "CausalConvWithState" => attention::causal_conv,
+
+        "BlackmanWindow" | "HammingWindow" | "HannWindow" => signal::window,
+        "MelWeightMatrix" => signal::mel_weights,
+        "DFT" => signal::dft,
+        "STFT" => signal::stft,
+        "StringNormalizer" => signal::normalize_strings,
+        "StringSplit" => signal::split_strings,
+        "TfIdfVectorizer" => signal::tf_idf,
+
+        "SequenceEmpty" | "SequenceConstruct" | "SequenceInsert" | "SequenceErase" => {
+            sequence::build
+        }
+        "SequenceAt" | "OptionalGetElement" => sequence::element,
+        "SequenceLength" | "OptionalHasElement" => |site: &mut Site<'_>| site.set_shape(0, []),
+        "SplitToSequence" => sequence::split,
+        "ConcatFromSequence" => sequence::concat,
+        "Optional" => sequence::optional,
+        _ => none,
+    };
+    rule(site)
+}

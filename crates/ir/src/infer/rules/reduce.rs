@@ -1,0 +1,77 @@
+//! Reductions, normalisations with statistics, and losses.
+
+use crate::Dim;
+use crate::infer::site::{normal_axes, unknown_dims};
+use crate::infer::{Outcome, Site, Stop};
+
+pub fn reduce(site: &mut Site<'_>) -> Outcome {
+    let keep = site.node.flag("keepdims");
+    let listed =
+        site.argument(if site.schema.name.starts_with("Arg") { "axis" } else { "axes" }, 1);
+    let all = matches!(listed.as_ref().map(Option::as_deref), Ok(None | Some([])));
+    if all && site.node.flag("noop_with_empty_axes") {
+        return site.copy_shape(0, 0);
+    }
+    let shape = if all && !keep { site.shape(0).unwrap_or_default() } else { site.shape(0)? };
+    if keep {
+        site.set_shape(
+            0,
+            shape
+                .iter()
+                .map(|dim| if dim.is(1) { Dim::ONE } else { Dim::Unknown })
+                .collect::<Vec<_>>(),
+        )?;
+    }
+    let listed = listed?.unwrap_or_default();
+    let axes = match normal_axes(&listed, shape.len()) {
+        _ if all => (0..shape.len()).collect(),
+        Err(Stop::Unknown) if !keep && listed.len() == 1 => {
+            return site.set_shape(0, unknown_dims(&Dim::Fixed(shape.len() as i64 - 1))?);
+        }
+        // Runtimes let a scalar be reduced along axis 0 or -1.
+        Err(_) if shape.is_empty() => Vec::new(),
+        axes => axes?,
+    };
+    site.set_shape(0, reduced(shape, keep, |axis| axes.contains(&axis)))?;
+    if let Some(contents) = site.contents(0).filter(|_| axes.len() == shape.len()) {
+        let total = match site.schema.name {
+            "ReduceProd" => Some(Dim::product(contents.iter())),
+            "ReduceSum" => Some(Dim::sum(contents.iter())),
+            "ReduceMax" => contents.iter().cloned().reduce(|a, b| a.maximum(b)),
+            "ReduceMin" => contents.iter().cloned().reduce(|a, b| a.minimum(b)),
+            _ => None,
+        };
+        site.set_contents(0, total.map(|total| [total]));
+    }
+    Ok(())
+}
+
+pub fn reduced(shape: &[Dim], keep: bool, is_reduced: impl Fn(usize) -> bool) -> Vec<Dim> {
+    let size = |(axis, dim): (usize, &Dim)| {
+        if is_reduced(axis) { keep.then_some(Dim::ONE) } else { Some(dim.clone()) }
+    };
+    shape.iter().enumerate().filter_map(size).collect()
+}
+
+pub fn layer_norm(site: &mut Site<'_>) -> Outcome {
+    (1..3).for_each(|output| site.set_dtype(output, site.node.dtype("stash_type")));
+    site.copy_shape(0, 0)?;
+    let shape = site.shape(0)?;
+    let first = site.axis(shape.len())?;
+    (1..site.output_count())
+        .try_for_each(|output| site.set_shape(output, reduced(shape, true, |axis| axis >= first)))
+}
+
+pub fn batch_norm(site: &mut Site<'_>) -> Outcome {
+    site.copy_shape(0, 0)?;
+    (1..site.output_count()).try_for_each(|output| site.copy_shape(3, output))
+}
+
+pub fn loss(site: &mut Site<'_>) -> Outcome {
+    site.copy_shape(0, 1)?;
+    if site.node.string("reduction") == Some("none") {
+        site.copy_shape(1, 0)
+    } else {
+        site.set_shape(0, [])
+    }
+}

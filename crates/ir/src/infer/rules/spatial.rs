@@ -1,0 +1,225 @@
+//! Operators on images: sliding windows, resampling and regions.
+
+use itertools::Itertools;
+
+use super::layout::listed_axes;
+use crate::Dim;
+use crate::infer::site::{require, unify};
+use crate::infer::{Outcome, Site, Stop};
+
+/// A sliding window along one axis.
+struct Window {
+    /// From its first element to its last, with dilation.
+    extent: Dim,
+    stride: i64,
+    pads: [i64; 2],
+}
+
+fn per_axis(site: &Site<'_>, name: &str, count: usize, default: i64) -> Outcome<Vec<i64>> {
+    let values = site
+        .node
+        .ints(name)
+        .filter(|v| !v.is_empty())
+        .map_or_else(|| vec![default; count], <[i64]>::to_vec);
+    require(values.len() == count, || format!("{name} has {} values, not {count}", values.len()))?;
+    require(default == 0 || values.iter().all(|&value| value > 0), || {
+        format!("{name} must be positive")
+    })?;
+    Ok(values)
+}
+
+fn windows(site: &Site<'_>, rank: usize, kernel: Option<&[Dim]>) -> Outcome<Vec<Window>> {
+    let kernel = match site.node.ints("kernel_shape") {
+        Some([_, ..]) => {
+            per_axis(site, "kernel_shape", rank, 1)?.into_iter().map(Dim::Fixed).collect()
+        }
+        _ => kernel.map_or_else(|| vec![Dim::Unknown; rank], <[Dim]>::to_vec),
+    };
+    require(kernel.len() == rank, || {
+        format!("its kernel has {} axes, and its input {rank}", kernel.len())
+    })?;
+    let (strides, dilations) =
+        (per_axis(site, "strides", rank, 1)?, per_axis(site, "dilations", rank, 1)?);
+    let valid = site.node.string("auto_pad") == Some("VALID");
+    let pads = if valid { vec![0; 2 * rank] } else { per_axis(site, "pads", 2 * rank, 0)? };
+    let window = |axis: usize| Window {
+        extent: (kernel[axis].clone() - 1) * dilations[axis] + 1,
+        stride: strides[axis],
+        pads: [pads[axis], pads[axis + rank]],
+    };
+    Ok((0..rank).map(window).collect())
+}
+
+fn pads_to_same(site: &Site<'_>) -> bool {
+    site.node.string("auto_pad").is_some_and(|mode| mode.starts_with("SAME"))
+}
+
+/// The batch size, the channels and the spatial sizes of the first input.
+fn image(site: &Site<'_>) -> Outcome<(Dim, Dim, Vec<Dim>)> {
+    let mut spatial = site.shape_from_rank(0, 2)?.to_vec();
+    let batch = spatial.remove(0);
+    let channels = spatial.remove(if channels_last(site) { spatial.len() - 1 } else { 0 });
+    Ok((batch, channels, spatial))
+}
+
+fn channels_last(site: &Site<'_>) -> bool {
+    site.node.flag("channels_last") || site.schema.name.starts_with("Nhwc")
+}
+
+fn set_image(site: &mut Site<'_>, batch: Dim, channels: Dim, mut shape: Vec<Dim>) -> Outcome {
+    shape.insert(if channels_last(site) { shape.len() } else { 0 }, channels);
+    shape.insert(0, batch);
+    (0..site.output_count()).try_for_each(|output| site.set_shape(output, shape.clone()))
+}
+
+fn slide(site: &Site<'_>, spatial: &[Dim], kernel: Option<&[Dim]>) -> Outcome<Vec<Dim>> {
+    let positions = |(size, Window { extent, stride, pads }): (&Dim, Window)| {
+        let room = size.clone() + pads[0] + pads[1] - extent;
+        if pads_to_same(site) {
+            size.ceil_div(stride)
+        } else if site.node.flag("ceil_mode") {
+            // A window that would start in the padding at the end is left out.
+            (room.ceil_div(stride) + 1).minimum((size.clone() + pads[0]).ceil_div(stride))
+        } else if matches!(room, Dim::Fixed(..0)) {
+            // The window does not fit, and runtimes round that in different ways.
+            Dim::Unknown
+        } else {
+            room.floor_div(stride) + 1
+        }
+    };
+    Ok(spatial.iter().zip(windows(site, spatial.len(), kernel)?).map(positions).collect())
+}
+
+/// The weights are input `weights`; quantized forms have parameters in between.
+pub fn conv(site: &mut Site<'_>, weights: usize) -> Outcome {
+    let (batch, channels, spatial) = image(site)?;
+    let weights = site.ty(weights).shape().filter(|shape| shape.len() >= 2);
+    if let Some(weights) = weights {
+        let expected = weights[1].clone() * site.node.int("group").unwrap_or(1);
+        unify(&channels, &expected, "the channels of its input and of its weights")?;
+    }
+    let spatial = slide(site, &spatial, weights.map(|shape| &shape[2..]))?;
+    set_image(site, batch, weights.map_or(Dim::Unknown, |shape| shape[0].clone()), spatial)
+}
+
+pub fn pool(site: &mut Site<'_>) -> Outcome {
+    let (batch, channels, spatial) = image(site)?;
+    set_image(site, batch, channels, slide(site, &spatial, None)?)
+}
+
+pub fn global_pool(site: &mut Site<'_>) -> Outcome {
+    let (batch, channels, spatial) = image(site)?;
+    set_image(site, batch, channels, vec![Dim::ONE; spatial.len()])
+}
+
+fn spread(site: &Site<'_>, spatial: &[Dim], kernel: Option<&[Dim]>) -> Outcome<Vec<Dim>> {
+    let extra = per_axis(site, "output_padding", spatial.len(), 0)?;
+    let size = |((size, Window { extent, stride, pads }), extra): ((&Dim, Window), i64)| {
+        let full = (size.clone() - 1) * stride + extent + extra;
+        match pads_to_same(site) {
+            // With a kernel shorter than the stride, runtimes do not pad outwards as the standard does.
+            true => Some(size.clone() * stride)
+                .filter(|same| same.at_most(&full))
+                .unwrap_or(Dim::Unknown),
+            false => full - pads[0] - pads[1],
+        }
+    };
+    Ok(spatial.iter().zip(windows(site, spatial.len(), kernel)?).zip(extra).map(size).collect())
+}
+
+pub fn conv_transpose(site: &mut Site<'_>) -> Outcome {
+    let (batch, _, spatial) = image(site)?;
+    let weights = site.shape_from_rank(1, 2)?;
+    let spatial = match site.argument("output_shape", usize::MAX)? {
+        Some(stated) if stated.len() >= spatial.len() => {
+            stated[stated.len() - spatial.len()..].to_vec()
+        }
+        _ => spread(site, &spatial, Some(&weights[2..]))?,
+    };
+    set_image(site, batch, weights[1].clone() * site.int("group")?, spatial)
+}
+
+pub fn unpool(site: &mut Site<'_>) -> Outcome {
+    if site.has(2) {
+        return site.set_shape(0, site.vector(2)?);
+    }
+    let (batch, channels, spatial) = image(site)?;
+    set_image(site, batch, channels, spread(site, &spatial, None)?)
+}
+
+pub fn regions(site: &mut Site<'_>) -> Outcome {
+    let ([_, channels, _, _], [count, _]) = (site.dims(0)?.clone(), site.dims(1)?.clone());
+    let spatial = match site.argument("pooled_shape", usize::MAX)? {
+        Some(spatial) => spatial,
+        None => vec![site.int("output_height")?.into(), site.int("output_width")?.into()],
+    };
+    set_image(site, count, channels, spatial)
+}
+
+pub fn resize(site: &mut Site<'_>) -> Outcome {
+    let mut shape = site.shape(0)?.to_vec();
+    let axes = listed_axes(site, shape.len())?;
+    let old = axes.iter().map(|&axis| shape[axis].clone()).collect_vec();
+    let new = resized(site, &old).unwrap_or_else(|| vec![Dim::Unknown; old.len()]);
+    require(new.len() == old.len(), || {
+        format!("it has {} scales or sizes for {} axes", new.len(), old.len())
+    })?;
+    axes.into_iter().zip(new).for_each(|(axis, size)| shape[axis] = size);
+    site.set_shape(0, shape)
+}
+
+fn resized(site: &Site<'_>, old: &[Dim]) -> Option<Vec<Dim>> {
+    if let Some(sizes) = site.vector(3).ok().filter(|sizes| !sizes.is_empty()) {
+        let pick = match site.node.string("keep_aspect_ratio_policy") {
+            None | Some("stretch") => return Some(sizes),
+            Some("not_larger") => f32::min,
+            Some(_) => f32::max,
+        };
+        let old: Vec<f32> =
+            old.iter().map(|size| Some(size.fixed()? as f32)).collect::<Option<_>>()?;
+        let ratios: Vec<f32> = sizes
+            .iter()
+            .zip(&old)
+            .map(|(new, old)| Some(new.fixed()? as f32 / old))
+            .collect::<Option<_>>()?;
+        let scale = ratios.into_iter().reduce(pick)?;
+        return Some(old.iter().map(|size| Dim::Fixed((size * scale).round() as i64)).collect());
+    }
+    let scales = match site.node.floats("scales") {
+        Some(scales) => scales.iter().copied().map(f64::from).collect(),
+        None => site.floats(if site.schema.since >= 11 { 2 } else { 1 })?,
+    };
+    // Whether the region of interest changes the size differs between runtimes.
+    let crops = site.node.string("coordinate_transformation_mode") == Some("tf_crop_and_resize");
+    let scaled = |(size, &scale): (&Dim, &f64)| match size.fixed() {
+        Some(n) if (n as f64 * scale).floor() == f64::from((n as f32 * scale as f32).floor()) => {
+            Dim::Fixed((n as f64 * scale) as i64)
+        }
+        // Short binary fractions multiply exactly.
+        None if (scale * 64.0).fract() == 0.0 => {
+            (size.clone() * (scale * 64.0) as i64).floor_div(64)
+        }
+        _ => Dim::Unknown,
+    };
+    (scales.len() == old.len() && !crops).then(|| old.iter().zip(&scales).map(scaled).collect())
+}
+
+pub fn grid_sample(site: &mut Site<'_>) -> Outcome {
+    let ((batch, channels, _), grid) = (image(site)?, site.shape_from_rank(1, 2)?);
+    set_image(site, batch, channels, grid[1..grid.len() - 1].to_vec())
+}
+
+pub fn affine_grid(site: &mut Site<'_>) -> Outcome {
+    let size = site.vector(1)?;
+    let [batch, _, spatial @ ..] = size.as_slice() else { return Err(Stop::Unknown) };
+    site.set_shape(
+        0,
+        [std::slice::from_ref(batch), spatial, &[Dim::Fixed(spatial.len() as i64)]].concat(),
+    )
+}
+
+pub fn col2im(site: &mut Site<'_>) -> Outcome {
+    let [batch, columns, _] = site.dims(0)?.clone();
+    let block = site.vector(2).map_or(Dim::Unknown, |block| Dim::product(&block));
+    set_image(site, batch, columns.floor_div(block), site.vector(1)?)
+}

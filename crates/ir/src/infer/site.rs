@@ -1,0 +1,285 @@
+//! One node as a shape rule sees it.
+
+use std::sync::Arc;
+
+use crate::dialect::{Arity, Schema};
+use crate::{DType, Dim, Graph, Node, Shape, Tensor, Type};
+
+/// The most elements of an integer tensor that are followed symbolically.
+pub(super) const MAX_CONTENTS: usize = 64;
+/// The highest rank that a rule makes up from a number in the model.
+const MAX_RANK: usize = 64;
+
+/// What is known of one result.
+#[derive(Clone, Default)]
+pub struct Fact {
+    pub ty: Type,
+    pub contents: Option<Arc<[Dim]>>,
+}
+
+/// Why a rule ended early. What it had set by then stands.
+#[derive(Debug)]
+pub enum Stop {
+    /// Too little is known of the operands.
+    Unknown,
+    /// The operator has no rule, so its declared types are kept.
+    NoRule,
+    /// The node can never run.
+    Invalid(String),
+}
+
+pub type Outcome<T = ()> = Result<T, Stop>;
+
+pub struct Site<'a> {
+    pub graph: &'a Graph,
+    pub node: &'a Node,
+    pub schema: &'static Schema,
+    facts: Vec<Fact>,
+}
+
+pub(super) fn contents_of(tensor: &Tensor) -> Option<Arc<[Dim]>> {
+    let small = tensor.len() <= MAX_CONTENTS;
+    Some(small.then(|| tensor.to_i64s())??.into_iter().map(Dim::Fixed).collect())
+}
+
+impl<'a> Site<'a> {
+    /// Starts each result with the element type that the schema's type variables imply.
+    pub(super) fn new(graph: &'a Graph, node: &'a Node, schema: &'static Schema) -> Site<'a> {
+        let mut site =
+            Site { graph, node, schema, facts: Vec::with_capacity(node.outputs().len()) };
+        for index in 0..node.outputs().len() {
+            let dtype = schema
+                .output(index)
+                .filter(|formal| formal.arity != Arity::Mixed)
+                .and_then(|output| {
+                    let tied = |i: &usize| {
+                        schema.input(*i).is_some_and(|input| input.variable == output.variable)
+                    };
+                    let mut tied = (0..node.inputs().len()).filter(tied);
+                    output.types.only_dtype().or_else(|| tied.find_map(|i| site.ty(i).dtype()))
+                });
+            let ty = if dtype.is_some() { Type::of(dtype, None) } else { Type::Unknown };
+            site.facts.push(Fact { ty, contents: None });
+        }
+        site
+    }
+
+    /// Drops contents that do not fit their type.
+    pub(super) fn finish(mut self) -> Vec<Fact> {
+        for Fact { ty, contents } in &mut self.facts {
+            let fits = |contents: &[Dim]| {
+                let integer =
+                    ty.dtype().is_some_and(|dtype| dtype.is_integer() || dtype == DType::Bool);
+                let count = ty.shape().map(Dim::product).and_then(|count| count.fixed());
+                integer && count == Some(contents.len() as i64) && contents.len() <= MAX_CONTENTS
+            };
+            contents.take_if(|contents| !fits(contents));
+        }
+        self.facts
+    }
+
+    pub fn has(&self, input: usize) -> bool {
+        self.node.input(input).is_some()
+    }
+
+    pub fn input_count(&self) -> usize {
+        self.node.inputs().len()
+    }
+
+    pub fn output_count(&self) -> usize {
+        self.facts.len()
+    }
+
+    pub fn ty(&self, input: usize) -> &'a Type {
+        self.node.input(input).map_or(&Type::Unknown, |value| &self.graph[value].ty)
+    }
+
+    pub fn shape(&self, input: usize) -> Outcome<&'a [Dim]> {
+        self.ty(input).shape().ok_or(Stop::Unknown)
+    }
+
+    /// The shape of an input that must have rank `N`.
+    pub fn dims<const N: usize>(&self, input: usize) -> Outcome<&'a [Dim; N]> {
+        let shape = self.shape(input)?;
+        shape.try_into().map_err(|_| self.bad_input(input, format!("must have rank {N}")))
+    }
+
+    /// The shape of an input that must have at least rank `fewest`.
+    pub fn shape_from_rank(&self, input: usize, fewest: usize) -> Outcome<&'a [Dim]> {
+        let shape = Some(self.shape(input)?).filter(|shape| shape.len() >= fewest);
+        shape.ok_or_else(|| self.bad_input(input, format!("must have rank {fewest} or more")))
+    }
+
+    pub fn bad_input(&self, input: usize, demand: String) -> Stop {
+        let name = self.schema.input(input).map_or("?", |formal| formal.name);
+        Stop::Invalid(format!("input {name:?} {demand}, but is {}", self.ty(input)))
+    }
+
+    /// The elements of a small integer input, of which some may be unknown.
+    pub fn contents(&self, input: usize) -> Option<Arc<[Dim]>> {
+        let value = self.node.input(input)?;
+        self.graph[value].contents.clone().or_else(|| contents_of(&self.graph.constant(value)?))
+    }
+
+    /// The elements of an integer input of which at least the count is known.
+    pub fn vector(&self, input: usize) -> Outcome<Vec<Dim>> {
+        if let Some(contents) = self.contents(input) {
+            return Ok(contents.to_vec());
+        }
+        if let Some(ints) = self.node.input(input).and_then(|value| self.graph.ints(value)) {
+            return Ok(ints.into_iter().map(Dim::Fixed).collect());
+        }
+        unknown_dims(&Dim::product(self.shape(input)?))
+    }
+
+    /// The one element of an integer input.
+    pub fn scalar(&self, input: usize) -> Dim {
+        match self.contents(input).as_deref() {
+            Some([only]) => only.clone(),
+            _ => Dim::Unknown,
+        }
+    }
+
+    /// The elements of a constant input.
+    pub fn floats(&self, input: usize) -> Option<Vec<f64>> {
+        self.graph.constant(self.node.input(input)?)?.to_f64s()
+    }
+
+    /// An argument that is an attribute in old versions of the operator and an input in new ones.
+    pub fn argument(&self, attribute: &str, input: usize) -> Outcome<Option<Vec<Dim>>> {
+        match (self.node.ints(attribute), self.node.int(attribute)) {
+            (Some(ints), _) => Ok(Some(ints.iter().copied().map(Dim::Fixed).collect())),
+            (_, Some(int)) => Ok(Some(vec![Dim::Fixed(int)])),
+            _ => self.has(input).then(|| self.vector(input)).transpose(),
+        }
+    }
+
+    pub fn int(&self, attribute: &str) -> Outcome<i64> {
+        self.node.int(attribute).ok_or(Stop::Unknown)
+    }
+
+    /// The attribute `axis`, counted from the front.
+    pub fn axis(&self, rank: usize) -> Outcome<usize> {
+        normal_axis(self.node.int("axis").unwrap_or(0), rank)
+    }
+
+    pub fn result(&self, output: usize) -> &Type {
+        self.facts.get(output).map_or(&Type::Unknown, |fact| &fact.ty)
+    }
+
+    /// The setters ignore results that the node does not have.
+    pub fn set_type(&mut self, output: usize, ty: Type) {
+        if let Some(fact) = self.facts.get_mut(output) {
+            fact.ty = ty;
+        }
+    }
+
+    pub fn set_dtype(&mut self, output: usize, dtype: Option<DType>) {
+        let shape = self.result(output).as_tensor().and_then(|tensor| tensor.shape.clone());
+        self.set_type(output, Type::of(dtype, shape));
+    }
+
+    pub fn set_shape(&mut self, output: usize, shape: impl Into<Shape>) -> Outcome {
+        let shape = shape.into();
+        if shape.iter().any(|dim| matches!(dim, Dim::Fixed(..0))) {
+            return Err(Stop::Invalid(format!("its result would have the shape {shape:?}")));
+        }
+        self.set_type(output, Type::of(self.result(output).dtype(), Some(shape)));
+        Ok(())
+    }
+
+    /// Gives a result the shape of an input.
+    pub fn copy_shape(&mut self, input: usize, output: usize) -> Outcome {
+        let shape = self.ty(input).as_tensor().and_then(|tensor| tensor.shape.clone());
+        self.set_type(output, Type::of(self.result(output).dtype(), shape));
+        Ok(())
+    }
+
+    pub fn set_contents(&mut self, output: usize, contents: Option<impl Into<Arc<[Dim]>>>) {
+        if let Some(fact) = self.facts.get_mut(output) {
+            fact.contents = contents.map(Into::into);
+        }
+    }
+
+    /// Works out each element of a small result from its coordinates.
+    pub fn tabulate(&mut self, output: usize, element: impl Fn(&[usize]) -> Option<Dim>) {
+        let small =
+            |shape: &[Dim]| Dim::product(shape).fixed().is_some_and(|n| n <= MAX_CONTENTS as i64);
+        let ty = Some(self.result(output)).filter(|ty| ty.shape().is_some_and(small));
+        let Some(shape) = ty.and_then(Type::fixed_shape) else { return };
+        let count = if shape.contains(&0) { 0 } else { shape.iter().product() };
+        let mut coordinates = vec![0; shape.len()];
+        let contents = (0..count).map(|mut flat: usize| {
+            for (coordinate, size) in coordinates.iter_mut().zip(&shape).rev() {
+                (*coordinate, flat) = (flat % size, flat / size);
+            }
+            element(&coordinates).unwrap_or(Dim::Unknown)
+        });
+        self.set_contents(output, Some(contents.collect::<Vec<_>>()));
+    }
+
+    /// A small integer input as something to index.
+    pub fn table(&self, input: usize) -> Option<Table> {
+        let dtype =
+            self.ty(input).dtype().filter(|dtype| dtype.is_integer() || *dtype == DType::Bool);
+        dtype?;
+        Some(Table { contents: self.contents(input)?, shape: self.ty(input).fixed_shape()? })
+    }
+}
+
+pub struct Table {
+    contents: Arc<[Dim]>,
+    pub shape: Vec<usize>,
+}
+
+impl Table {
+    /// The element at `coordinates`, broadcasting as NumPy does.
+    pub fn at(&self, coordinates: &[usize]) -> Option<Dim> {
+        let own = coordinates.get(coordinates.len().checked_sub(self.shape.len())?..)?;
+        let flat = own.iter().zip(&self.shape).try_fold(0, |flat, (&at, &size)| match size {
+            1 => Some(flat),
+            _ => (at < size).then(|| flat * size + at),
+        })?;
+        self.contents.get(flat).cloned()
+    }
+}
+
+/// `rank` unknown dimensions.
+pub(super) fn unknown_dims(rank: &Dim) -> Outcome<Vec<Dim>> {
+    let rank =
+        rank.fixed().and_then(|rank| usize::try_from(rank).ok()).filter(|&rank| rank <= MAX_RANK);
+    Ok(vec![Dim::Unknown; rank.ok_or(Stop::Unknown)?])
+}
+
+pub(super) fn normal_axis(axis: i64, rank: usize) -> Outcome<usize> {
+    let counted = if axis < 0 { axis + rank as i64 } else { axis };
+    let counted = usize::try_from(counted).ok().filter(|&axis| axis < rank);
+    counted.ok_or_else(|| Stop::Invalid(format!("axis {axis} is out of range for rank {rank}")))
+}
+
+pub(super) fn normal_axes(axes: &[Dim], rank: usize) -> Outcome<Vec<usize>> {
+    axes.iter().map(|axis| normal_axis(axis.fixed().ok_or(Stop::Unknown)?, rank)).collect()
+}
+
+pub(super) fn broadcast(a: &[Dim], b: &[Dim]) -> Outcome<Vec<Dim>> {
+    let (long, short) = if a.len() >= b.len() { (a, b) } else { (b, a) };
+    let (lead, shared) = long.split_at(long.len() - short.len());
+    let shared = shared.iter().zip(short).map(|(x, y)| x.broadcast(y));
+    let shape: Option<_> = lead.iter().cloned().map(Some).chain(shared).collect();
+    shape.ok_or_else(|| Stop::Invalid(format!("the shapes {a:?} and {b:?} do not broadcast")))
+}
+
+/// The better known of two sizes that must be equal.
+pub(super) fn unify(a: &Dim, b: &Dim, what: &str) -> Outcome<Dim> {
+    match (a, b) {
+        (Dim::Fixed(x), Dim::Fixed(y)) if x != y => {
+            Err(Stop::Invalid(format!("{what} differ: {x} and {y}")))
+        }
+        (_, Dim::Fixed(_)) | (Dim::Unknown, _) => Ok(b.clone()),
+        _ => Ok(a.clone()),
+    }
+}
+
+pub(super) fn require(condition: bool, message: impl FnOnce() -> String) -> Outcome {
+    if condition { Ok(()) } else { Err(Stop::Invalid(message())) }
+}

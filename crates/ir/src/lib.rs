@@ -1,0 +1,37 @@
+//! The typed IR: graphs, tensors, symbolic dimensions, dialects, inference, verifier and text form.
+//!
+//! Nothing here opens a file or knows protobuf. Front ends build a [`Model`], passes edit its
+//! [`Graph`], and back ends write it.
+
+mod attribute;
+pub mod dialect;
+mod dim;
+mod dtype;
+pub mod evaluate;
+mod graph;
+pub mod infer;
+mod model;
+mod op;
+mod origin;
+mod tensor;
+pub mod text;
+mod types;
+pub mod verify;
+
+pub use attribute::{AttrKind, AttrValue, Attribute};
+pub use bytes::Bytes;
+pub use dim::Dim;
+pub use dtype::DType;
+pub use graph::{
+    Block, BlockId, Graph, Instance, NamePool, Names, Node, NodeId, Place, Port, Scopes, Source,
+    Use, User, Value, ValueId, Weight,
+};
+pub use model::{Function, Model, ModelInfo, Notes, Opsets};
+pub use op::Op;
+pub use origin::Origin;
+pub use tensor::{Element, Magnitudes, SparseTensor, Storage, Tensor, TensorError};
+pub use types::{Quantization, Shape, TensorType, Type};
+
+/// A label. Cloning one never allocates.
+pub type Name = smol_str::SmolStr;
+pub use smol_str::format_smolstr as name;

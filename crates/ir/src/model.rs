@@ -1,0 +1,103 @@
+//! A graph with its functions, imports and metadata.
+
+use bytes::Bytes;
+
+use crate::{Attribute, Graph, Name, Op, dialect};
+
+#[derive(Clone, Debug, Default)]
+pub struct Model {
+    pub graph: Graph,
+    pub functions: Vec<Function>,
+    pub opsets: Opsets,
+    pub info: ModelInfo,
+}
+
+/// What a file says about itself. None of it changes what the model computes, but for one thing:
+/// before IR version 4 an input with a default was the only way to spell a weight.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ModelInfo {
+    pub ir_version: i64,
+    pub producer_name: Bytes,
+    pub producer_version: Bytes,
+    pub domain: Bytes,
+    pub version: Option<i64>,
+    pub notes: Notes,
+}
+
+/// An operator that the model defines by a graph.
+#[derive(Clone, Debug)]
+pub struct Function {
+    /// Always [`Op::Opaque`], and equal to the operator of every call.
+    pub op: Op,
+    /// Attributes without a default.
+    pub parameters: Vec<Name>,
+    pub defaults: Vec<Attribute>,
+    pub opsets: Opsets,
+    pub body: Graph,
+}
+
+/// The version at which each domain is imported, in the file's order.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Opsets(pub Vec<(Name, i64)>);
+
+/// Text that is attached to a part of a model. Files do not promise that it is UTF-8.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Notes {
+    pub doc: Bytes,
+    pub metadata: Vec<(Bytes, Bytes)>,
+    /// For a value: the denotations of its type and axes, outermost first.
+    pub denotations: Vec<Name>,
+    /// Fields that the IR does not model, as the source format encodes them: training graphs,
+    /// sharding and quantization annotations. They refer to values by name.
+    pub carried: Bytes,
+}
+
+impl Model {
+    /// The opset of the standard dialect that the model declares.
+    pub fn opset(&self) -> Option<i64> {
+        self.opsets.get(dialect::STANDARD)
+    }
+
+    /// The function that `op` calls.
+    pub fn function(&self, op: &Op) -> Option<&Function> {
+        self.functions.iter().find(|function| function.op == *op)
+    }
+
+    /// The main graph, then each function's body.
+    pub fn graphs(&self) -> impl Iterator<Item = &Graph> {
+        std::iter::once(&self.graph).chain(self.functions.iter().map(|function| &function.body))
+    }
+
+    pub fn graphs_mut(&mut self) -> impl Iterator<Item = &mut Graph> {
+        std::iter::once(&mut self.graph).chain(self.functions.iter_mut().map(|f| &mut f.body))
+    }
+}
+
+impl Opsets {
+    pub fn get(&self, domain: &str) -> Option<i64> {
+        self.0.iter().rfind(|(name, _)| name == domain).map(|(_, version)| *version)
+    }
+
+    pub fn set(&mut self, domain: &str, version: i64) {
+        if self.get(domain).is_none() {
+            self.0.push((domain.into(), version));
+        }
+        self.0.iter_mut().filter(|(name, _)| name == domain).for_each(|entry| entry.1 = version);
+    }
+
+    /// The operator that `name` means under these imports.
+    pub fn resolve(&self, domain: &str, name: &str) -> Op {
+        Op::resolve(domain, name, self.get(domain).unwrap_or(0))
+    }
+}
+
+impl Notes {
+    pub fn is_empty(&self) -> bool {
+        *self == Notes::default()
+    }
+
+    /// `None` if there is nothing to keep, which is the usual case.
+    pub fn boxed(self) -> Option<Box<Notes>> {
+        (!self.is_empty()).then(|| Box::new(self))
+    }
+}

@@ -1,0 +1,76 @@
+//! Bulk work on float tensors, at memory speed.
+
+use std::ops::Range;
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+use rayon::prelude::*;
+
+use super::Tensor;
+use crate::DType;
+
+/// Elements staged at once: aligned, which `half`'s slice conversions need, and in the L1 cache.
+const STAGE: usize = 4096;
+
+/// Converts elements of `source` between f32 and a half type.
+pub(super) fn floats(source: &Tensor, elements: Range<usize>, to: DType, out: &mut [u8]) {
+    let (mut wide, mut narrow) = ([0f32; STAGE], [0u16; STAGE]);
+    let width = to.bits() / 8;
+    for (start, out) in elements.step_by(STAGE).zip(out.chunks_mut(STAGE * width)) {
+        let count = out.len() / width;
+        let (wide, narrow) = (&mut wide[..count], &mut narrow[..count]);
+        if to == DType::F32 {
+            source.read_into(start..start + count, cast_slice_mut(narrow));
+            match source.dtype() {
+                DType::F16 => cast_slice::<_, f16>(narrow).convert_to_f32_slice(wide),
+                _ => cast_slice::<_, bf16>(narrow).convert_to_f32_slice(wide),
+            }
+            out.copy_from_slice(cast_slice(wide));
+        } else {
+            source.read_into(start..start + count, cast_slice_mut(wide));
+            match to {
+                DType::F16 => cast_slice_mut::<_, f16>(narrow).convert_from_f32_slice(wide),
+                _ => cast_slice_mut::<_, bf16>(narrow).convert_from_f32_slice(wide),
+            }
+            out.copy_from_slice(cast_slice(narrow));
+        }
+    }
+}
+
+/// How large the elements of a tensor are.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Magnitudes {
+    /// The largest finite magnitude.
+    pub peak: f32,
+    /// Whether there is an infinity or a NaN.
+    pub non_finite: bool,
+}
+
+impl Tensor {
+    /// Scans an f32 tensor in parallel, and releases its pages.
+    pub fn magnitudes(&self) -> Option<Magnitudes> {
+        const INFINITY: i32 = f32::INFINITY.to_bits() as i32;
+        if self.dtype() != DType::F32 {
+            return None;
+        }
+        // Magnitudes are ordered as their bits are, and integer maxima vectorise.
+        let scan = |chunk: Range<usize>| {
+            let bytes = self.read(chunk.clone());
+            let bits =
+                || bytes.as_chunks().0.iter().map(|word| i32::from_le_bytes(*word) & i32::MAX);
+            let any = bits().fold(0, i32::max);
+            let finite = if any < INFINITY {
+                any
+            } else {
+                bits().filter(|&b| b < INFINITY).fold(0, i32::max)
+            };
+            self.release(chunk);
+            (finite, any)
+        };
+        let chunks: Vec<_> = self.chunks().collect();
+        let (finite, any) =
+            chunks.into_par_iter().map(scan).reduce(|| (0, 0), |a, b| (a.0.max(b.0), a.1.max(b.1)));
+        Some(Magnitudes { peak: f32::from_bits(finite as u32), non_finite: any >= INFINITY })
+    }
+}

@@ -1,0 +1,277 @@
+//! Constant tensors. Their data is a view of shared storage, an owned buffer or a deferred recipe.
+
+mod convert;
+mod element;
+
+use std::borrow::Cow;
+use std::fmt;
+use std::fs::File;
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use crate::{DType, Name, Notes, Type};
+pub use convert::Magnitudes;
+pub use element::Element;
+
+/// Bytes that tensors view without copying, such as a mapped file.
+pub trait Storage: Send + Sync {
+    fn bytes(&self) -> &[u8];
+
+    /// Says that `range` will not be read again soon, so that it need not stay resident.
+    fn release(&self, _range: Range<usize>) {}
+
+    /// The open file that holds these bytes from offset 0, for copies within the kernel.
+    fn file(&self) -> Option<&File> {
+        None
+    }
+}
+
+/// An immutable tensor that is cheap to clone. Elements are row-major and little-endian, and
+/// those narrower than a byte are packed from the low bits up.
+#[derive(Clone)]
+pub struct Tensor(Arc<Inner>);
+
+#[derive(Clone)]
+struct Inner {
+    dtype: DType,
+    shape: Box<[usize]>,
+    data: Data,
+    label: Option<Box<(Name, Notes)>>,
+}
+
+#[derive(Clone)]
+enum Data {
+    Owned(Bytes),
+    View(Arc<dyn Storage>, Range<usize>),
+    Strings(Arc<[Bytes]>),
+    /// Another tensor's elements, converted to this one's float type.
+    Converted(Tensor),
+}
+
+/// The nonzero elements of a tensor, as ONNX stores them.
+#[derive(Clone, Debug, PartialEq)]
+pub struct SparseTensor {
+    pub shape: Vec<usize>,
+    pub values: Tensor,
+    /// Flat positions, or one row of coordinates for each value.
+    pub indices: Tensor,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum TensorError {
+    #[error("the shape {0:?} has too many elements")]
+    TooLarge(Vec<usize>),
+    #[error("its shape needs {expected} {unit} of data, but it has {found}")]
+    WrongLength { expected: usize, found: usize, unit: &'static str },
+}
+
+impl Tensor {
+    /// How many elements are read at once when a large tensor is streamed.
+    pub const CHUNK: usize = 1 << 18;
+
+    pub fn from_bytes(dtype: DType, shape: &[usize], bytes: Bytes) -> Result<Tensor, TensorError> {
+        Tensor::checked(dtype, shape, bytes.len(), Data::Owned(bytes))
+    }
+
+    /// Views `range`, which must lie inside `storage`.
+    pub fn view(
+        dtype: DType,
+        shape: &[usize],
+        storage: Arc<dyn Storage>,
+        range: Range<usize>,
+    ) -> Result<Tensor, TensorError> {
+        let found = storage.bytes().get(range.clone()).map_or(0, <[u8]>::len);
+        Tensor::checked(dtype, shape, found, Data::View(storage, range))
+    }
+
+    pub fn from_strings(shape: &[usize], strings: Vec<Bytes>) -> Result<Tensor, TensorError> {
+        Tensor::checked(DType::Str, shape, strings.len(), Data::Strings(strings.into()))
+    }
+
+    fn checked(
+        dtype: DType,
+        shape: &[usize],
+        found: usize,
+        data: Data,
+    ) -> Result<Tensor, TensorError> {
+        let too_large = || TensorError::TooLarge(shape.to_vec());
+        // Zeros are left out, so that no partial product can overflow later either.
+        let room = shape.iter().try_fold(128, |n: usize, &dim| n.checked_mul(dim.max(1)));
+        room.ok_or_else(too_large)?;
+        let count = shape.iter().product();
+        let (expected, unit) = match data {
+            Data::Strings(_) => (count, "strings"),
+            _ if dtype == DType::Str => {
+                return Err(TensorError::WrongLength {
+                    expected: count,
+                    found: 0,
+                    unit: "strings",
+                });
+            }
+            _ => (dtype.byte_len(count).ok_or_else(too_large)?, "bytes"),
+        };
+        if expected != found {
+            return Err(TensorError::WrongLength { expected, found, unit });
+        }
+        Ok(Tensor::unchecked(dtype, shape, data))
+    }
+
+    fn unchecked(dtype: DType, shape: &[usize], data: Data) -> Tensor {
+        Tensor(Arc::new(Inner { dtype, shape: shape.into(), data, label: None }))
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.0.dtype
+    }
+
+    pub fn shape(&self) -> &[usize] {
+        &self.0.shape
+    }
+
+    pub fn ty(&self) -> Type {
+        Type::tensor(self.dtype(), self.shape().iter().map(|&n| n as i64))
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.shape().iter().product()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    pub fn byte_len(&self) -> usize {
+        match self.strings() {
+            Some(strings) => strings.iter().map(Bytes::len).sum(),
+            None => self.byte_range(0..self.len()).end,
+        }
+    }
+
+    /// The name and notes that a tensor inside an attribute can carry.
+    pub fn label(&self) -> Option<&(Name, Notes)> {
+        self.0.label.as_deref()
+    }
+
+    pub fn with_label(mut self, name: Name, notes: Notes) -> Tensor {
+        let empty = name.is_empty() && notes.is_empty();
+        Arc::make_mut(&mut self.0).label = (!empty).then(|| Box::new((name, notes)));
+        self
+    }
+
+    /// The same elements in another shape, if that has as many.
+    pub fn reshaped(&self, shape: &[usize]) -> Option<Tensor> {
+        let count = shape.iter().try_fold(1, |n: usize, &dim| n.checked_mul(dim))?;
+        (count == self.len()).then(|| Tensor::unchecked(self.dtype(), shape, self.0.data.clone()))
+    }
+
+    /// Defers a conversion between f32 and f16 or bf16. It rounds to nearest and does not clamp.
+    pub fn converted(&self, dtype: DType) -> Option<Tensor> {
+        let supported = [(self.dtype(), dtype), (dtype, self.dtype())]
+            .iter()
+            .any(|(wide, narrow)| *wide == DType::F32 && narrow.is_half());
+        supported.then(|| Tensor::unchecked(dtype, self.shape(), Data::Converted(self.clone())))
+    }
+
+    pub fn strings(&self) -> Option<&[Bytes]> {
+        match &self.0.data {
+            Data::Strings(strings) => Some(strings),
+            _ => None,
+        }
+    }
+
+    /// The storage and the range in it, if this is a plain view.
+    pub fn as_view(&self) -> Option<(&dyn Storage, Range<usize>)> {
+        match &self.0.data {
+            Data::View(storage, range) => Some((&**storage, range.clone())),
+            _ => None,
+        }
+    }
+
+    /// The bytes, if they exist already: not for a recipe.
+    pub fn as_bytes(&self) -> Option<&[u8]> {
+        match &self.0.data {
+            Data::Owned(bytes) => Some(bytes),
+            Data::View(storage, range) => Some(&storage.bytes()[range.clone()]),
+            Data::Strings(_) | Data::Converted(_) => None,
+        }
+    }
+
+    /// All bytes, with no promise about their alignment. Empty for strings.
+    pub fn bytes(&self) -> Cow<'_, [u8]> {
+        self.read(0..self.len())
+    }
+
+    /// The bytes of a range of elements, which must start on a byte.
+    pub fn read(&self, elements: Range<usize>) -> Cow<'_, [u8]> {
+        let range = self.byte_range(elements.clone());
+        if let Some(bytes) = self.as_bytes() {
+            return Cow::Borrowed(&bytes[range]);
+        }
+        let mut bytes = vec![0; range.len()];
+        self.read_into(elements, &mut bytes);
+        Cow::Owned(bytes)
+    }
+
+    /// Like [`Tensor::read`], into a buffer of exactly the right length.
+    pub fn read_into(&self, elements: Range<usize>, out: &mut [u8]) {
+        match &self.0.data {
+            Data::Converted(source) => convert::floats(source, elements, self.dtype(), out),
+            Data::Strings(_) => {}
+            Data::Owned(_) | Data::View(..) => out.copy_from_slice(&self.read(elements)),
+        }
+    }
+
+    /// Lets go of the pages behind a range of elements. They can still be read.
+    pub fn release(&self, elements: Range<usize>) {
+        match &self.0.data {
+            Data::View(storage, view) => {
+                let range = self.byte_range(elements);
+                storage.release(view.start + range.start..view.start + range.end);
+            }
+            Data::Converted(source) => source.release(elements),
+            Data::Owned(_) | Data::Strings(_) => {}
+        }
+    }
+
+    /// Ranges of [`Tensor::CHUNK`] elements that cover the tensor.
+    pub fn chunks(&self) -> impl ExactSizeIterator<Item = Range<usize>> + use<> {
+        let len = self.len();
+        (0..len).step_by(Tensor::CHUNK).map(move |start| start..len.min(start + Tensor::CHUNK))
+    }
+
+    fn byte_range(&self, elements: Range<usize>) -> Range<usize> {
+        let bits = self.dtype().bits();
+        elements.start * bits / 8..(elements.end * bits).div_ceil(8)
+    }
+}
+
+/// Bit for bit, however the data is stored.
+impl PartialEq for Tensor {
+    fn eq(&self, other: &Tensor) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+            || (self.dtype() == other.dtype()
+                && self.shape() == other.shape()
+                && self.strings() == other.strings()
+                && self.chunks().all(|chunk| {
+                    let same = self.read(chunk.clone()) == other.read(chunk.clone());
+                    [self, other].iter().for_each(|tensor| tensor.release(chunk.clone()));
+                    same
+                }))
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Tensor({})", self.ty())
+    }
+}
+
+impl SparseTensor {
+    /// The type of the dense tensor that this stands for.
+    pub fn ty(&self) -> Type {
+        Type::tensor(self.values.dtype(), self.shape.iter().map(|&n| n as i64))
+    }
+}

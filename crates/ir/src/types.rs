@@ -1,0 +1,197 @@
+//! The types of values.
+
+use std::fmt;
+use std::sync::Arc;
+
+use itertools::Itertools;
+
+use crate::text::{Quoted, Word};
+use crate::{DType, Dim, Name};
+
+/// Shared, because most values have the shape of one of their operands.
+pub type Shape = Arc<[Dim]>;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Type {
+    #[default]
+    Unknown,
+    Tensor(TensorType),
+    Sparse(TensorType),
+    Sequence(Arc<Type>),
+    Optional(Arc<Type>),
+    Map(DType, Arc<Type>),
+    /// A domain and a name.
+    Opaque(Arc<(Name, Name)>),
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct TensorType {
+    pub dtype: Option<DType>,
+    /// `None` if not even the rank is known.
+    pub shape: Option<Shape>,
+    pub quantization: Option<Arc<Quantization>>,
+}
+
+/// `real = scale * (stored - zero_point)`, for the whole tensor or for each slice along `axis`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Quantization {
+    pub scales: Vec<f32>,
+    pub zero_points: Vec<i64>,
+    pub axis: Option<i64>,
+}
+
+impl Type {
+    pub fn tensor(dtype: DType, shape: impl IntoIterator<Item = impl Into<Dim>>) -> Type {
+        Type::of(Some(dtype), Some(shape.into_iter().map(Into::into).collect()))
+    }
+
+    pub fn scalar(dtype: DType) -> Type {
+        Type::tensor(dtype, [0; 0])
+    }
+
+    /// A tensor, of which either part may be unknown.
+    pub fn of(dtype: Option<DType>, shape: Option<Shape>) -> Type {
+        Type::Tensor(TensorType { dtype, shape, quantization: None })
+    }
+
+    pub fn as_tensor(&self) -> Option<&TensorType> {
+        match self {
+            Type::Tensor(tensor) => Some(tensor),
+            _ => None,
+        }
+    }
+
+    /// The element type, if this is a dense tensor.
+    pub fn dtype(&self) -> Option<DType> {
+        self.as_tensor()?.dtype
+    }
+
+    /// The shape, if this is a dense tensor.
+    pub fn shape(&self) -> Option<&[Dim]> {
+        self.as_tensor()?.shape.as_deref()
+    }
+
+    pub fn rank(&self) -> Option<usize> {
+        Some(self.shape()?.len())
+    }
+
+    /// The shape, if every axis is fixed.
+    pub fn fixed_shape(&self) -> Option<Vec<usize>> {
+        self.shape()?.iter().map(|dim| usize::try_from(dim.fixed()?).ok()).collect()
+    }
+
+    /// What a sequence, optional or map holds.
+    pub fn inner(&self) -> Option<&Type> {
+        match self {
+            Type::Sequence(inner) | Type::Optional(inner) | Type::Map(_, inner) => Some(inner),
+            _ => None,
+        }
+    }
+
+    /// The tensor type inside any containers.
+    pub fn leaf(&self) -> Option<&TensorType> {
+        match self {
+            Type::Tensor(tensor) | Type::Sparse(tensor) => Some(tensor),
+            _ => self.inner()?.leaf(),
+        }
+    }
+
+    pub fn leaf_dtype(&self) -> Option<DType> {
+        self.leaf()?.dtype
+    }
+
+    /// The same containers around another tensor type.
+    pub fn map_leaf(&self, map: impl FnOnce(&TensorType) -> TensorType) -> Type {
+        match self {
+            Type::Tensor(tensor) => Type::Tensor(map(tensor)),
+            Type::Sparse(tensor) => Type::Sparse(map(tensor)),
+            Type::Sequence(inner) => Type::Sequence(Arc::new(inner.map_leaf(map))),
+            Type::Optional(inner) => Type::Optional(Arc::new(inner.map_leaf(map))),
+            Type::Map(key, inner) => Type::Map(*key, Arc::new(inner.map_leaf(map))),
+            Type::Unknown | Type::Opaque(_) => self.clone(),
+        }
+    }
+
+    pub fn with_dtype(&self, dtype: DType) -> Type {
+        self.map_leaf(|leaf| TensorType { dtype: Some(dtype), ..leaf.clone() })
+    }
+
+    pub fn with_shape(&self, shape: Option<Shape>) -> Type {
+        self.map_leaf(|leaf| TensorType { shape, ..leaf.clone() })
+    }
+
+    pub fn map_dims(&self, map: impl FnMut(&Dim) -> Dim) -> Type {
+        let shape = self.leaf().and_then(|leaf| leaf.shape.as_ref());
+        self.with_shape(shape.map(|shape| shape.iter().map(map).collect()))
+    }
+
+    /// The dimensions of the tensor type inside any containers; none if its rank is unknown.
+    pub fn leaf_dims(&self) -> &[Dim] {
+        self.leaf().and_then(|leaf| leaf.shape.as_deref()).unwrap_or_default()
+    }
+
+    /// Whether no value can have both types, shapes aside.
+    pub fn kind_differs(&self, other: &Type) -> bool {
+        match (self, other) {
+            (Type::Unknown, _) | (_, Type::Unknown) => false,
+            (Type::Tensor(a) | Type::Sparse(a), Type::Tensor(b) | Type::Sparse(b)) => {
+                a.dtype.zip(b.dtype).is_some_and(|(a, b)| a != b)
+            }
+            (Type::Sequence(a), Type::Sequence(b)) | (Type::Optional(a), Type::Optional(b)) => {
+                a.kind_differs(b)
+            }
+            (Type::Map(j, a), Type::Map(k, b)) => j != k || a.kind_differs(b),
+            _ => self != other,
+        }
+    }
+
+    /// Whether no value can have both types.
+    pub fn conflicts_with(&self, other: &Type) -> bool {
+        let differ = |(a, b): (&Dim, &Dim)| a.fixed().zip(b.fixed()).is_some_and(|(a, b)| a != b);
+        let shapes = self.shape().zip(other.shape());
+        self.kind_differs(other)
+            || shapes.is_some_and(|(a, b)| a.len() != b.len() || a.iter().zip(b).any(differ))
+    }
+
+    /// The most that is true of a value that has either type.
+    pub fn join(&self, other: &Type) -> Type {
+        let (Some(a), Some(b)) = (self.leaf(), other.leaf()) else {
+            let known = if *self == Type::Unknown { other } else { self };
+            return known.with_shape(None);
+        };
+        let shapes = a.shape.as_ref().zip(b.shape.as_ref()).filter(|(a, b)| a.len() == b.len());
+        let common = |(a, b): (&Dim, &Dim)| if a == b { a.clone() } else { Dim::Unknown };
+        let shape = shapes.map(|(a, b)| a.iter().zip(b.iter()).map(common).collect());
+        let outer = if matches!(other, Type::Optional(_)) { other } else { self };
+        outer.map_leaf(|leaf| TensorType { dtype: a.dtype.or(b.dtype), shape, ..leaf.clone() })
+    }
+}
+
+impl fmt::Display for Type {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Type::Unknown => f.write_str("?"),
+            Type::Tensor(tensor) => tensor.fmt(f),
+            Type::Sparse(tensor) => write!(f, "sparse<{tensor}>"),
+            Type::Sequence(inner) => write!(f, "seq<{inner}>"),
+            Type::Optional(inner) => write!(f, "optional<{inner}>"),
+            Type::Map(key, inner) => write!(f, "map<{key}, {inner}>"),
+            Type::Opaque(id) => write!(f, "opaque<{}, {}>", Quoted(id.0.as_bytes()), Word(&id.1)),
+        }
+    }
+}
+
+impl fmt::Display for TensorType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.dtype.map_or("tensor", DType::name))?;
+        if let Some(Quantization { scales, zero_points, axis }) = self.quantization.as_deref() {
+            write!(f, "<{scales:?}, {zero_points:?}")?;
+            axis.iter().try_for_each(|axis| write!(f, ", {axis}"))?;
+            f.write_str(">")?;
+        }
+        match &self.shape {
+            Some(shape) => write!(f, "[{}]", shape.iter().format(", ")),
+            None => f.write_str("[*]"),
+        }
+    }
+}
