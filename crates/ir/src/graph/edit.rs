@@ -38,11 +38,13 @@ impl Graph {
     }
 
     /// Turns a constant or an undefined value into the last input of `block`, with no default.
-    pub fn make_input(&mut self, value: ValueId, block: BlockId) {
+    pub fn make_input(&mut self, value: ValueId, block: BlockId) -> &mut Port {
         let data = &mut self[value];
         (data.source, data.block, data.weight, data.contents) = (Source::Input, block, None, None);
         let port = Port { declared: data.ty.clone(), notes: None, value, slot: 0 };
+        let index = self[block].inputs.len();
         self[block].inputs.push(port);
+        &mut self[block].inputs[index]
     }
 
     pub fn add_constant(

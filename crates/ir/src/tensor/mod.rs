@@ -5,7 +5,6 @@ mod element;
 
 use std::borrow::Cow;
 use std::fmt;
-use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -21,11 +20,6 @@ pub trait Storage: Send + Sync {
 
     /// Says that `range` will not be read again soon, so that it need not stay resident.
     fn release(&self, _range: Range<usize>) {}
-
-    /// The open file that holds these bytes from offset 0, for copies within the kernel.
-    fn file(&self) -> Option<&File> {
-        None
-    }
 }
 
 /// An immutable tensor that is cheap to clone. Elements are row-major and little-endian, and
@@ -157,7 +151,9 @@ impl Tensor {
 
     pub fn with_label(mut self, name: Name, notes: Notes) -> Tensor {
         let empty = name.is_empty() && notes.is_empty();
-        Arc::make_mut(&mut self.0).label = (!empty).then(|| Box::new((name, notes)));
+        if !empty || self.label().is_some() {
+            Arc::make_mut(&mut self.0).label = (!empty).then(|| Box::new((name, notes)));
+        }
         self
     }
 
@@ -178,14 +174,6 @@ impl Tensor {
     pub fn strings(&self) -> Option<&[Bytes]> {
         match &self.0.data {
             Data::Strings(strings) => Some(strings),
-            _ => None,
-        }
-    }
-
-    /// The storage and the range in it, if this is a plain view.
-    pub fn as_view(&self) -> Option<(&dyn Storage, Range<usize>)> {
-        match &self.0.data {
-            Data::View(storage, range) => Some((&**storage, range.clone())),
             _ => None,
         }
     }

@@ -167,11 +167,7 @@ impl Parser<'_, '_> {
 
     fn input(&mut self, block: BlockId) -> Parsed<()> {
         let value = self.definition()?;
-        self.graph.make_input(value, block);
-        let notes = self.graph[value].notes.take();
-        if let Some(port) = self.graph[block].inputs_mut().last_mut() {
-            port.notes = notes;
-        }
+        self.graph.make_input(value, block).notes = self.graph[value].notes.take();
         if self.cursor.eat("=") { self.weight(value) } else { Ok(()) }
     }
 

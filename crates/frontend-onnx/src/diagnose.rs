@@ -1,0 +1,44 @@
+//! Says what a file is when it is not an ONNX model.
+
+use graphlathe_ir::verify::MAX_NESTING;
+use prost::DecodeError;
+
+/// `error` is `None` if the bytes decode, but hold no graph.
+pub(crate) fn explain(bytes: &[u8], error: Option<DecodeError>) -> String {
+    let start = bytes[..bytes.len().min(512)].trim_ascii_start();
+    let at = |offset: usize, magic: &[u8]| {
+        bytes.get(offset..).is_some_and(|rest| rest.starts_with(magic))
+    };
+    let error = error.map(|error| error.to_string());
+    let instead = |what: &str| format!("this is {what}, not an ONNX model");
+    if bytes.is_empty() {
+        "the file is empty".into()
+    } else if start.starts_with(b"version https://git-lfs") {
+        instead("a Git LFS pointer") + "; run `git lfs pull` to fetch the model"
+    } else if start.starts_with(b"<!") || start.starts_with(b"<html") {
+        instead("a web page (HTML)") + "; download the model from its direct link"
+    } else if at(0, b"PK\x03\x04") {
+        instead("a zip archive, such as a PyTorch checkpoint") + "; unpack it or export it to ONNX"
+    } else if at(0, b"\x1f\x8b") {
+        instead("a gzip archive") + "; unpack it first"
+    } else if at(4, b"ORTM") {
+        instead("ONNX Runtime's own .ort format")
+    } else if at(4, b"TFL3") {
+        instead("a TensorFlow Lite model")
+    } else if at(0, b"GGUF") {
+        instead("a GGUF file")
+    } else if at(8, b"{\"") {
+        instead("a safetensors file of weights")
+    } else {
+        match error {
+            Some(error) if error.contains("recursion limit") => {
+                format!("its subgraphs or types nest too deep; the limit is {MAX_NESTING} levels")
+            }
+            Some(error) => {
+                let cause = error.rsplit(": ").next().unwrap_or_default();
+                format!("the file is truncated, corrupt or not ONNX ({cause})")
+            }
+            None => "it holds no graph: the file is truncated, corrupt or not ONNX".into(),
+        }
+    }
+}
