@@ -15,7 +15,6 @@ use std::fmt;
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
-use crate::dialect::{Arity, Formal, Schema};
 use crate::graph::Visit;
 use crate::{AttrValue, BlockId, Graph, Model, Node, NodeId, Op, Source, Type, Use, ValueId};
 
@@ -225,11 +224,10 @@ impl Verifier<'_> {
         }
         match node.op.schema() {
             Some(schema) => {
-                check_signature(schema, node)?;
                 // Only inputs and weights have types that can be trusted before inference.
                 let trusted =
                     |value| self.stage == Stage::Sanitized || self.graph.producer(value).is_none();
-                check_types(schema, node, |value| {
+                schema.check_node(node, |value| {
                     if trusted(value) { &self.graph[value].ty } else { &Type::Unknown }
                 })
             }
@@ -239,91 +237,6 @@ impl Verifier<'_> {
             None => Ok(()),
         }
     }
-}
-
-/// Whether `node` has the inputs, outputs and attributes that `schema` asks for.
-pub fn check_signature(schema: &Schema, node: &Node) -> Result<(), String> {
-    check_arity(node.inputs(), &schema.inputs, schema.min_inputs, "input", |i| schema.input(i))?;
-    check_arity(node.outputs(), &schema.outputs, schema.min_outputs, "output", |i| {
-        schema.output(i)
-    })?;
-    for (index, attribute) in node.attributes().iter().enumerate() {
-        let name = &attribute.name;
-        match schema.attribute(name).map(|expected| (expected.kind, attribute.value.kind())) {
-            _ if node.attributes()[..index].iter().any(|earlier| earlier.name == *name) => {
-                return Err(format!("attribute {name:?} is given twice"));
-            }
-            // Runtimes reserve names with two underscores, and extend their own dialects in place.
-            None if name.starts_with("__") || !schema.dialect.domain.is_empty() => {}
-            None => return Err(format!("version {} has no attribute {name:?}", schema.since)),
-            Some((expected, found)) if expected != found => {
-                return Err(format!(
-                    "attribute {name:?} must be {}, not {}",
-                    expected.name(),
-                    found.name()
-                ));
-            }
-            Some(_) => {}
-        }
-    }
-    match schema.attributes.iter().find(|a| a.required && node.given(a.name).is_none()) {
-        Some(missing) => Err(format!("attribute {:?} is required", missing.name)),
-        None => Ok(()),
-    }
-}
-
-fn check_arity<'a>(
-    values: &[Option<ValueId>],
-    formals: &[Formal],
-    fewest: usize,
-    side: &str,
-    formal: impl Fn(usize) -> Option<&'a Formal>,
-) -> Result<(), String> {
-    if !values.is_empty() && formal(values.len() - 1).is_none() {
-        return Err(format!(
-            "it has {} {side}s, but takes at most {}",
-            values.len(),
-            formals.len()
-        ));
-    }
-    let absent = |index: usize| values.get(index).is_none_or(Option::is_none);
-    match formals
-        .iter()
-        .enumerate()
-        .find(|(index, formal)| formal.arity == Arity::Single && absent(*index))
-    {
-        Some((_, formal)) => Err(format!("{side} {:?} is required", formal.name)),
-        None if values.len() < fewest => {
-            Err(format!("it has {} {side}s, but needs {fewest}", values.len()))
-        }
-        None => Ok(()),
-    }
-}
-
-/// Whether `schema` allows the types that `type_of` gives the inputs and outputs of `node`.
-pub fn check_types<'a>(
-    schema: &Schema,
-    node: &Node,
-    type_of: impl Fn(ValueId) -> &'a Type,
-) -> Result<(), String> {
-    let inputs = node.inputs().iter().enumerate().map(|(i, value)| (schema.input(i), *value));
-    let outputs = node.outputs().iter().enumerate().map(|(i, value)| (schema.output(i), *value));
-    let mut bound = smallvec::SmallVec::<[(&Formal, &Type); 4]>::new();
-    for (formal, value) in inputs.chain(outputs).filter_map(|(formal, value)| formal.zip(value)) {
-        let ty = type_of(value);
-        if !formal.types.allows(ty) {
-            return Err(format!("{:?} cannot be {ty} in version {}", formal.name, schema.since));
-        }
-        match bound.iter().find(|(first, _)| first.variable == formal.variable) {
-            _ if formal.arity == Arity::Mixed || ty.leaf_dtype().is_none() => {}
-            Some((first, other)) if ty.kind_differs(other) => {
-                return Err(format!("{:?} is {other}, but {:?} is {ty}", first.name, formal.name));
-            }
-            Some(_) => {}
-            None => bound.push((formal, ty)),
-        }
-    }
-    Ok(())
 }
 
 /// What a graph amounts to once its calls are inlined.

@@ -1,1 +1,26 @@
+//! The pass manager, the rewrite engine, targets and every pass. Nothing here does IO or links a
+//! runtime: passes that need to run a model are given an [`Evaluator`](graphlathe_ir::evaluate::Evaluator).
 
+pub mod check;
+mod context;
+mod contrib;
+mod error;
+mod families;
+mod fuse;
+pub mod manager;
+mod opset;
+pub mod precision;
+pub mod rewrite;
+mod sanitize;
+mod shapes;
+mod simplify;
+mod target;
+
+pub use context::{Context, Findings};
+pub use error::Error;
+pub use sanitize::custom_operators;
+pub use sanitize::ir_version::newest_opset_at;
+pub use target::Target;
+
+#[doc(hidden)]
+pub use graphlathe_ir as ir;

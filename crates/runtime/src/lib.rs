@@ -1,1 +1,11 @@
+//! An [`Evaluator`](graphlathe_ir::evaluate::Evaluator) on ONNX Runtime, and the readers of sample inputs.
 
+mod evaluator;
+mod fetch;
+mod library;
+mod samples;
+mod values;
+mod weights;
+
+pub use evaluator::{OnnxRuntime, Provider, RuntimeOptions};
+pub use samples::{SampleError, read_samples};

@@ -1,5 +1,6 @@
 //! Dialects: families of operators, each with its schemas and its shape rules.
 
+mod check;
 mod schema;
 mod table;
 
@@ -8,6 +9,7 @@ use std::sync::{LazyLock, OnceLock, PoisonError, RwLock};
 use rustc_hash::FxHashMap;
 
 use crate::infer::{self, ShapeRules};
+pub use check::Operands;
 pub use schema::{Arity, AttrSchema, Formal, Schema, TypeSet};
 
 pub const STANDARD: &str = "";
@@ -20,7 +22,7 @@ pub const NEWEST_OPSET: i64 = 29;
 static BUILT_IN: LazyLock<[Dialect; 3]> = LazyLock::new(|| {
     [
         Dialect::new(STANDARD, include_str!("tables/ai.onnx.tsv"), infer::rules::standard),
-        Dialect::new(ML, include_str!("tables/ai.onnx.ml.tsv"), infer::rules::none),
+        Dialect::new(ML, include_str!("tables/ai.onnx.ml.tsv"), infer::rules::ml),
         Dialect::new(MICROSOFT, include_str!("tables/com.microsoft.tsv"), infer::rules::microsoft),
     ]
 });

@@ -80,9 +80,14 @@ impl Schema {
     }
 }
 
+impl Formal {
+    pub fn repeats(&self) -> bool {
+        matches!(self.arity, Arity::Variadic | Arity::Mixed)
+    }
+}
+
 fn formal(formals: &[Formal], index: usize) -> Option<&Formal> {
-    let repeats = |last: &&Formal| matches!(last.arity, Arity::Variadic | Arity::Mixed);
-    formals.get(index).or_else(|| formals.last().filter(repeats))
+    formals.get(index).or_else(|| formals.last().filter(|last| last.repeats()))
 }
 
 impl TypeSet {

@@ -99,6 +99,14 @@ impl Graph {
         }
     }
 
+    /// Gives each input and output of `block` a declared type, from the old one and its value's type.
+    pub fn update_ports(&mut self, block: BlockId, update: impl Fn(&Type, &Type) -> Type) {
+        let Block { inputs, outputs, .. } = &mut self.blocks[block.index()];
+        for port in inputs.iter_mut().chain(outputs) {
+            port.declared = update(&port.declared, &self.values[port.value.index()].ty);
+        }
+    }
+
     /// Adds a node that defines `outputs`, taking them from any node that defined them before.
     pub fn add_node(
         &mut self,

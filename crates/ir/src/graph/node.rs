@@ -130,9 +130,10 @@ impl Node {
         }
     }
 
-    /// Removes an attribute that holds no subgraph.
-    pub fn remove_attribute(&mut self, name: &str) {
-        self.attributes.retain(|a| a.name != name || !a.value.blocks().is_empty());
+    /// Replaces all attributes. The new ones must hold the same subgraphs.
+    pub fn set_attributes(&mut self, attributes: Vec<Attribute>) {
+        debug_assert!(self.blocks().eq(attributes.iter().flat_map(|a| a.value.blocks()).copied()));
+        self.attributes = attributes;
     }
 
     /// The dense tensor that a Constant node gives.

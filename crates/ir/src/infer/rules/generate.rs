@@ -43,10 +43,10 @@ pub fn shape(site: &mut Site<'_>) -> Outcome {
 }
 
 pub fn range(site: &mut Site<'_>) -> Outcome {
-    let (start, limit) = (site.scalar(0), site.scalar(1));
-    let delta = if site.has(2) { site.scalar(2) } else { Dim::ONE };
+    let (start, limit) = (whole_number(site, 0), whole_number(site, 1));
+    let delta = if site.has(2) { whole_number(site, 2) } else { Dim::ONE };
     require(!delta.is(0), || "its step is 0".into())?;
-    let count = match delta.fixed() {
+    let count = match delta.fixed().filter(|_| start.is_known() && limit.is_known()) {
         Some(1..) => (limit - &start).ceil_div(&delta).maximum(0),
         Some(_) => (start.clone() - limit).ceil_div(-delta.clone()).maximum(0),
         None => float_count(site).map_or(Dim::Unknown, Dim::Fixed),
@@ -54,6 +54,30 @@ pub fn range(site: &mut Site<'_>) -> Outcome {
     site.set_shape(0, [count])?;
     site.tabulate(0, |at| Some(start.clone() + delta.clone() * at[0] as i64));
     Ok(())
+}
+
+/// An integer input, or an f32 or f64 one that is a whole constant or was cast from a known integer.
+fn whole_number(site: &Site<'_>, input: usize) -> Dim {
+    let graph = site.graph;
+    let Some(value) = site
+        .node
+        .input(input)
+        .filter(|_| matches!(site.ty(input).dtype(), Some(DType::F32 | DType::F64)))
+    else {
+        return site.scalar(input);
+    };
+    let constant = graph
+        .constant(value)
+        .and_then(|tensor| tensor.item())
+        .filter(|number| number.fract() == 0.0);
+    let cast = graph.producer(value).filter(|&node| graph[node].op.standard_name() == "Cast");
+    let source = || graph[graph[cast?].input(0)?].contents.as_deref()?.first().cloned();
+    let exact = |number: &Dim| number.fixed().is_none_or(|number| number.unsigned_abs() <= 1 << 24);
+    constant
+        .map(|number| Dim::Fixed(number as i64))
+        .or_else(source)
+        .filter(exact)
+        .unwrap_or(Dim::Unknown)
 }
 
 /// `None` where runtimes that divide in f32 and in f64 could disagree.

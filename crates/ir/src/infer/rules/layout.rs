@@ -202,8 +202,8 @@ pub fn split(site: &mut Site<'_>) -> Outcome {
     let sizes = match site.argument("split", 1) {
         Ok(Some(sizes)) if !sizes.is_empty() => sizes,
         Ok(_) => {
-            // Only version 18 allows a smaller last part.
-            let exact = site.schema.since < 18;
+            // Only a stated number of outputs allows a smaller last part.
+            let exact = site.node.int("num_outputs").is_none();
             let size =
                 if exact { total.floor_div(count as i64) } else { total.ceil_div(count as i64) };
             let last = if exact {

@@ -7,6 +7,7 @@ mod generate;
 mod index;
 mod layout;
 mod linear;
+mod ml;
 mod reduce;
 mod sequence;
 mod signal;
@@ -14,9 +15,10 @@ mod spatial;
 
 use super::{Outcome, Site, Stop};
 pub use contrib::microsoft;
+pub use ml::ml;
 
-/// For a dialect whose results have the types that they are declared with.
-pub fn none(_: &mut Site<'_>) -> Outcome {
+/// For an operator whose results have the types that they are declared with.
+fn none(_: &mut Site<'_>) -> Outcome {
     Err(Stop::NoRule)
 }
 

@@ -1,0 +1,259 @@
+//! The command line.
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use graphlathe::passes::manager::Pipeline;
+use graphlathe::passes::precision::Selector;
+use graphlathe::runtime::{OnnxRuntime, Provider, RuntimeOptions};
+use graphlathe::{LowPrecision, PrecisionOptions, Settings};
+
+/// Cleans, converts and checks neural-network graphs.
+#[derive(Parser)]
+#[command(
+    name = "graphlathe",
+    version,
+    after_help = "Exit status: 0 done, 1 refused or failed, 2 wrong usage."
+)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    /// Print the report as JSON
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Clean and fuse a model, and convert it to fp16 or bf16 if asked
+    #[command(
+        after_help = "Example:\n  graphlathe optimize model.onnx -o model.fp16.onnx --precision fp16 --calibration data.npz"
+    )]
+    Optimize {
+        #[command(flatten)]
+        common: Common,
+        #[command(flatten)]
+        precision: PrecisionArgs,
+    },
+    /// Write a model in another format or at another opset; with no option, losslessly
+    #[command(after_help = "Example:\n  graphlathe convert model.onnx -o model.13.onnx --opset 13")]
+    Convert {
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Run a pipeline of passes
+    #[command(
+        after_help = "Example:\n  graphlathe transform in.onnx -o out.onnx --passes 'infer-shapes,fuse-layer-norm,convert-opset{to=17}'"
+    )]
+    Transform {
+        #[command(flatten)]
+        common: Common,
+        /// Passes between commas, with options in braces; fixpoint(...) repeats a group
+        #[arg(long, value_name = "PIPELINE")]
+        passes: Pipeline,
+    },
+    /// List every pass, with its options and rules
+    Passes,
+    /// Run two models on the same inputs and compare their outputs
+    #[command(
+        after_help = "Example:\n  graphlathe validate model.onnx model.fp16.onnx --inputs data.npz"
+    )]
+    Validate(ValidateArgs),
+    /// List a model's errors, by node
+    #[command(after_help = "Example:\n  graphlathe check model.onnx")]
+    Check { model: PathBuf },
+    /// Show a model as typed text
+    #[command(after_help = "Example:\n  graphlathe print model.onnx | less")]
+    Print(PrintArgs),
+}
+
+#[derive(Args)]
+pub struct Common {
+    /// The model: ONNX, or the text form in a .glir file
+    pub input: PathBuf,
+    /// Where to write the result; the extension chooses the format
+    #[arg(short, long)]
+    pub output: PathBuf,
+    /// The opset of the result
+    #[arg(long, value_name = "N")]
+    opset: Option<i64>,
+    /// Fix the shape of an input, as NAME=1,3,224,224
+    #[arg(long, value_name = "NAME=SIZES")]
+    input_shape: Vec<String>,
+    /// Fix a named dimension (batch=1) or rename it (batch=N)
+    #[arg(long, value_name = "NAME=SIZE")]
+    dim: Vec<String>,
+    /// The highest IR version that the result may have
+    #[arg(long, value_name = "N")]
+    max_ir_version: Option<i64>,
+    /// Put the weights in OUTPUT.data even if the model is under 2 GiB
+    #[arg(long)]
+    pub external_data: bool,
+    /// Sample inputs: .npz, .npy, a folder of those, or Polygraphy's .json
+    #[arg(long, visible_alias = "inputs", value_name = "DATA")]
+    pub calibration: Option<PathBuf>,
+    /// Run the result against the original even if the precision stays
+    #[arg(long)]
+    verify: bool,
+    #[command(flatten)]
+    pub runtime: RuntimeArgs,
+    #[command(flatten)]
+    pub debug: DebugArgs,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Looking into a run")]
+pub struct DebugArgs {
+    /// Show each pass's time, rewrites, nodes and constant bytes
+    #[arg(long)]
+    pub timings: bool,
+    /// Show each node's precision and the reason for it
+    #[arg(long)]
+    pub explain: bool,
+    /// Show why rules declined nodes
+    #[arg(long)]
+    pub trace: bool,
+    /// Show the IR after each pass, on standard error
+    #[arg(long, value_name = "STYLE")]
+    pub dump: Option<DumpStyle>,
+    /// Run the verifier after each pass
+    #[arg(long)]
+    verify_each: bool,
+    /// Make no optional rewrite after this many, to bisect a bad one
+    #[arg(long, value_name = "N")]
+    stop_after: Option<usize>,
+    /// Leave out these passes or rules
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    skip: Vec<String>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum DumpStyle {
+    Ir,
+    Diff,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Precision")]
+pub struct PrecisionArgs {
+    /// Convert to fp16 or bf16; needs --calibration
+    #[arg(long, value_name = "fp16|bf16")]
+    precision: Option<LowPrecision>,
+    /// The largest relative L2 error of any output [default: 0.01 for fp16, 0.05 for bf16]
+    #[arg(long, value_name = "X", requires = "precision")]
+    tolerance: Option<f64>,
+    /// Keep an operator type, or nodes whose names start with a regular expression, in fp32
+    #[arg(long, value_name = "TYPE|PATTERN", requires = "precision")]
+    keep_fp32: Vec<Selector>,
+    /// Convert such nodes whatever other rules say; the check still applies
+    #[arg(long, value_name = "TYPE|PATTERN", requires = "precision")]
+    force_low: Vec<Selector>,
+    /// Keep nodes with a larger weight in fp32 [default: 65504 for fp16]
+    #[arg(long, value_name = "X", requires = "precision")]
+    weight_max: Option<f32>,
+    /// Keep nodes with a larger input or output in fp32 [default: 16384 for fp16]
+    #[arg(long, value_name = "X", requires = "precision")]
+    activation_max: Option<f32>,
+    /// Keep nodes that sum more terms in fp32
+    #[arg(long, value_name = "N", requires = "precision")]
+    depth_max: Option<i64>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "ONNX Runtime")]
+pub struct RuntimeArgs {
+    /// Where models are run
+    #[arg(long, value_name = "cpu|cuda[:N]", default_value = "cpu")]
+    provider: Provider,
+    /// The shared library, if it is not to be found by itself
+    #[arg(long, value_name = "FILE")]
+    ort_library: Option<PathBuf>,
+    /// Never fetch the library
+    #[arg(long)]
+    offline: bool,
+}
+
+#[derive(Args)]
+pub struct ValidateArgs {
+    /// The reference
+    pub reference: PathBuf,
+    /// The model that is held against it
+    pub candidate: PathBuf,
+    /// Sample inputs, as for --calibration; without them, inputs are generated
+    #[arg(long, value_name = "DATA")]
+    pub inputs: Option<PathBuf>,
+    /// The largest relative L2 error of any output [default: 1e-4, or 0.01 with fp16 and 0.05 with bf16]
+    #[arg(long, value_name = "X", value_parser = tolerance)]
+    pub tolerance: Option<f64>,
+    #[command(flatten)]
+    pub runtime: RuntimeArgs,
+}
+
+#[derive(Args)]
+pub struct PrintArgs {
+    pub model: PathBuf,
+    /// Also show each node's name and origin
+    #[arg(long)]
+    pub origins: bool,
+    /// Show the types that the file declares, not inferred ones
+    #[arg(long)]
+    pub declared: bool,
+}
+
+fn tolerance(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|tolerance| (0.0..f64::INFINITY).contains(tolerance))
+        .ok_or("expected a number from 0 up")
+}
+
+impl Common {
+    pub fn settings(&self) -> Settings {
+        Settings {
+            opset: self.opset,
+            max_ir_version: self.max_ir_version,
+            input_shapes: self.input_shape.clone(),
+            dims: self.dim.clone(),
+            verify: self.verify,
+            verify_each: self.debug.verify_each,
+            stop_after: self.debug.stop_after,
+            skip: self.debug.skip.clone(),
+            trace: self.debug.trace,
+        }
+    }
+}
+
+impl PrecisionArgs {
+    pub fn options(self) -> Option<PrecisionOptions> {
+        let PrecisionArgs {
+            precision,
+            tolerance,
+            keep_fp32: keep,
+            force_low: force,
+            weight_max,
+            activation_max,
+            depth_max,
+        } = self;
+        Some(PrecisionOptions {
+            precision: precision?,
+            tolerance,
+            keep,
+            force,
+            weight_max,
+            activation_max,
+            depth_max,
+        })
+    }
+}
+
+impl RuntimeArgs {
+    pub fn runtime(&self) -> OnnxRuntime {
+        let library = self.ort_library.clone();
+        OnnxRuntime::new(RuntimeOptions {
+            provider: self.provider,
+            library,
+            offline: self.offline,
+            on_fetch: Some(crate::tell),
+        })
+    }
+}

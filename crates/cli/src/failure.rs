@@ -1,0 +1,63 @@
+//! Exit statuses, and the message that goes with each.
+
+use std::io;
+use std::path::Path;
+use std::process::ExitCode;
+
+use graphlathe::passes;
+
+pub enum Failure {
+    /// Status 1.
+    Refused(String),
+    /// Status 2.
+    Usage(String),
+    /// Whoever reads the output has seen enough.
+    ClosedPipe,
+}
+
+impl Failure {
+    /// Names the model, unless the error names a file already.
+    pub fn about(model: &Path) -> impl Fn(graphlathe::Error) -> Failure {
+        move |error| match error {
+            graphlathe::Error::Compile(passes::Error::Pipeline(_) | passes::Error::Runtime(_)) => {
+                error.into()
+            }
+            graphlathe::Error::Compile(error) => {
+                Failure::Refused(format!("{}: {error}", model.display()))
+            }
+            _ => error.into(),
+        }
+    }
+
+    pub fn report(self) -> ExitCode {
+        let (message, status) = match self {
+            Failure::Refused(message) => (message, 1),
+            Failure::Usage(message) => (message, 2),
+            Failure::ClosedPipe => return ExitCode::SUCCESS,
+        };
+        // A runtime's message can quote the model, whose text must not drive the terminal.
+        crate::tell(&format!(
+            "error: {}",
+            message.trim_end().replace(|c: char| c.is_control() && c != '\n', "\u{fffd}")
+        ));
+        ExitCode::from(status)
+    }
+}
+
+impl From<graphlathe::Error> for Failure {
+    fn from(error: graphlathe::Error) -> Failure {
+        match error {
+            graphlathe::Error::Compile(passes::Error::Pipeline(message)) => Failure::Usage(message),
+            _ => Failure::Refused(error.to_string()),
+        }
+    }
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Failure {
+        match error.kind() {
+            io::ErrorKind::BrokenPipe => Failure::ClosedPipe,
+            _ => Failure::Refused(format!("cannot write the report: {error}")),
+        }
+    }
+}

@@ -1,0 +1,53 @@
+//! The `graphlathe` command: arguments in, messages out.
+
+mod args;
+mod compile;
+mod failure;
+mod inspect;
+mod progress;
+
+use std::io::{self, BufWriter, Write};
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use args::{Cli, Command};
+use compile::Job;
+use failure::Failure;
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let mut out = BufWriter::new(io::stdout().lock());
+    let result = run(cli, &mut out);
+    match out.flush().map_err(Failure::from).and(result) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(failure) => failure.report(),
+    }
+}
+
+fn run(Cli { command, json }: Cli, out: &mut impl Write) -> Result<(), Failure> {
+    match command {
+        Command::Optimize { common, precision } => {
+            compile::run(Job::Optimize(precision.options()), &common, json, out)
+        }
+        Command::Convert { common } => compile::run(Job::Convert, &common, json, out),
+        Command::Transform { common, passes } => {
+            compile::run(Job::Transform(passes), &common, json, out)
+        }
+        Command::Passes => inspect::passes(json, out),
+        Command::Validate(args) => inspect::validate(&args, json, out),
+        Command::Check { model } => inspect::check(&model, json, out),
+        Command::Print(args) => inspect::print(&args, json, out),
+    }
+}
+
+/// Writes a report as JSON.
+fn write_json(out: &mut impl Write, report: &impl serde::Serialize) -> Result<(), Failure> {
+    serde_json::to_writer_pretty(&mut *out, report).map_err(io::Error::from)?;
+    Ok(writeln!(out)?)
+}
+
+/// Writes a line to standard error, which may be closed.
+fn tell(line: &str) {
+    let _ = writeln!(io::stderr(), "{line}");
+}

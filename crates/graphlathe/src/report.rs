@@ -1,0 +1,184 @@
+//! What a run did, as data and as a summary for people.
+
+use std::fmt;
+
+use graphlathe_ir::Model;
+use graphlathe_passes::Findings;
+use graphlathe_passes::check::Comparison;
+use graphlathe_passes::manager::{PassRecord, Size};
+use graphlathe_passes::precision::PrecisionReport;
+use itertools::Itertools;
+
+/// How many of the most frequent rewrites the summary names.
+const NAMED_REWRITES: usize = 8;
+
+#[derive(Debug, serde::Serialize)]
+pub struct Report {
+    /// As `transform --passes` takes it.
+    pub pipeline: String,
+    pub before: Summary,
+    pub after: Summary,
+    pub passes: Vec<PassRecord>,
+    #[serde(flatten)]
+    pub findings: Findings,
+    /// `None` if the model was not run.
+    pub check: Option<Comparison>,
+    /// Whether the check ran on made-up inputs.
+    pub generated_inputs: bool,
+}
+
+/// A model in a few numbers.
+#[derive(Clone, Copy, Debug, serde::Serialize)]
+pub struct Summary {
+    #[serde(flatten)]
+    pub size: Size,
+    pub opset: Option<i64>,
+    pub ir_version: i64,
+}
+
+impl Summary {
+    pub fn of(model: &Model) -> Summary {
+        Summary { size: Size::of(model), opset: model.opset(), ir_version: model.info.ir_version }
+    }
+}
+
+/// A number of bytes with a unit.
+pub struct ByteCount(pub u64);
+
+impl fmt::Display for ByteCount {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let unit = [(1e9, "GB"), (1e6, "MB"), (1e3, "kB")]
+            .into_iter()
+            .find(|(scale, _)| self.0 as f64 >= *scale);
+        f.pad(&unit.map_or(format!("{} B", self.0), |(scale, unit)| {
+            format!("{:.1} {unit}", self.0 as f64 / scale)
+        }))
+    }
+}
+
+fn change<T: fmt::Display>(before: T, after: T) -> String {
+    let (before, after) = (before.to_string(), after.to_string());
+    if before == after { before } else { format!("{before} -> {after}") }
+}
+
+fn row(f: &mut fmt::Formatter<'_>, label: &str, text: impl fmt::Display) -> fmt::Result {
+    writeln!(f, "{label:<10} {text}")
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (before, after) = (&self.before, &self.after);
+        let weights = |summary: &Summary| ByteCount(summary.size.constant_bytes as u64);
+        row(f, "nodes", change(before.size.nodes, after.size.nodes))?;
+        row(f, "weights", change(weights(before), weights(after)))?;
+        if let Some((old, new)) = before.opset.or(after.opset).zip(after.opset) {
+            let why = self
+                .findings
+                .opset_raised_for
+                .as_ref()
+                .map(|cause| format!(" for {cause}"))
+                .unwrap_or_default();
+            row(
+                f,
+                "opset",
+                format!(
+                    "{}{why} (IR version {})",
+                    change(old, new),
+                    change(before.ir_version, after.ir_version)
+                ),
+            )?;
+        }
+        let mut rewrites =
+            self.findings.rewrites.iter().sorted_by_key(|(_, count)| std::cmp::Reverse(**count));
+        let named = rewrites
+            .by_ref()
+            .take(NAMED_REWRITES)
+            .map(|(rule, count)| format!("{rule} {count}"))
+            .collect_vec();
+        let others =
+            Some(rewrites.map(|(_, count)| count).sum::<usize>()).filter(|&others| others > 0);
+        if !named.is_empty() {
+            row(
+                f,
+                "rewrites",
+                named
+                    .into_iter()
+                    .chain(others.map(|others| format!("others {others}")))
+                    .format(", "),
+            )?;
+        }
+        self.findings.last_rewrite.iter().try_for_each(|rewrite| row(f, "last", rewrite))?;
+        self.findings.precision.iter().try_for_each(|precision| write_precision(f, precision))?;
+        match &self.check {
+            Some(check) => row(f, "checked", describe_check(check, self.generated_inputs))?,
+            None if self.passes.is_empty() => row(f, "checked", "by the verifier")?,
+            None => row(
+                f,
+                "checked",
+                "by the verifier and each rewrite's preconditions; the model was not run (see --verify)",
+            )?,
+        }
+        self.findings.notes.iter().try_for_each(|note| row(f, "note", note))
+    }
+}
+
+fn write_precision(f: &mut fmt::Formatter<'_>, report: &PrecisionReport) -> fmt::Result {
+    let share = report.low_weight_share.map(|share| {
+        format!(", {:.1}% of the multiplied weights", (1000.0 * share).floor() / 10.0)
+    });
+    let (low, all, casts) = (report.low_nodes, report.decisions.len(), report.casts);
+    match low {
+        0 => row(
+            f,
+            &report.precision.to_string(),
+            format!("NOTHING was converted: none of the {all} fp32 nodes can safely gain from it"),
+        )?,
+        _ => row(
+            f,
+            &report.precision.to_string(),
+            format!(
+                "{low} of {all} float nodes{}; casts added: {casts}",
+                share.unwrap_or_default()
+            ),
+        )?,
+    }
+    let wide = report
+        .decisions
+        .iter()
+        .filter(|decision| !decision.low)
+        .into_group_map_by(|decision| decision.reason);
+    for (index, (reason, nodes)) in wide
+        .iter()
+        .sorted_by_key(|(reason, nodes)| (std::cmp::Reverse(nodes.len()), **reason))
+        .enumerate()
+    {
+        let text = format!(
+            "{:>4}  {}, such as {} {:?}",
+            nodes.len(),
+            reason.phrase(),
+            nodes[0].op,
+            nodes[0].node
+        );
+        row(f, if index == 0 { "fp32" } else { "" }, text)?;
+    }
+    Ok(())
+}
+
+/// One line on what was compared, and how it came out.
+pub fn describe_check(check: &Comparison, generated: bool) -> String {
+    let Some(worst) = check.worst() else {
+        return "by the verifier only: custom operators keep all of the model from running".into();
+    };
+    format!(
+        "error {:.1e} (tolerance {}) on {:?}, in {} on {} {}{}{}{}",
+        worst.error,
+        check.tolerance,
+        worst.name,
+        check.evaluator,
+        check.batches,
+        if generated { "generated " } else { "" },
+        if check.batches == 1 { "batch" } else { "batches" },
+        if check.emulated { ", with true rounding" } else { "" },
+        if check.partial { "; ONLY the part before custom operators could run" } else { "" },
+    )
+}

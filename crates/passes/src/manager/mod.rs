@@ -1,0 +1,200 @@
+//! The pass manager: pipelines, the registry of passes, and hooks around each pass.
+
+mod dump;
+mod pipeline;
+mod registry;
+
+use std::time::Instant;
+
+use graphlathe_ir::Model;
+use graphlathe_ir::verify::{Stage, verify};
+
+use crate::context::Form;
+use crate::{Context, Error};
+pub use dump::{Dump, DumpStyle};
+pub use pipeline::{Invocation, Options, Pipeline, Step};
+pub use registry::{OptionInfo, PassInfo, Registry};
+
+/// A group that still changes the model after this many rounds has rules that undo each other.
+const MAX_ROUNDS: usize = 32;
+
+pub trait Pass {
+    fn run(&self, model: &mut Model, context: &mut Context<'_>) -> Result<(), Error>;
+}
+
+impl<F: Fn(&mut Model, &mut Context<'_>) -> Result<(), Error>> Pass for F {
+    fn run(&self, model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
+        self(model, context)
+    }
+}
+
+/// Watches a run.
+pub trait Hook {
+    fn before_pass(&mut self, _pass: &str, _model: &Model) {}
+    fn after_pass(&mut self, _record: &PassRecord, _model: &Model) {}
+}
+
+/// The size of a model.
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize)]
+pub struct Size {
+    pub nodes: usize,
+    pub constant_bytes: usize,
+}
+
+/// One run of one pass.
+#[derive(Clone, Debug, serde::Serialize)]
+pub struct PassRecord {
+    pub pass: String,
+    pub seconds: f64,
+    pub rewrites: usize,
+    /// After the pass.
+    #[serde(flatten)]
+    pub size: Size,
+}
+
+impl Size {
+    pub fn of(model: &Model) -> Size {
+        let mut size = Size::default();
+        for graph in model.graphs() {
+            let mut blocks = vec![graphlathe_ir::Graph::MAIN];
+            while let Some(block) = blocks.pop() {
+                size.constant_bytes +=
+                    graph.weights(block).map(|(_, weight)| weight.byte_len()).sum::<usize>();
+                for node in graph.nodes(block).map(|node| &graph[node]) {
+                    let tensors =
+                        node.attributes().iter().flat_map(|attribute| attribute.value.tensors());
+                    size.constant_bytes += tensors.map(|tensor| tensor.byte_len()).sum::<usize>();
+                    size.nodes += 1;
+                    blocks.extend(node.blocks());
+                }
+            }
+        }
+        size
+    }
+}
+
+/// Runs pipelines. It adds `canonicalize` before a pass that needs it, and `legalize` at the end.
+pub struct PassManager<'a> {
+    registry: &'a Registry,
+    /// Verifies after every pass, not only after the last.
+    pub verify_each: bool,
+    pub hooks: Vec<&'a mut dyn Hook>,
+    pub records: Vec<PassRecord>,
+}
+
+enum Built<'a> {
+    Pass(&'a PassInfo, String, Box<dyn Pass>),
+    Fixpoint(Vec<Built<'a>>),
+}
+
+impl<'a> PassManager<'a> {
+    pub fn new(registry: &'a Registry) -> PassManager<'a> {
+        PassManager { registry, verify_each: false, hooks: Vec::new(), records: Vec::new() }
+    }
+
+    /// Verifies the model, runs the pipeline and verifies the result.
+    pub fn run(
+        &mut self,
+        pipeline: &Pipeline,
+        model: &mut Model,
+        context: &mut Context<'_>,
+    ) -> Result<(), Error> {
+        // Built first, so that a mistake in the last pass's options costs no work.
+        let steps = self.build(pipeline)?;
+        context.skip.iter().try_for_each(|name| self.registry.check_skippable(name))?;
+        verify(model, Stage::Raw)?;
+        self.steps(&steps, model, context)?;
+        if context.form == Form::Canonical {
+            self.implied("legalize", model, context)?;
+        }
+        self.verify(model, context)
+    }
+
+    fn build(&self, pipeline: &Pipeline) -> Result<Vec<Built<'a>>, Error> {
+        let step = |step: &Step| match step {
+            Step::Fixpoint(group) => self.build(group).map(Built::Fixpoint),
+            Step::Pass(call) => self
+                .registry
+                .build(call)
+                .map(|(info, pass)| Built::Pass(info, call.to_string(), pass)),
+        };
+        pipeline.0.iter().map(step).collect()
+    }
+
+    fn implied(
+        &mut self,
+        name: &str,
+        model: &mut Model,
+        context: &mut Context<'_>,
+    ) -> Result<(), Error> {
+        self.steps(&self.build(&name.parse()?)?, model, context)
+    }
+
+    fn steps(
+        &mut self,
+        steps: &[Built<'_>],
+        model: &mut Model,
+        context: &mut Context<'_>,
+    ) -> Result<(), Error> {
+        steps.iter().try_for_each(|step| match step {
+            Built::Pass(info, ..) if context.skips(info.name) => Ok(()),
+            Built::Pass(info, text, pass) => {
+                if info.needs_canonical && context.form != Form::Canonical {
+                    self.implied("canonicalize", model, context)?;
+                }
+                self.pass(text, pass.as_ref(), model, context)
+            }
+            Built::Fixpoint(group) => self.fixpoint(group, model, context),
+        })
+    }
+
+    fn fixpoint(
+        &mut self,
+        group: &[Built<'_>],
+        model: &mut Model,
+        context: &mut Context<'_>,
+    ) -> Result<(), Error> {
+        // Done once every step has run since the last one that changed something.
+        let mut quiet = 0;
+        for step in group.iter().cycle().take(MAX_ROUNDS * group.len()) {
+            let before = context.changes;
+            self.steps(std::slice::from_ref(step), model, context)?;
+            quiet = if context.changes == before { quiet + 1 } else { 0 };
+            if quiet == group.len() {
+                return Ok(());
+            }
+        }
+        if !group.is_empty() {
+            context.note(format!("a fixpoint group was stopped after {MAX_ROUNDS} rounds"));
+        }
+        Ok(())
+    }
+
+    fn pass(
+        &mut self,
+        text: &str,
+        pass: &dyn Pass,
+        model: &mut Model,
+        context: &mut Context<'_>,
+    ) -> Result<(), Error> {
+        self.hooks.iter_mut().for_each(|hook| hook.before_pass(text, model));
+        let (start, before) = (Instant::now(), context.changes);
+        pass.run(model, context)?;
+        let (seconds, rewrites) = (start.elapsed().as_secs_f64(), context.changes - before);
+        let record = PassRecord { pass: text.into(), seconds, rewrites, size: Size::of(model) };
+        self.hooks.iter_mut().for_each(|hook| hook.after_pass(&record, model));
+        self.records.push(record);
+        if self.verify_each { self.verify(model, context) } else { Ok(()) }
+    }
+
+    fn verify(&self, model: &Model, context: &Context<'_>) -> Result<(), Error> {
+        let Some(last) = self.records.last() else { return Ok(()) };
+        let stage = if context.form == Form::Raw { Stage::Raw } else { Stage::Sanitized };
+        let pass = if self.verify_each {
+            last.pass.clone()
+        } else {
+            format!("{} or an earlier one", last.pass)
+        };
+        verify(model, stage).map_err(|problems| Error::Broken { pass, problems })
+    }
+}

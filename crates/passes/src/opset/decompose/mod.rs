@@ -1,0 +1,84 @@
+//! Canonical operators spelled out in simpler canonical ones, for any target that lacks them.
+//!
+//! A decomposition knows nothing of versions: what it emits is decomposed further if need be.
+
+mod activations;
+mod arguments;
+mod attention;
+mod caches;
+mod elementwise;
+mod norms;
+mod reductions;
+mod tensors;
+
+use graphlathe_ir::{NodeId, Tensor, ValueId};
+
+use crate::op;
+use crate::rewrite::{Matching, Patch, Rewrite, Rule, matches};
+
+pub const RULE: Rule = Rule { name: "decompose", roots: &[], rewrite: decompose };
+
+fn decompose(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
+    matches(!super::is_native(patch, node, patch.target))?;
+    if let Some(wide) = elementwise::wider_type(patch, node) {
+        return elementwise::in_wider_type(patch, node, wide);
+    }
+    let rule = match patch[node].kind() {
+        "Celu" | "GeGLU" | "Gelu" | "HardSwish" | "Mish" | "SwiGLU" | "Swish" => {
+            activations::activation
+        }
+        "LayerNormalization" | "RMSNormalization" => norms::layer_norm,
+        "GroupNormalization" => norms::group_norm,
+        "Attention" => attention::attention,
+        "RotaryEmbedding" => attention::rotary_embedding,
+        "CausalConvWithState" => caches::causal_conv,
+        "TensorScatter" => caches::tensor_scatter,
+        "AffineGrid" => tensors::affine_grid,
+        "BitwiseNot" => elementwise::bitwise_not,
+        "QLinearMatMul" => elementwise::wide_scales,
+        "Identity" => {
+            |patch: &mut Patch<'_>, node| patch.operands(node).and_then(|[x]| patch.finish(x))
+        }
+        "CastLike" => elementwise::cast_like,
+        "GreaterOrEqual" | "LessOrEqual" => elementwise::or_equal,
+        "Clip" | "Max" | "Min" | "Relu" => elementwise::by_selection,
+        "Mod" => elementwise::floored_modulo,
+        "Pow" => elementwise::mixed_power,
+        "OptionalGetElement" | "OptionalHasElement" => elementwise::plain_optional,
+        "Shape" => arguments::shape_range,
+        "Reshape" => arguments::reshape_with_zeros,
+        "Split" => arguments::split,
+        "Pad" => arguments::pad,
+        "Resize" => arguments::resize_axes,
+        "Gemm" => arguments::gemm,
+        "Hardmax" | "LogSoftmax" | "Softmax" => arguments::softmax_inner_axis,
+        "ArgMax" | "ArgMin" => reductions::last_index,
+        op if op.starts_with("Reduce") => reductions::reduce,
+        "Trilu" => tensors::trilu,
+        "CenterCropPad" => tensors::center_crop_pad,
+        "BlackmanWindow" | "HammingWindow" | "HannWindow" => tensors::window,
+        "SpaceToDepth" => tensors::space_to_depth,
+        _ => return matches(false),
+    };
+    rule(patch, node)
+}
+
+/// The size of one axis, as a vector of one element.
+fn size(patch: &mut Patch<'_>, x: ValueId, axis: i64) -> ValueId {
+    let shape = patch[x].ty.shape();
+    match patch.axis(x, axis).ok().and_then(|axis| shape?.get(usize::try_from(axis).ok()?)?.fixed())
+    {
+        Some(size) => patch.add_constant(Tensor::vector(&[size])),
+        None => op!(patch, Gather(op!(patch, Shape(x)), [axis])),
+    }
+}
+
+fn as_scalar(patch: &mut Patch<'_>, vector: ValueId) -> ValueId {
+    op!(patch, Reshape(vector, []))
+}
+
+/// The indices along one axis.
+fn indices(patch: &mut Patch<'_>, x: ValueId, axis: i64) -> ValueId {
+    let count = size(patch, x, axis);
+    op!(patch, Range(0, as_scalar(patch, count), 1))
+}

@@ -1,0 +1,56 @@
+//! Normalisations. Their statistics are computed in the stash type.
+
+use graphlathe_ir::{NodeId, ValueId};
+
+use crate::op;
+use crate::rewrite::{Matching, OrDecline, Patch, Rewrite};
+
+/// The normalised values in the type of `x`, the mean, and the standard deviation.
+fn standardize(
+    patch: &mut Patch<'_>,
+    node: NodeId,
+    x: ValueId,
+    axes: Vec<i64>,
+) -> Rewrite<(ValueId, Option<ValueId>, ValueId)> {
+    let (dtype, stash) = (patch.dtype(x)?, patch[node].dtype("stash_type").or_no_match()?);
+    let epsilon = f64::from(patch[node].float("epsilon").or_no_match()?);
+    // A stash type never narrows: runtimes normalise f64 in f64.
+    let wide = patch.cast(x, if dtype.bits() > stash.bits() { dtype } else { stash });
+    let mean = (patch[node].kind() != "RMSNormalization")
+        .then(|| op!(patch, ReduceMean(wide, axes.clone())));
+    let centred = mean.map_or(wide, |mean| op!(patch, Sub(wide, mean)));
+    let variance = op!(patch, ReduceMean(op!(patch, Mul(centred, centred)), axes));
+    let deviation = op!(patch, Sqrt(op!(patch, Add(variance, epsilon))));
+    let normalised = op!(patch, Div(centred, deviation));
+    Ok((patch.cast(normalised, dtype), mean, deviation))
+}
+
+pub fn layer_norm(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
+    let [x, scale] = patch.operands(node)?;
+    let axis = patch[node].int("axis").or_no_match()?;
+    let first = if axis < 0 { axis } else { axis - patch.rank(x)? };
+    let (normalised, mean, deviation) = standardize(patch, node, x, (first.max(-64)..0).collect())?;
+    let normalised = patch.cast(normalised, patch.dtype(scale)?);
+    let scaled = op!(patch, Mul(normalised, scale));
+    let y = patch[node].input(2).map_or(scaled, |bias| op!(patch, Add(scaled, bias)));
+    let stash = patch[node].dtype("stash_type").or_no_match()?;
+    let statistics = [mean, Some(op!(patch, Reciprocal(deviation)))];
+    let [mean, inverse] =
+        statistics.map(|statistic| statistic.map(|value| patch.cast(value, stash)));
+    patch.finish_all(&[Some(y), mean, inverse])
+}
+
+pub fn group_norm(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
+    let [x, scale, bias] = patch.operands(node)?;
+    let groups = patch[node].int("num_groups").or_no_match()?;
+    let grouped = op!(patch, Reshape(x, [0, groups, -1]));
+    let (normalised, ..) = standardize(patch, node, grouped, vec![-1])?;
+    let by_channel = op!(
+        patch,
+        Reshape(normalised, op!(patch, Concat([0], super::size(patch, x, 1), [-1]; axis = 0)))
+    );
+    let scaled = op!(patch, Mul(by_channel, op!(patch, Unsqueeze(scale, [1]))));
+    let shifted = op!(patch, Add(scaled, op!(patch, Unsqueeze(bias, [1]))));
+    let y = op!(patch, Reshape(shifted, op!(patch, Shape(x))));
+    patch.finish(y)
+}

@@ -1,0 +1,63 @@
+//! Reductions over no axis or over computed axes, and the last of equal extremes.
+
+use graphlathe_ir::{DType, NodeId};
+
+use super::{as_scalar, size};
+use crate::op;
+use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, ensure, matches};
+
+pub fn reduce(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
+    let ([x], node) = (patch.operands(id)?, patch[id].clone());
+    let axes = node.input(1).map_or(Some(Vec::new()), |axes| patch.known_ints(axes));
+    let over_nothing =
+        axes.as_ref().is_some_and(Vec::is_empty) && node.flag("noop_with_empty_axes");
+    matches(over_nothing || axes.is_none())?;
+    let op = node.kind();
+    let sums =
+        matches!(op, "ReduceL1" | "ReduceL2" | "ReduceLogSum" | "ReduceMean" | "ReduceSumSquare");
+    ensure(over_nothing || sums, "only sums can be taken over computed axes")?;
+    let dtype = patch.dtype(x)?;
+    let wide = if dtype.is_half() { patch.cast(x, DType::F32) } else { x };
+    let terms = match op {
+        "ReduceL1" => op!(patch, Abs(wide)),
+        "ReduceL2" | "ReduceSumSquare" => op!(patch, Mul(wide, wide)),
+        _ => wide,
+    };
+    let sum = match over_nothing {
+        true => terms,
+        false => patch.emit(
+            "ReduceSum",
+            vec![terms.into(), node.input(1).into()],
+            node.attributes().to_vec(),
+        ),
+    };
+    let y = match op {
+        "ReduceL2" => op!(patch, Sqrt(sum)),
+        "ReduceLogSum" => op!(patch, Log(sum)),
+        "ReduceMean" if !over_nothing => {
+            let count =
+                op!(patch, Div(op!(patch, Size(x)), op!(patch, Max(op!(patch, Size(sum)), 1))));
+            op!(patch, Div(sum, patch.cast(count, patch.dtype(sum)?)))
+        }
+        _ => sum,
+    };
+    let y = patch.cast(y, dtype);
+    patch.finish(y)
+}
+
+pub fn last_index(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
+    let ([x], node) = (patch.operands(id)?, patch[id].clone());
+    matches(node.flag("select_last_index"))?;
+    let axis = node.int("axis").or_no_match()?;
+    let reversed = op!(patch, Slice(x, [-1], [i64::MIN], [axis], [-1]));
+    let attributes = node
+        .attributes()
+        .iter()
+        .filter(|attribute| attribute.name != "select_last_index")
+        .cloned()
+        .collect();
+    let from_end = patch.emit(node.kind(), vec![reversed.into()], attributes);
+    let count = size(patch, x, axis);
+    let index = op!(patch, Sub(op!(patch, Sub(as_scalar(patch, count), 1)), from_end));
+    patch.finish(index)
+}

@@ -1,0 +1,158 @@
+//! From any version of an operator to the newest, with the same meaning.
+
+use graphlathe_ir::dialect::Schema;
+use graphlathe_ir::{AttrValue, Graph, Node, NodeId, Op, Tensor, ValueId};
+
+use super::draft::{Draft, Form, Input, moves};
+use crate::rewrite::{self, Matching, OrDecline, Patch, Rewrite, matches};
+use crate::{Target, op};
+
+/// The coefficients that HammingWindow had before it took them as attributes.
+pub const OLD_HAMMING: [(&str, f32); 2] = [("alpha", 25.0 / 46.0), ("beta", 21.0 / 46.0)];
+
+/// Returns false for a node that no newer version can express.
+pub fn lift(graph: &mut Graph, node: NodeId, target: &Target) -> bool {
+    let Some(old) = graph[node].op.schema() else { return false };
+    let spell_out: Option<fn(&mut Patch<'_>, NodeId) -> Rewrite> = match (old.name, old.since) {
+        ("Softmax" | "LogSoftmax" | "Hardmax", ..13) if !spans_last_axis(graph, node) => {
+            Some(flattened_softmax)
+        }
+        ("GroupNormalization", ..21) => Some(per_group_parameters),
+        ("Resize", ..11)
+            if graph[node].string("mode") == Some("nearest") && rounding(graph, node).is_none() =>
+        {
+            Some(nearest_both_ways)
+        }
+        _ => None,
+    };
+    match spell_out {
+        Some(rule) => rewrite::once(graph, target, node, "canonicalize", rule),
+        None => one_node(graph, node, old).map(|draft| draft.apply(graph, node)).is_some(),
+    }
+}
+
+fn one_node(graph: &Graph, id: NodeId, old: &Schema) -> Option<Draft> {
+    let node = &graph[id];
+    let name = match old.name {
+        "Scatter" => "ScatterElements",
+        "Upsample" => "Resize",
+        name => name,
+    };
+    let mut draft = Draft::new(graph, id, Op::standard(name).schema()?);
+    for moved in moves(old.name).filter(|moved| old.since < moved.since) {
+        // DFT's default axis changed with the move.
+        let default = || node.attribute(moved.attribute).filter(|_| old.name == "DFT").cloned();
+        if let Some(value) = draft.take_attribute(moved.attribute).or_else(default) {
+            *draft.input(moved.input) = as_input(graph, node, &value, moved.form)?;
+        }
+    }
+    match (old.name, old.since) {
+        ("BatchNormalization", ..14) => {
+            let spatial =
+                draft.take_attribute("spatial").is_none_or(|spatial| spatial == AttrValue::Int(1));
+            (spatial && node.outputs().len() == 1).then_some(())?;
+        }
+        ("GridSample", ..20) => {
+            draft.set_attribute("mode", node.string("mode")?.trim_start_matches("bi"))
+        }
+        ("HammingWindow", ..29) => {
+            OLD_HAMMING.iter().for_each(|&(name, value)| draft.set_attribute(name, value))
+        }
+        ("Resize" | "Upsample", ..11) => {
+            draft.inputs.insert(1, Input::Absent);
+            draft.set_attribute("coordinate_transformation_mode", "asymmetric");
+            if node.string("mode") == Some("nearest") {
+                draft.set_attribute(
+                    "nearest_mode",
+                    if old.name == "Upsample" { "floor" } else { rounding(graph, id)? },
+                );
+            }
+        }
+        ("Resize", _) => {
+            (node.string("coordinate_transformation_mode") != Some("tf_half_pixel_for_nn"))
+                .then_some(())?;
+            let empty =
+                |value: ValueId| graph[value].ty.fixed_shape().is_some_and(|shape| shape == [0]);
+            (1..4)
+                .filter(|&index| node.input(index).is_some_and(empty))
+                .for_each(|index| *draft.input(index) = Input::Absent);
+        }
+        ("RoiAlign", ..16) => {
+            draft.set_attribute("coordinate_transformation_mode", "output_half_pixel")
+        }
+        ("Scan", ..9) => return None,
+        ("Softmax" | "LogSoftmax" | "Hardmax", ..13) => {
+            draft.set_attribute("axis", node.int("axis")?)
+        }
+        _ => {}
+    }
+    draft.check(graph, id).ok()
+}
+
+fn as_input(graph: &Graph, node: &Node, value: &AttrValue, form: Form) -> Option<Input> {
+    Some(Input::Constant(match (value, form) {
+        // As an attribute, an empty list meant the same as none.
+        (AttrValue::Ints(ints), _) if ints.is_empty() && node.op.name() == "Squeeze" => {
+            return Some(Input::Absent);
+        }
+        (AttrValue::Ints(ints), _) => Tensor::vector(ints),
+        (AttrValue::Floats(floats), _) => Tensor::vector(floats),
+        (AttrValue::Int(int), Form::IntVector) => Tensor::vector(&[*int]),
+        (AttrValue::Int(int), _) => Tensor::scalar(*int),
+        (AttrValue::Float(float), Form::Element) => {
+            Tensor::from_f64s(graph[node.input(0)?].ty.dtype()?, &[], [(*float).into()])?
+        }
+        (AttrValue::Float(float), _) => Tensor::scalar(*float),
+        _ => return None,
+    }))
+}
+
+/// Whether the axes from `axis` on amount to `axis` alone, as both meanings of Softmax then agree.
+pub fn spans_last_axis(graph: &Graph, node: NodeId) -> bool {
+    let later_are_ones = || {
+        let x = graph[node].input(0)?;
+        let axis = usize::try_from(graph.axis(x, graph[node].int("axis")?).ok()?).ok()?;
+        Some(graph[x].ty.shape()?.get(axis + 1..)?.iter().all(|dim| dim.is(1)))
+    };
+    graph[node].int("axis") == Some(-1) || later_are_ones() == Some(true)
+}
+
+fn flattened_softmax(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
+    let ([x], name) = (patch.operands(node)?, patch[node].op.standard_name());
+    let rows = op!(patch, Flatten(x; axis = patch[node].int("axis").or_no_match()?));
+    let normalised = patch.emit(name, vec![rows.into()], Vec::new());
+    let result = op!(patch, Reshape(normalised, op!(patch, Shape(x))));
+    patch.finish(result)
+}
+
+/// Version 18 had one scale and bias for each group, and later ones have them for each channel.
+fn per_group_parameters(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
+    let [x, scale, bias] = patch.operands(node)?;
+    let groups = patch[node].int("num_groups").or_no_match()?;
+    matches(groups > 0)?;
+    let each = op!(patch, Div(op!(patch, Shape(x; start = 1, end = 2)), [groups]));
+    let [scale, bias] = [scale, bias].map(|parameter| {
+        op!(patch, Reshape(op!(patch, Expand(op!(patch, Unsqueeze(parameter, [1])), each)), [-1]))
+    });
+    let attributes = patch[node].attributes().to_vec();
+    let result =
+        patch.emit("GroupNormalization", vec![x.into(), scale.into(), bias.into()], attributes);
+    patch.finish(result)
+}
+
+/// Version 10 of Resize does not say how it rounds. ONNX Runtime rounds down along an axis that
+/// grows and up along one that shrinks. `None` if both may occur.
+fn rounding(graph: &Graph, node: NodeId) -> Option<&'static str> {
+    let scales = graph.constant(graph[node].input(1)?)?.to_f64s()?;
+    let all = |test: fn(&f64) -> bool| scales.iter().all(test);
+    all(|&scale| scale >= 1.0).then_some("floor").or(all(|&scale| scale <= 1.0).then_some("ceil"))
+}
+
+fn nearest_both_ways(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
+    let [mut x, scales] = patch.operands(node)?;
+    for (clamp, mode) in [("Min", "ceil"), ("Max", "floor")] {
+        let scales = patch.emit(clamp, vec![scales.into(), 1.0.into()], Vec::new());
+        x = op!(patch, Resize(x, None, scales; coordinate_transformation_mode = "asymmetric", nearest_mode = mode));
+    }
+    patch.finish(x)
+}

@@ -1,0 +1,134 @@
+//! The opset converter, and the only code that knows operator versions.
+//!
+//! `canonicalize` lifts every node to the newest version of its operator, so that rules see one
+//! form. `legalize` spells out what the target lacks and lowers the rest to the target's versions.
+
+mod decompose;
+mod draft;
+mod lift;
+mod lower;
+
+use graphlathe_ir::dialect::{NEWEST_OPSET, STANDARD};
+use graphlathe_ir::verify::{Diagnostic, Diagnostics};
+use graphlathe_ir::{Graph, Model, NodeId};
+
+use crate::context::Form;
+use crate::manager::{Options, PassInfo};
+use crate::rewrite::{self, Need};
+use crate::sanitize::{constants, dead_code, inline, ir_version, names, structure};
+use crate::{Context, Error, Target, shapes};
+
+/// Operators meant other things before this opset, and ONNX Runtime does not run them.
+const OLDEST: i64 = 7;
+/// A model can be taken down to this opset; below it, only back to where it came from.
+const LOWEST_DOWNGRADE: i64 = 11;
+
+pub(crate) fn passes() -> Vec<PassInfo> {
+    let convert = |options: &Options| {
+        let opset = options.required("to")?;
+        Ok(move |model: &mut Model, context: &mut Context<'_>| {
+            context.target = context.target.clone().at_opset(opset);
+            legalize(model, context)
+        })
+    };
+    vec![
+        PassInfo::new(
+            "canonicalize",
+            "Sorts, inlines and types the model, and lifts each operator to its newest version.",
+            canonicalize,
+        )
+        .essential(),
+        PassInfo::new(
+            "legalize",
+            "Lowers or spells out each operator for the target's opset.",
+            legalize,
+        )
+        .canonical()
+        .essential(),
+        PassInfo::with_options("convert-opset", "Legalizes for another opset.", convert)
+            .option("to", "the opset")
+            .canonical()
+            .essential(),
+    ]
+}
+
+fn canonicalize(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
+    if context.form == Form::Canonical {
+        return Ok(());
+    }
+    structure::drop_carried(model, context);
+    inline::run(model, context)?;
+    constants::run(model, context)?;
+    shapes::establish_types(model, context)?;
+    let graph = &mut model.graph;
+    let mut too_old = Vec::new();
+    for node in graph.walk() {
+        let old = graph[node].op.schema().filter(|schema| schema.dialect.domain == STANDARD);
+        let Some(old) = old.filter(|old| !old.is_newest() || old.deprecated) else { continue };
+        if old.until < OLDEST {
+            too_old.push(Diagnostic::at(
+                graph,
+                node,
+                format!("version {} is from before opset {OLDEST}", old.since),
+            ));
+        } else if !lift::lift(graph, node, &context.target) {
+            // It stays as it is, and so the opset cannot pass its version.
+            context.target.max_opset = context.target.max_opset.min(old.until);
+        }
+    }
+    Diagnostics::check(too_old).map_err(|nodes| {
+        Error::Refused(format!("only `convert` without --opset takes so old a model: {nodes}"))
+    })?;
+    if model.opset().is_some_and(|opset| opset < OLDEST && opset == context.target.opset) {
+        context.target.opset = OLDEST;
+    }
+    context.form = Form::Canonical;
+    Ok(())
+}
+
+fn legalize(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
+    let opset = context.target.opset;
+    let lowest = model.opset().unwrap_or(LOWEST_DOWNGRADE).clamp(OLDEST, LOWEST_DOWNGRADE);
+    if !(lowest..=NEWEST_OPSET).contains(&opset) {
+        return Err(Error::Refused(format!(
+            "this model converts to opsets {lowest} to {NEWEST_OPSET}, not to {opset}"
+        )));
+    }
+    let graph = &mut model.graph;
+    let declines = rewrite::apply(graph, context, &[decompose::RULE], Need::Essential);
+    let mut failures = Vec::new();
+    for node in graph.walk() {
+        match lower::lower(graph, node, &context.target) {
+            Ok(Some(draft)) => draft.apply(graph, node),
+            Ok(None) => {}
+            Err(reason) => {
+                let more = declines
+                    .get(&node)
+                    .map(|(_, more)| format!(", and it cannot be spelled out: {more}"));
+                failures.push(Diagnostic::at(graph, node, reason + &more.unwrap_or_default()));
+            }
+        }
+        let domain = graph[node].op.domain();
+        if domain == STANDARD || model.opsets.get(domain).is_none() {
+            let version = graph[node].op.schema().map_or(1, |schema| schema.since);
+            model.opsets.set(domain, if domain == STANDARD { opset } else { version });
+        }
+    }
+    Diagnostics::check(failures).map_err(|nodes| Error::Inexpressible { opset, nodes })?;
+    // What computed the arguments that have become attributes.
+    dead_code::remove_dead(graph);
+    names::name_nodes(graph, false);
+    names::name_blocks(graph);
+    if model.opset().is_some() {
+        model.opsets.set(STANDARD, opset);
+    }
+    model.info.ir_version = model.info.ir_version.max(ir_version::needed(model).0);
+    context.findings.opset_raised_for.clone_from(&context.target.raised_for);
+    context.form = Form::Typed;
+    Ok(())
+}
+
+/// Whether the target has one node for a canonical node.
+pub(crate) fn is_native(graph: &Graph, node: NodeId, target: &Target) -> bool {
+    lower::lower(graph, node, target).is_ok()
+}

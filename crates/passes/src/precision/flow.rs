@@ -1,0 +1,334 @@
+//! The graph as the precision pass sees it: units that each compute in one precision.
+//!
+//! An ordinary node is one unit. If, Loop and Scan have a unit for each value that they pass in or
+//! out, so subgraphs need no special care in the steps that follow.
+
+use graphlathe_ir::dialect::{Formal, Schema};
+use graphlathe_ir::{BlockId, DType, Dim, Graph, NodeId, Use, ValueId};
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use crate::Target;
+
+/// How a unit reads or writes one f32 value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Slot {
+    /// In the unit's own precision.
+    Follows,
+    /// In f32, whatever the unit's precision.
+    Fixed,
+    /// In whichever type the value has: the input of a Cast or a Shape.
+    Any,
+}
+
+pub(super) struct Unit {
+    pub node: NodeId,
+    pub reads: SmallVec<[(Use, ValueId, Slot); 3]>,
+    pub writes: SmallVec<[(ValueId, Slot); 1]>,
+    pub role: Role,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Role {
+    Node,
+    /// A node that has no form in the low type.
+    WideOnly,
+    /// A value on its way into or out of a subgraph.
+    Passage,
+    /// The state of a loop.
+    State,
+}
+
+pub(super) struct Flow {
+    pub units: Vec<Unit>,
+    writer: Vec<Option<(usize, Slot)>>,
+    reader: FxHashMap<Use, (usize, Slot)>,
+}
+
+pub(super) fn is_f32(graph: &Graph, value: ValueId) -> bool {
+    graph[value].ty.leaf_dtype() == Some(DType::F32)
+}
+
+/// Whether a node multiplies matrices: where the time goes, and what the low type is for.
+pub(super) fn is_heavy(graph: &Graph, node: NodeId) -> bool {
+    let op = &graph[node].op;
+    let multiplies = op.schema().is_some()
+        && matches!(
+            op.name(),
+            "Attention"
+                | "Conv"
+                | "ConvTranspose"
+                | "DeformConv"
+                | "Einsum"
+                | "FusedConv"
+                | "FusedGemm"
+                | "FusedMatMul"
+                | "GRU"
+                | "Gemm"
+                | "GroupQueryAttention"
+                | "GroupedMatMul"
+                | "LSTM"
+                | "MatMul"
+                | "MultiHeadAttention"
+                | "RNN"
+        );
+    // An outer product, such as positions times frequencies, is elementwise work.
+    let is_outer = op.name() == "MatMul" && reduction_depth(graph, node) == Some(1);
+    let is_outer_sum = graph[node]
+        .string("equation")
+        .and_then(|text| text.split_once("->"))
+        .is_some_and(|(terms, result)| {
+            terms.chars().all(|letter| !letter.is_alphabetic() || result.contains(letter))
+        });
+    multiplies && !is_outer && !is_outer_sum
+}
+
+/// How many terms are summed for one element of the result, if that is fixed.
+pub(super) fn reduction_depth(graph: &Graph, id: NodeId) -> Option<i64> {
+    let node = &graph[id];
+    let shape = |input: usize| graph[node.input(input)?].ty.shape();
+    let from_back = |input: usize, back: usize| shape(input)?.iter().rev().nth(back)?.fixed();
+    let from = |axis: i64| {
+        shape(0)?.get(
+            usize::try_from(if axis < 0 { axis + shape(0)?.len() as i64 } else { axis }).ok()?..,
+        )
+    };
+    match node.kind() {
+        "MatMul" => from_back(0, 0).or(from_back(1, 1)),
+        "Gemm" => from_back(1, usize::from(!node.flag("transB"))),
+        "Conv" => Dim::product(shape(1)?.get(1..)?).fixed(),
+        "ConvTranspose" => (Dim::product(shape(1)?.get(2..)?) * shape(1)?.first()?)
+            .floor_div(node.int("group")?)
+            .fixed(),
+        "LayerNormalization" | "RMSNormalization" => Dim::product(from(node.int("axis")?)?).fixed(),
+        "LogSoftmax" | "Softmax" => from(node.int("axis")?)?.first()?.fixed(),
+        "AveragePool" => node
+            .ints("kernel_shape")?
+            .iter()
+            .try_fold(1, |count: i64, &size| count.checked_mul(size)),
+        op if op == "GlobalAveragePool"
+            || (op.starts_with("Reduce") && !matches!(op, "ReduceMax" | "ReduceMin")) =>
+        {
+            Dim::product(shape(0)?)
+                .exact_div(&Dim::product(graph[node.output(0)?].ty.shape()?))?
+                .fixed()
+        }
+        _ => None,
+    }
+}
+
+impl Flow {
+    pub fn new(graph: &Graph, target: &Target, low: DType) -> Flow {
+        let mut flow = Flow {
+            units: Vec::new(),
+            writer: vec![None; graph.value_capacity()],
+            reader: FxHashMap::default(),
+        };
+        for node in graph.walk() {
+            let schema = match graph[node].kind() {
+                "" => graph[node].op.schema().filter(|_| graph[node].op.standard_name().is_empty()),
+                // What the target lacks is spelled out in operators that take the same types.
+                op => target
+                    .schema(op)
+                    .or(graph[node].op.schema())
+                    .filter(|_| !target.missing.contains(&(op, Some(low)))),
+            };
+            if graph[node].blocks().next().is_some() {
+                flow.control_flow(graph, node, schema, low);
+            } else {
+                flow.node(graph, node, schema, low);
+            }
+        }
+        flow
+    }
+
+    /// The unit that writes an f32 value; none for inputs and constants.
+    pub fn writer(&self, value: ValueId) -> Option<(usize, Slot)> {
+        *self.writer.get(value.index())?
+    }
+
+    /// The unit behind a use of an f32 value; none for the model's outputs.
+    pub fn reader(&self, used: Use) -> Option<(usize, Slot)> {
+        self.reader.get(&used).copied()
+    }
+
+    pub fn readers(&self, graph: &Graph, value: ValueId) -> impl Iterator<Item = usize> {
+        graph[value]
+            .uses()
+            .iter()
+            .filter_map(|&used| Some(self.reader(used).filter(|(_, slot)| *slot != Slot::Any)?.0))
+    }
+
+    fn push(&mut self, unit: Unit) {
+        if unit.reads.is_empty() && unit.writes.is_empty() {
+            return;
+        }
+        let index = self.units.len();
+        self.reader.extend(unit.reads.iter().map(|&(used, _, slot)| (used, (index, slot))));
+        unit.writes
+            .iter()
+            .for_each(|&(value, slot)| self.writer[value.index()] = Some((index, slot)));
+        self.units.push(unit);
+    }
+
+    fn node(&mut self, graph: &Graph, id: NodeId, schema: Option<&Schema>, low: DType) {
+        let node = &graph[id];
+        let op = node.kind();
+        let floats = |values: &[Option<ValueId>]| {
+            let present =
+                values.iter().enumerate().filter_map(|(index, value)| Some((index, (*value)?)));
+            present.filter(|&(_, value)| is_f32(graph, value)).collect::<SmallVec<[_; 4]>>()
+        };
+        let typed = node
+            .operands()
+            .chain(node.results())
+            .all(|value| graph[value].ty.leaf_dtype().is_some());
+        let mut possible = typed && schema.is_some();
+        let mut slot = |formal: Option<&Formal>, value: ValueId, fixed: bool| match formal {
+            Some(formal) if fixed || formal.types.only_dtype().is_some() => Slot::Fixed,
+            _ => {
+                possible &= formal
+                    .is_some_and(|formal| formal.types.allows(&graph[value].ty.with_dtype(low)));
+                Slot::Follows
+            }
+        };
+        // An argument that the target's version holds as an attribute is checked against the newest.
+        let formal = |index: usize| {
+            schema.and_then(|schema| schema.input(index)).or_else(|| node.op.schema()?.input(index))
+        };
+        let read = |(index, value): (usize, ValueId)| match op {
+            "Cast" | "Shape" | "Size" => (Use::by_node(id, index), value, Slot::Any),
+            _ => (
+                Use::by_node(id, index),
+                value,
+                slot(formal(index), value, index > 0 && matches!(op, "Dropout" | "Resize")),
+            ),
+        };
+        let reads: SmallVec<[_; 3]> = floats(node.inputs()).into_iter().map(read).collect();
+        let write = |(index, value): (usize, ValueId)| {
+            (
+                value,
+                slot(
+                    schema.and_then(|schema| schema.output(index)),
+                    value,
+                    index > 0 && op == "LayerNormalization",
+                ),
+            )
+        };
+        let writes: SmallVec<[_; 1]> = floats(node.outputs()).into_iter().map(write).collect();
+        // A result's type must follow from an operand's, or from an attribute that `apply` can set.
+        let driven = reads.iter().any(|read| read.2 == Slot::Follows)
+            || matches!(op, "Cast" | "ConstantOfShape" | "SequenceEmpty");
+        let by_attribute = op != "SequenceEmpty"
+            && ["dtype", "output_dtype", "type"].iter().any(|name| node.given(name).is_some());
+        let possible = possible && !by_attribute && (driven || writes.is_empty());
+        self.push(Unit {
+            node: id,
+            reads,
+            writes,
+            role: if possible { Role::Node } else { Role::WideOnly },
+        });
+    }
+
+    fn control_flow(&mut self, graph: &Graph, id: NodeId, schema: Option<&Schema>, low: DType) {
+        let node = &graph[id];
+        let blocks: Vec<BlockId> = node.blocks().collect();
+        let (inputs, outputs) = (graph[blocks[0]].inputs(), graph[blocks[0]].outputs());
+        let mut unit = |role: Role, uses: &[Use], values: &[Option<ValueId>]| {
+            let reads =
+                uses.iter().filter_map(|&used| Some((used, graph.used(used)?, Slot::Follows)));
+            let reads: SmallVec<[_; 3]> = reads.filter(|read| is_f32(graph, read.1)).collect();
+            let writes: SmallVec<[_; 1]> = values
+                .iter()
+                .flatten()
+                .filter(|&&v| is_f32(graph, v))
+                .map(|&v| (v, Slot::Follows))
+                .collect();
+            let complete =
+                reads.len() == uses.len() && writes.len() == values.iter().flatten().count();
+            let takes_low = |&(value, _): &(ValueId, Slot)| {
+                schema
+                    .and_then(|schema| schema.output(0))
+                    .is_some_and(|formal| formal.types.allows(&graph[value].ty.with_dtype(low)))
+            };
+            let role = if complete && writes.iter().all(takes_low) { role } else { Role::WideOnly };
+            self.push(Unit { node: id, reads, writes, role });
+        };
+        let yielded = |index: usize| blocks.iter().map(move |&block| Use::by_block(block, index));
+        let input = |index: usize| inputs.get(index).map(|port| port.value());
+        // The state starts at `first` among the inputs of the node and the body, and at `skipped` among the body's outputs.
+        let (first, skipped, state) = match node.kind() {
+            "If" => (1, 0, 0),
+            "Loop" => (2, 1, node.inputs().len().saturating_sub(2)),
+            "Scan" => (
+                0,
+                0,
+                node.inputs()
+                    .len()
+                    .saturating_sub(node.int("num_scan_inputs").unwrap_or(0) as usize),
+            ),
+            _ => {
+                let ports = blocks.iter().flat_map(|&block| {
+                    (0..graph[block].outputs().len()).map(move |index| Use::by_block(block, index))
+                });
+                let uses: Vec<_> = (0..node.inputs().len())
+                    .map(|index| Use::by_node(id, index))
+                    .chain(ports)
+                    .collect();
+                let parameters = blocks
+                    .iter()
+                    .flat_map(|&block| graph[block].inputs())
+                    .map(|port| Some(port.value()));
+                return unit(
+                    Role::WideOnly,
+                    &uses,
+                    &parameters.chain(node.outputs().iter().copied()).collect::<Vec<_>>(),
+                );
+            }
+        };
+        for index in 0..state {
+            let uses: Vec<_> =
+                yielded(skipped + index).chain([Use::by_node(id, first + index)]).collect();
+            unit(Role::State, &uses, &[input(first + index), node.output(index)]);
+        }
+        for index in first + state..node.inputs().len() {
+            unit(Role::Passage, &[Use::by_node(id, index)], &[input(index)]);
+        }
+        for index in state..outputs.len().saturating_sub(skipped) {
+            unit(
+                Role::Passage,
+                &yielded(skipped + index).collect::<Vec<_>>(),
+                &[node.output(index)],
+            );
+        }
+    }
+}
+
+impl Unit {
+    /// The f32 values that it computes from.
+    pub fn operands(&self) -> impl Iterator<Item = ValueId> + Clone {
+        self.reads.iter().filter(|read| read.2 != Slot::Any).map(|read| read.1)
+    }
+
+    pub fn results(&self) -> impl Iterator<Item = ValueId> + Clone {
+        self.writes.iter().map(|write| write.0)
+    }
+
+    /// The values that would have the low type if the unit did.
+    pub fn followers(&self) -> impl Iterator<Item = ValueId> + Clone {
+        let reads = self.reads.iter().map(|read| (read.1, read.2));
+        reads
+            .chain(self.writes.iter().copied())
+            .filter(|(_, slot)| *slot == Slot::Follows)
+            .map(|(value, _)| value)
+    }
+
+    /// The operator that it applies; passages only copy.
+    pub fn op(&self, graph: &Graph) -> &'static str {
+        if graph[self.node].blocks().next().is_some() {
+            "Identity"
+        } else {
+            graph[self.node].kind()
+        }
+    }
+}

@@ -1,0 +1,256 @@
+//! Arithmetic that a narrow type can break on inputs other than the samples.
+
+use graphlathe_ir::{DType, Graph, NodeId, Source, ValueId};
+
+use super::flow::{Flow, Role, Slot, Unit, is_heavy};
+use super::options::{FP16_MAX, LowPrecision};
+use super::ranges::Ranges;
+use super::report::Reason;
+use crate::families;
+use crate::rewrite::Matching;
+
+/// For each unit, the first hazard that it is part of.
+pub(super) fn find(
+    graph: &Graph,
+    flow: &Flow,
+    ranges: &Ranges,
+    precision: LowPrecision,
+) -> Vec<Option<Reason>> {
+    let mut search = Search {
+        graph,
+        flow,
+        ranges,
+        from_weights: from_weights(graph),
+        found: vec![None; flow.units.len()],
+    };
+    search.shapes();
+    search.forward(Reason::Positions, |search, unit| search.makes_large_integers(unit));
+    search.forward(Reason::Statistics, |search, unit| search.squares_for_a_sum(unit));
+    if precision == LowPrecision::Fp16 {
+        search.forward(Reason::Epsilon, |search, unit| search.guards_with_epsilon(unit, precision));
+        search.forward(Reason::Mask, |search, unit| search.makes_a_mask(unit));
+    }
+    search.backward();
+    search.found
+}
+
+/// For each value, whether it is computed from weights and shapes alone.
+fn from_weights(graph: &Graph) -> Vec<bool> {
+    let mut fixed = vec![false; graph.value_capacity()];
+    graph.values().for_each(|value| fixed[value.index()] = graph[value].weight.is_some());
+    for node in graph.walk().into_iter().map(|node| &graph[node]) {
+        let is_data = |value: ValueId| {
+            !fixed[value.index()] && graph[value].ty.leaf_dtype().is_none_or(DType::is_float)
+        };
+        let converts = node.kind() == "Cast" && node.operands().any(|value| !fixed[value.index()]);
+        let constant = !converts
+            && !node.operands().any(is_data)
+            && node.blocks().next().is_none()
+            && node.kind() != "Gather";
+        node.results().for_each(|value| fixed[value.index()] = constant);
+    }
+    fixed
+}
+
+struct Search<'a> {
+    graph: &'a Graph,
+    flow: &'a Flow,
+    ranges: &'a Ranges,
+    from_weights: Vec<bool>,
+    found: Vec<Option<Reason>>,
+}
+
+impl Search<'_> {
+    /// Pins each unit that is a source, and what computes from it until that meets other data.
+    fn forward(&mut self, reason: Reason, is_source: impl Fn(&Self, &Unit) -> bool) {
+        let (graph, flow) = (self.graph, self.flow);
+        let mut marked = vec![false; graph.value_capacity()];
+        let sources = (0..flow.units.len()).filter(|&index| is_source(self, &flow.units[index]));
+        let mut pending: Vec<(usize, bool)> = sources.map(|index| (index, true)).collect();
+        while let Some((index, is_source)) = pending.pop() {
+            let unit = &flow.units[index];
+            let (op, heavy) = (unit.op(graph), is_heavy(graph, unit.node));
+            // A mask stays huge whatever is added to it; the others are diluted by data.
+            if heavy && reason != Reason::Mask {
+                continue;
+            }
+            self.found[index].get_or_insert(reason);
+            let undiluted = reason == Reason::Mask
+                || unit
+                    .operands()
+                    .all(|value| marked[value.index()] || self.from_weights[value.index()]);
+            let absorbs = heavy
+                || families::is_bounded(op)
+                || families::normalises(op)
+                || (op == "Exp" && reason == Reason::Mask);
+            if is_source || (undiluted && !absorbs) {
+                for value in unit
+                    .results()
+                    .filter(|value| !std::mem::replace(&mut marked[value.index()], true))
+                {
+                    pending.extend(flow.readers(graph, value).map(|reader| (reader, false)));
+                }
+            }
+        }
+    }
+
+    /// Integers above 2048 are not exact in fp16, nor above 256 in bf16. Zeros and ones are a mask.
+    fn makes_large_integers(&self, unit: &Unit) -> bool {
+        let graph = self.graph;
+        let Some(input) = graph[unit.node].input(0).filter(|_| !unit.writes.is_empty()) else {
+            return false;
+        };
+        let wide_integers =
+            graph[input].ty.dtype().is_some_and(|dtype| dtype.is_integer() && dtype.bits() > 8);
+        let counts = graph
+            .producer(input)
+            .is_some_and(|node| matches!(graph[node].kind(), "CumSum" | "Range" | "ReduceSum"));
+        let is_size = graph[input].contents.is_some();
+        match unit.op(graph) {
+            "Range" => true,
+            "Cast" => {
+                wide_integers
+                    && (counts
+                        || is_size
+                        || unit.results().any(|value| self.ranges.peak(value) > 1.0))
+            }
+            _ => false,
+        }
+    }
+
+    /// Squares overflow fp16 from 256 on, and vanish below 0.0002.
+    fn squares_for_a_sum(&self, unit: &Unit) -> bool {
+        let (graph, node) = (self.graph, &self.graph[unit.node]);
+        let summed = || {
+            node.results()
+                .flat_map(|value| graph.consumers(value))
+                .any(|user| matches!(graph[user].kind(), "ReduceMean" | "ReduceSum"))
+        };
+        match unit.op(graph) {
+            "ReduceSumSquare" => true,
+            "Mul" => node.input(0) == node.input(1) && summed(),
+            "Pow" => {
+                node.input(1).and_then(|exponent| graph.item(exponent)) == Some(2.0) && summed()
+            }
+            _ => false,
+        }
+    }
+
+    fn guards_with_epsilon(&self, unit: &Unit, precision: LowPrecision) -> bool {
+        let tiny = |value| {
+            self.graph
+                .item(value)
+                .is_some_and(|number| number != 0.0 && number.abs() < precision.smallest().into())
+        };
+        matches!(unit.op(self.graph), "Add" | "Clip" | "Max" | "Sub" | "Sum" | "Where")
+            && unit.operands().any(tiny)
+    }
+
+    /// A huge constant counts even where no sample is masked by it.
+    fn makes_a_mask(&self, unit: &Unit) -> bool {
+        let graph = self.graph;
+        let huge = |value: ValueId| self.ranges.peak(value) > FP16_MAX;
+        match unit.op(graph) {
+            "ConstantOfShape" => graph[unit.node]
+                .tensor("value")
+                .and_then(|value| value.item())
+                .is_some_and(|x| x.is_finite() && x.abs() > FP16_MAX.into()),
+            _ if is_heavy(graph, unit.node) || unit.op(graph) == "BatchNormalization" => false,
+            _ => unit.operands().any(|value| {
+                graph[value].source() == Source::Constant
+                    && huge(value)
+                    && !is_limit(graph, unit.node, value)
+            }),
+        }
+    }
+
+    /// Pins the arithmetic that leads to an operand whose small errors have large effects.
+    fn backward(&mut self) {
+        let (graph, flow) = (self.graph, self.flow);
+        let mut pending: Vec<(ValueId, Reason)> = Vec::new();
+        for (index, unit) in flow.units.iter().enumerate() {
+            let to_integer = graph[unit.node].dtype("to").is_some_and(DType::is_integer);
+            let reason = match unit.op(graph) {
+                _ if unit.role == Role::State => Reason::LoopState,
+                "Cos" | "Sin" | "Tan" => Reason::Angles,
+                "Ceil" | "Floor" | "Mod" | "Round" => Reason::Rounding,
+                "Cast" if to_integer => Reason::Rounding,
+                "Log" => Reason::Logarithm,
+                "CumSum" => Reason::RunningSum,
+                "AffineGrid" | "GridSample" | "Range" | "RoiAlign" => Reason::Coordinates,
+                _ => {
+                    let fixed = unit
+                        .reads
+                        .iter()
+                        .filter(|read| read.2 == Slot::Fixed && unit.role == Role::Node);
+                    pending.extend(fixed.map(|read| (read.1, Reason::Coordinates)));
+                    continue;
+                }
+            };
+            self.found[index].get_or_insert(reason);
+            // The image that is sampled is ordinary data.
+            let samples = matches!(unit.op(graph), "GridSample" | "RoiAlign");
+            pending.extend(unit.reads.iter().skip(samples.into()).map(|read| (read.1, reason)));
+        }
+        let mut visited = vec![false; flow.units.len()];
+        while let Some((value, reason)) = pending.pop() {
+            let Some((index, _)) = flow.writer(value) else { continue };
+            let unit = &flow.units[index];
+            if !is_heavy(graph, unit.node) && !std::mem::replace(&mut visited[index], true) {
+                self.found[index].get_or_insert(reason);
+                if !families::normalises(unit.op(graph)) {
+                    pending.extend(unit.operands().map(|value| (value, reason)));
+                }
+            }
+        }
+    }
+
+    /// Pins all that a shape is computed from: one flipped rounding changes the size of an output.
+    fn shapes(&mut self) {
+        let graph = self.graph;
+        let mut pending: Vec<ValueId> =
+            graph.walk().into_iter().flat_map(|node| size_operands(graph, node)).collect();
+        let mut visited = vec![false; graph.node_capacity()];
+        while let Some(value) = pending.pop() {
+            if let Some((index, _)) = self.flow.writer(value) {
+                self.found[index].get_or_insert(Reason::Shape);
+            }
+            let Some(node) = graph
+                .producer(value)
+                .filter(|node| !std::mem::replace(&mut visited[node.index()], true))
+            else {
+                continue;
+            };
+            // A choice among values is not arithmetic on them.
+            let chooses = matches!(
+                graph[node].kind(),
+                "ArgMax" | "ArgMin" | "NonMaxSuppression" | "NonZero" | "Shape" | "Size" | "TopK"
+            );
+            if !chooses && graph[value].ty.dtype() != Some(DType::Bool) {
+                pending.extend(graph[node].operands());
+            }
+        }
+    }
+}
+
+/// The operands of a node that set the size of its result.
+fn size_operands(graph: &Graph, node: NodeId) -> Vec<ValueId> {
+    let positions = match graph[node].kind() {
+        "ConstantOfShape" | "Range" => 0..3,
+        "Expand" | "Pad" | "Reshape" | "Tile" | "TopK" => 1..2,
+        "Slice" => 1..3,
+        "Resize" => 2..4,
+        _ => 0..0,
+    };
+    positions.filter_map(|index| graph[node].input(index)).collect()
+}
+
+/// Whether a constant is an outer limit that saturation keeps: Clip's bounds, or the like in Min or Max.
+pub(super) fn is_limit(graph: &Graph, node: NodeId, value: ValueId) -> bool {
+    let (op, node) = (graph[node].kind(), &graph[node]);
+    let Some(number) = graph.item(value) else { return false };
+    match op {
+        "Clip" => node.input(if number < 0.0 { 1 } else { 2 }) == Some(value),
+        _ => op == if number < 0.0 { "Max" } else { "Min" },
+    }
+}

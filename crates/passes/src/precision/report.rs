@@ -1,0 +1,118 @@
+//! Which precision each node got, and why.
+
+use graphlathe_ir::{Graph, Name};
+
+use super::classify::Pin;
+use super::flow::{Flow, is_heavy};
+use super::options::{LowPrecision, PrecisionOptions};
+use super::placement::elements;
+
+#[derive(Clone, Debug, serde::Serialize)]
+pub struct PrecisionReport {
+    pub precision: LowPrecision,
+    pub tolerance: f64,
+    /// Of the nodes that computed in fp32, how many now compute in the low type.
+    pub low_nodes: usize,
+    /// The share of the weights of matrix products and convolutions that are multiplied in the low type.
+    pub low_weight_share: Option<f64>,
+    pub casts: usize,
+    /// One for each node that computed in fp32. If, Loop and Scan have one for each value they pass.
+    pub decisions: Vec<Decision>,
+}
+
+#[derive(Clone, Debug, serde::Serialize)]
+pub struct Decision {
+    pub node: Name,
+    pub op: String,
+    pub low: bool,
+    pub reason: Reason,
+    /// The reason as a phrase, with the figures behind it.
+    pub why: String,
+}
+
+macro_rules! reasons {
+    ($($variant:ident => $phrase:literal,)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize)]
+        #[serde(rename_all = "kebab-case")]
+        pub enum Reason { $(#[doc = $phrase] $variant),* }
+
+        impl Reason {
+            pub fn phrase(self) -> &'static str {
+                match self { $(Reason::$variant => $phrase),* }
+            }
+        }
+    };
+}
+
+reasons! {
+    NoLowForm => "the operator has no such form at this opset",
+    CustomOperator => "custom operator",
+    Requested => "asked for",
+    CallersRule => "the caller's rule",
+    Unchecked => "follows a custom operator, so it cannot be checked",
+    Quantized => "part of a quantized computation",
+    Random => "draws random numbers",
+    Shape => "a shape is computed from it",
+    Positions => "arithmetic on positions or counts",
+    Statistics => "a sum of squares",
+    Epsilon => "depends on an epsilon that would vanish",
+    Mask => "carries a mask value that would overflow",
+    LoopState => "the state of a loop, where errors add up",
+    Angles => "computes an angle",
+    Rounding => "feeds a rounding",
+    Logarithm => "feeds a logarithm",
+    RunningSum => "a running sum",
+    Coordinates => "computes coordinates or scales",
+    WeightRange => "a weight is too large",
+    ActivationRange => "a value is too large",
+    Underflow => "a value is too small",
+    Unreached => "the samples do not reach it",
+    ReductionDepth => "the sum is too long",
+    Heavy => "a matrix product or convolution",
+    Placement => "fewest bytes moved, given its neighbours",
+}
+
+impl PrecisionReport {
+    pub(super) fn new(
+        graph: &Graph,
+        flow: &Flow,
+        pins: Vec<Option<Pin>>,
+        is_low: &[bool],
+        options: &PrecisionOptions,
+    ) -> PrecisionReport {
+        let (mut decisions, mut weights) = (Vec::new(), [0.0; 2]);
+        for ((unit, pin), &low) in flow.units.iter().zip(pins).zip(is_low) {
+            if unit.operands().chain(unit.results()).next().is_none() {
+                continue;
+            }
+            if let Some(weight) = graph[unit.node].input(1).filter(|_| is_heavy(graph, unit.node)) {
+                weights[usize::from(low)] += if graph[weight].ty.fixed_shape().is_some() {
+                    elements(graph, weight) as f64
+                } else {
+                    1.0
+                };
+            }
+            let (reason, detail) = pin
+                .filter(|pin| pin.low == low)
+                .map_or((Reason::Placement, None), |pin| (pin.reason, pin.detail));
+            let why = detail
+                .map_or(reason.phrase().into(), |detail| format!("{}: {detail}", reason.phrase()));
+            decisions.push(Decision {
+                node: graph.label(unit.node).clone(),
+                op: graph[unit.node].op.to_string(),
+                low,
+                reason,
+                why,
+            });
+        }
+        let total = weights[0] + weights[1];
+        PrecisionReport {
+            precision: options.precision,
+            tolerance: options.tolerance(),
+            low_nodes: decisions.iter().filter(|decision| decision.low).count(),
+            low_weight_share: (total > 0.0).then(|| weights[1] / total),
+            casts: 0,
+            decisions,
+        }
+    }
+}

@@ -1,0 +1,204 @@
+//! What a rule sees of the graph, and how it says what should change.
+
+use std::ops::Deref;
+
+use graphlathe_ir::infer::infer_node;
+use graphlathe_ir::{Attribute, DType, Graph, NodeId, Op, Place, Tensor, Type, ValueId, Weight};
+
+use super::commit::Edit;
+use super::{Declined, Rewrite};
+use crate::Target;
+
+/// Reads like the graph. New nodes are typed at once, but nothing that exists changes until the
+/// engine has accepted the whole patch. If a node cannot be built, the rule is declined for that.
+pub struct Patch<'a> {
+    pub target: &'a Target,
+    graph: &'a mut Graph,
+    edit: Edit,
+    failure: Option<String>,
+}
+
+/// An input of a new node.
+pub enum Operand {
+    Value(ValueId),
+    Absent,
+    Constant(Tensor),
+    /// A scalar of the type that the operator's other operands imply.
+    Number(f64),
+}
+
+/// Adds a standard node to a patch and gives its result:
+/// `op!(patch, Concat(a, op!(patch, Mul(b, 0.5)); axis = -1))`. See [`Operand`] for the inputs.
+#[macro_export]
+macro_rules! op {
+    ($patch:expr, $name:ident($($input:expr),* $(; $($key:ident = $value:expr),*)?)) => {{
+        let inputs = vec![$($crate::rewrite::Operand::from($input)),*];
+        let attributes = $crate::ir::attrs![$($($key = $value),*)?];
+        $patch.emit(stringify!($name), inputs, attributes)
+    }};
+}
+
+impl Deref for Patch<'_> {
+    type Target = Graph;
+
+    fn deref(&self) -> &Graph {
+        self.graph
+    }
+}
+
+impl<'a> Patch<'a> {
+    pub(super) fn new(graph: &'a mut Graph, target: &'a Target, root: NodeId) -> Patch<'a> {
+        Patch { edit: Edit::new(graph, root), graph, target, failure: None }
+    }
+
+    /// Puts new nodes before `node`, a later node of the match, instead of before the root.
+    pub fn build_before(&mut self, node: NodeId) {
+        self.edit.anchor = node;
+        self.absorb(node);
+    }
+
+    /// Says that the patch takes over the work of `node`. It is declined if one of that node's
+    /// results would still be needed.
+    pub fn absorb(&mut self, node: NodeId) {
+        if !self.edit.absorbed.contains(&node) {
+            self.edit.absorbed.push(node);
+        }
+    }
+
+    /// Says that `new` equals `old`, a result of the root or of an absorbed node.
+    pub fn replace(&mut self, old: ValueId, new: ValueId) -> Rewrite {
+        self.edit.replacements.push((old, new));
+        Ok(())
+    }
+
+    /// Replaces the first result of the root, or of the node given to [`Patch::build_before`].
+    pub fn finish(&mut self, new: ValueId) -> Rewrite {
+        self.finish_all(&[Some(new)])
+    }
+
+    /// Like [`Patch::finish`], for each result in order.
+    pub fn finish_all(&mut self, new: &[Option<ValueId>]) -> Rewrite {
+        let old = self.graph[self.edit.anchor].outputs();
+        self.edit.replacements.extend(old.iter().zip(new).filter_map(|(old, new)| old.zip(*new)));
+        Ok(())
+    }
+
+    pub fn add_constant(&mut self, weight: impl Into<Weight>) -> ValueId {
+        let value = self.graph.add_constant(self.graph[self.edit.anchor].block(), "", weight);
+        self.edit.constants.push(value);
+        value
+    }
+
+    /// A scalar constant.
+    pub fn number(&mut self, dtype: Option<DType>, number: f64) -> ValueId {
+        let tensor = dtype.and_then(|dtype| Tensor::from_f64s(dtype, &[], [number]));
+        if tensor.is_none() {
+            self.failure.get_or_insert("the element type is unknown, or has no constants".into());
+        }
+        self.add_constant(tensor.unwrap_or(Tensor::scalar(number)))
+    }
+
+    /// `value` as `dtype`, with a Cast only if it has another type.
+    pub fn cast(&mut self, value: ValueId, dtype: DType) -> ValueId {
+        if self[value].ty.dtype() == Some(dtype) {
+            value
+        } else {
+            op!(self, Cast(value; to = dtype))
+        }
+    }
+
+    /// Adds a standard node with one result. [`op!`] is shorter.
+    pub fn emit(
+        &mut self,
+        name: &str,
+        inputs: Vec<Operand>,
+        attributes: Vec<Attribute>,
+    ) -> ValueId {
+        self.emit_results(Op::standard(name), inputs, attributes, 1)[0]
+    }
+
+    /// Adds a node of any operator, with `count` results.
+    pub fn emit_results(
+        &mut self,
+        op: Op,
+        inputs: Vec<Operand>,
+        attributes: Vec<Attribute>,
+        count: usize,
+    ) -> Vec<ValueId> {
+        let variable = |index: usize| Some(op.schema()?.input(index)?.variable);
+        let known = inputs.iter().enumerate().filter_map(|(index, input)| match input {
+            Operand::Value(value) => Some((variable(index), self.graph[*value].ty.dtype()?)),
+            _ => None,
+        });
+        let known: Vec<_> = known.collect();
+        let mut operands = Vec::with_capacity(inputs.len());
+        for (index, input) in inputs.into_iter().enumerate() {
+            let peer =
+                || known.iter().find(|(other, _)| *other == variable(index)).or(known.first());
+            operands.push(match input {
+                Operand::Value(value) => Some(value),
+                Operand::Absent => None,
+                Operand::Constant(tensor) => Some(self.add_constant(tensor)),
+                Operand::Number(number) => {
+                    Some(self.number(peer().map(|(_, dtype)| *dtype), number))
+                }
+            });
+        }
+        while operands.pop_if(|operand| operand.is_none()).is_some() {}
+        let block = self.graph[self.edit.anchor].block();
+        let results: Vec<_> =
+            (0..count).map(|_| self.graph.add_value(block, "", Type::Unknown)).collect();
+        let place = Place::Before(self.edit.anchor);
+        let node =
+            self.graph.add_node(place, op, operands, attributes, results.iter().copied().map(Some));
+        self.edit.nodes.push(node);
+        if let Err(problem) = self.type_node(node) {
+            self.failure.get_or_insert(format!(
+                "its replacement's {} would be invalid: {problem}",
+                self.graph[node].op
+            ));
+        }
+        results
+    }
+
+    fn type_node(&mut self, node: NodeId) -> Result<(), String> {
+        let Some(schema) = self.graph[node].op.schema() else { return Ok(()) };
+        infer_node(self.graph, node)?;
+        schema.check_node(&self.graph[node], |value| &self.graph[value].ty)
+    }
+
+    /// The checks that every rewrite must pass.
+    pub(super) fn check(&mut self) -> Rewrite {
+        match self.failure.take() {
+            Some(failure) => Err(Declined::Because(failure.into())),
+            None => self.edit.check(self.graph),
+        }
+    }
+
+    pub(super) fn into_edit(self) -> Edit {
+        self.edit
+    }
+}
+
+macro_rules! operands {
+    ($($from:ty => |$x:ident| $operand:expr,)*) => {
+        $(impl From<$from> for Operand {
+            fn from($x: $from) -> Operand { $operand }
+        })*
+    };
+}
+
+operands! {
+    ValueId => |x| Operand::Value(x),
+    Option<ValueId> => |x| x.map_or(Operand::Absent, Operand::Value),
+    Tensor => |x| Operand::Constant(x),
+    f64 => |x| Operand::Number(x),
+    i64 => |x| Operand::Constant(Tensor::scalar(x)),
+    Vec<i64> => |x| Operand::Constant(Tensor::vector(&x)),
+}
+
+impl<const N: usize> From<[i64; N]> for Operand {
+    fn from(values: [i64; N]) -> Operand {
+        Operand::Constant(Tensor::vector(&values))
+    }
+}

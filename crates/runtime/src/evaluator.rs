@@ -1,0 +1,159 @@
+//! Sessions on ONNX Runtime.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::sync::OnceLock;
+
+use graphlathe_ir::evaluate::{Datum, EvalError, Evaluator, Feeds, Session};
+use graphlathe_ir::{Model, Name, Names};
+use ort::logging::LogLevel;
+use ort::session::SessionInputValue;
+use ort::session::builder::GraphOptimizationLevel;
+
+use crate::library::{self, Library};
+use crate::values;
+use crate::weights::{Resident, detach_weights};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Provider {
+    #[default]
+    Cpu,
+    /// With the number of the device.
+    Cuda(u16),
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct RuntimeOptions {
+    pub provider: Provider,
+    /// The shared library. Without it, `ORT_DYLIB_PATH` is tried, then an installed Python package,
+    /// graphlathe's cache and the system, and at last the library is fetched into the cache.
+    pub library: Option<PathBuf>,
+    /// Forbids fetching.
+    pub offline: bool,
+    /// Called with a message before a fetch starts.
+    pub on_fetch: Option<fn(&str)>,
+}
+
+/// Loads the library when it is first needed. Models run with the runtime's optimisations off,
+/// so that what is checked is the graph as it is written.
+pub struct OnnxRuntime {
+    options: RuntimeOptions,
+    library: OnceLock<Result<Library, String>>,
+}
+
+impl OnnxRuntime {
+    pub fn new(options: RuntimeOptions) -> OnnxRuntime {
+        OnnxRuntime { options, library: OnceLock::new() }
+    }
+
+    fn library(&self) -> Result<&Library, EvalError> {
+        self.library
+            .get_or_init(|| library::load(&self.options))
+            .as_ref()
+            .map_err(|error| EvalError::Unavailable(error.clone()))
+    }
+
+    fn open(&self, model: &Model) -> Result<ort::session::Session, EvalError> {
+        let environment = &self.library()?.environment;
+        let configure = || -> ort::Result<_> {
+            Ok(ort::session::Session::builder(environment)?
+                .with_optimization_level(GraphOptimizationLevel::Disable)?
+                .with_memory_pattern(false)?
+                .with_log_level(LogLevel::Fatal)?)
+        };
+        let mut builder = configure().map_err(|error| EvalError::Unavailable(error.to_string()))?;
+        if let Provider::Cuda(device) = self.options.provider {
+            // TF32 would make the fp32 reference as coarse as what it is to judge.
+            let cuda = ort::ep::CUDA::default().with_device_id(device.into()).with_tf32(false);
+            builder = builder.with_execution_providers([cuda.build().error_on_failure()]).map_err(|error| {
+                EvalError::Unavailable(format!("the CUDA provider cannot be used; it needs the onnxruntime-gpu package and a GPU: {error}"))
+            })?;
+        }
+        let bytes = graphlathe_backend_onnx::to_bytes(model)
+            .map_err(|error| EvalError::Load(error.to_string()))?;
+        builder.commit_from_memory(&bytes).map_err(|error| EvalError::Load(error.to_string()))
+    }
+}
+
+impl Evaluator for OnnxRuntime {
+    fn load(&self, model: &Model) -> Result<Box<dyn Session + '_>, EvalError> {
+        let (skeleton, weights) = detach_weights(model);
+        let (session, weights) = rayon::join(|| self.open(&skeleton), || Resident::new(weights));
+        let weights = weights.map_err(|error| {
+            EvalError::Load(format!("its weights do not fit in memory: {error}"))
+        })?;
+        let names = Names::scoped(&skeleton.graph);
+        let outputs =
+            skeleton.graph.outputs().iter().map(|port| names[port.value()].clone()).collect();
+        Ok(Box::new(OrtSession { session: session?, weights, outputs }))
+    }
+
+    fn accepts(&self, model: &Model) -> Result<(), EvalError> {
+        self.open(&detach_weights(model).0).map(drop)
+    }
+
+    fn rounds_natively(&self) -> bool {
+        self.options.provider != Provider::Cpu
+    }
+
+    fn describe(&self) -> String {
+        let version = self.library().map(|library| library.version.as_str()).unwrap_or_default();
+        format!("{} ({})", format!("ONNX Runtime {version}").trim_end(), self.options.provider)
+    }
+}
+
+struct OrtSession {
+    session: ort::session::Session,
+    weights: Resident,
+    outputs: Vec<Name>,
+}
+
+impl Session for OrtSession {
+    fn run(&mut self, feeds: &Feeds) -> Result<Vec<Datum>, EvalError> {
+        let failed = |error: &dyn fmt::Display| EvalError::Run(error.to_string());
+        let given = Resident::new(feeds.clone()).map_err(|error| failed(&error))?;
+        let defaults =
+            self.weights.iter().filter(|(name, ..)| !feeds.iter().any(|(fed, _)| fed == *name));
+        let input = |(name, tensor, bytes)| Ok((Name::as_str(name), values::lend(tensor, bytes)?));
+        let lent: Vec<_> = given
+            .iter()
+            .chain(defaults)
+            .map(input)
+            .collect::<ort::Result<_>>()
+            .map_err(|error| failed(&error))?;
+        let inputs: Vec<_> =
+            lent.iter().map(|(name, value)| (*name, SessionInputValue::from(&**value))).collect();
+        let results = self.session.run(inputs).map_err(|error| failed(&error))?;
+        let by_name: std::collections::HashMap<_, _> = results.iter().collect();
+        let output = |name: &Name| match by_name.get(name.as_str()) {
+            Some(value) => {
+                values::datum(value).map_err(|error| failed(&format!("output {name:?}: {error}")))
+            }
+            None => Err(failed(&format!("it gave no output {name:?}"))),
+        };
+        self.outputs.iter().map(output).collect()
+    }
+}
+
+impl FromStr for Provider {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Provider, &'static str> {
+        let device = || text.strip_prefix("cuda:")?.parse().ok();
+        match text {
+            "cpu" => Ok(Provider::Cpu),
+            "cuda" => Ok(Provider::Cuda(0)),
+            _ => device().map(Provider::Cuda).ok_or("expected cpu, cuda or cuda:N"),
+        }
+    }
+}
+
+impl fmt::Display for Provider {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Provider::Cpu => f.write_str("cpu"),
+            Provider::Cuda(device) => write!(f, "cuda:{device}"),
+        }
+    }
+}
