@@ -1,0 +1,158 @@
+"""Mixed precision: its flags, its refusals, and inputs unlike the calibration data."""
+
+import json
+import re
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto
+
+from support import judge, rounding, tool
+from support.kit import FLT_MAX, Case, normal, sketch, uniform
+
+FP16 = ("--precision", "fp16", "--calibration", tool.ENCODER_DATA)
+WEIGHTS = f"""float[8,8] w, float[8,8] v, float zero = {{0}}, float one = {{1}},
+    float lowest = {{{-FLT_MAX}}}, float billion = {{-1e9}}, float tiny = {{1e-12}},
+    int64[1] last = {{-1}}, int64[1] middle = {{1}}, int64 i1 = {{1}}"""
+SCORES = "q = MatMul(x, w)  k = Transpose<perm=[0,2,1]>(x)  s = MatMul(q, k)"
+HIDDEN = "m = Cast<to=1>(mask)  h = Sub(one, m)"
+CAUSAL = """size = Shape(s)  all = Expand(lowest, size)  future = Trilu(all, i1)"""
+MASKS = {
+    "added": f"{HIDDEN}  b = Mul(h, lowest)  t = Add(s, b)",
+    "billion": f"{HIDDEN}  b = Mul(h, billion)  t = Add(s, b)",
+    "selected": "c = Cast<to=9>(mask)  t = Where(c, s, lowest)",
+    "causal-plus-padding": f"""{HIDDEN}  {CAUSAL}  b = Mul(h, lowest)  u = Add(s, future)
+        r = Add(u, b)  t = Max(r, lowest)""",
+    "causal-then-padding": f"""{CAUSAL}  c = Cast<to=9>(mask)  b = Where(c, future, lowest)
+        t = Add(s, b)""",
+    "applied-twice": """c = Cast<to=9>(mask)  b = Where(c, zero, billion)
+        u = Add(s, b)  t = Add(u, b)""",
+}  # fmt: skip
+
+
+def left_padded(_, shape):
+    """The second row starts with padding; the third is nothing else."""
+    return np.arange(shape[-1]) >= np.array([0, 3, shape[-1]])[: shape[0], None, None]
+
+
+def matmul_types(model):
+    nodes = judge.typed_nodes(model)
+    return {n.name: t[n.input[0]].tensor_type.elem_type for n, t in nodes if n.op_type == "MatMul"}
+
+
+@pytest.mark.parametrize("task", ["fp16", "bf16"])
+@pytest.mark.parametrize("name", MASKS)
+def test_mask_that_calibration_never_sets(name, task):
+    body = f"{SCORES}  {MASKS[name]}  p = Softmax(t)  y = MatMul(p, x)"
+    model = sketch(17, "float[B,T,8] x, int64[B,1,T] mask", body, WEIGHTS)
+    inputs = {"x": normal(0.5), "mask": (1, left_padded, left_padded)}
+    judge.check(Case(task, model, sizes={"B": (2, 3, 2)}, inputs=inputs, max_wide=1))
+
+
+# Nodes that follow `h = MatMul(x, w)`. Calibration has 4 rows of ordinary data.
+LONG = {
+    "mean-by-sum": """a = Abs(h)  s = ReduceSum(a, middle)  n = Shape<start=1, end=2>(x)
+        f = Cast<to=1>(n)  y = Div(s, f)""",
+    "mean-by-mask": """a = Abs(h)  c = GreaterOrEqual(a, zero)  m = Cast<to=1>(c)  p = Mul(a, m)
+        s = ReduceSum(p, middle)  n = ReduceSum(m, middle)  y = Div(s, n)""",
+    "positions-by-cumsum": """c = Equal(x, x)  m = Cast<to=1>(c)  p = CumSum(m, i1)  s = Sin(p)
+        y = Mul(h, s)""",
+    "positions-by-range": """size = Shape(x)  n = Gather(size, i1)  f = Cast<to=1>(n)
+        r = Range(zero, f, one)  p = Unsqueeze(r, last)  s = Cos(p)  y = Mul(h, s)""",
+}
+ZEROS = {
+    "clipped-norm": "n = ReduceL2<axes=[-1]>(h)  c = Clip(n, tiny)  y = Div(h, c)",
+    "floored-log": "a = Abs(h)  b = Add(a, a)  c = Max(b, tiny)  l = Log(c)  y = Mul(h, l)",
+    "rms-norm": """s = Mul(h, h)  m = ReduceMean<axes=[-1]>(s)  e = Add(m, tiny)  r = Sqrt(e)
+        y = Div(h, r)""",
+}
+
+
+@pytest.mark.parametrize("name", LONG)
+def test_longer_input_than_in_calibration(name):
+    model = sketch(17, "float[1,T,8] x", f"h = MatMul(x, w)  {LONG[name]}", WEIGHTS)
+    judge.check(Case("fp16", model, sizes={"T": (4, 3000, 70_000)}))
+
+
+@pytest.mark.parametrize("name", ZEROS)
+def test_zeros_that_calibration_lacks(name):
+    model = sketch(17, "float[1,T,8] x", f"h = MatMul(x, w)  {ZEROS[name]}", WEIGHTS)
+    judge.check(Case("fp16", model, inputs={"x": (normal(), 0, normal())}))
+
+
+def test_branch_that_calibration_never_takes():
+    body = """h = MatMul(x, w)  y = If(c) <
+        then_branch = a () => (float[B,8] p) { p = Relu(h) },
+        else_branch = b () => (float[B,8] q) { t = Mul(h, k)  u = Mul(t, t)  q = Sqrt(u) }>"""
+    model = sketch(17, "float[B,8] x, bool c", body, "float[8,8] w, float k = {1000}")
+    judge.check(Case("fp16", model, inputs={"c": (True, True, False)}))
+
+
+def test_overflow_in_a_late_iteration():
+    body = """h = MatMul(x, w)  y = Loop(n, go, h) <body = b (int64 i, bool c, float[B,8] s) =>
+        (bool d, float[B,8] t) { d = Identity(c)  t = Add(s, s) }>"""
+    model = sketch(17, "float[B,8] x", body, "float[8,8] w, int64 n = {20}, bool go = {1}")
+    model.graph.output[0].type.CopyFrom(model.graph.input[0].type)
+    judge.check(Case("fp16", model))
+
+
+def test_index_computed_in_floats():
+    body = "h = MatMul(x, w)  s = Mul(at, k)  i = Cast<to=7>(s)"
+    model = sketch(17, "float[B,8] x, float[B] at", body, "float[8,8] w, float k = {5000}")
+    judge.check(Case("fp16", model, inputs={"at": (0.5, uniform(0, 1), uniform(0, 1))}))
+
+
+@pytest.mark.parametrize("task", ["fp16", "bf16"])
+def test_encoder_on_long_left_padded_text(task):
+    inputs = {
+        "input_ids": uniform(0, 256),
+        "attention_mask": (1, *[lambda rng, shape: left_padded(rng, shape)[:, 0]] * 2),
+    }
+    sizes = {"batch": (2, 3, 2), "sequence": (8, 128, 4)}
+    judge.check(Case(task, onnx.load(tool.ENCODER), sizes=sizes, inputs=inputs))
+
+
+def test_missed_tolerance_writes_nothing():
+    flags = (*FP16, "--force-low", "MatMul", "--tolerance", 1e-7)
+    message = tool.refusal(onnx.load(tool.ENCODER), "optimize", *flags)
+    assert re.search(r"hidden.*\d", message) and "tolerance" in message
+
+
+@pytest.mark.parametrize("rule", ["MatMul", r"/layer\.0", r"/layer\.1\.mlp"])
+def test_keep_fp32(rule):
+    result = tool.apply(onnx.load(tool.ENCODER), "optimize", *FP16, "--keep-fp32", rule)
+    types = matmul_types(result)
+    kept = {name for name in types if rule == "MatMul" or re.match(rule, name)}
+    assert len(types) == 16
+    assert {name for name in types if types[name] == TensorProto.FLOAT} == kept
+
+
+def test_depth_max():
+    result = tool.apply(onnx.load(tool.ENCODER), "optimize", *FP16, "--depth-max", 64)
+    wide = [name for name, kind in matmul_types(result).items() if kind == TensorProto.FLOAT]
+    assert len(wide) == 2 and all("mlp" in name for name in wide)
+
+
+@pytest.mark.parametrize("flag", ["--weight-max", "--activation-max"])
+def test_range_limits(flag):
+    weights = "float[8,8] w, float[8,1] large = {900, 1, 1, 1, 1, 1, 1, 1}"
+    model = sketch(17, "float[B,8] x", "h = MatMul(x, w)  y = MatMul(h, large)", weights)
+    result = judge.check(Case("fp16", model, max_wide=1), flag, 50)
+    assert list(matmul_types(result).values()) == [TensorProto.FLOAT16, TensorProto.FLOAT]
+
+
+def test_explain_gives_the_reason():
+    flags = (*FP16, "--keep-fp32", "Erf", "--explain")
+    done = tool.run("optimize", tool.ENCODER, "-o", tool.RESULT, *flags)
+    assert re.search(r"fp32.*mlp/Erf_\d+.*: \w+", done.stdout)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_reported_error_is_the_true_one(precision):
+    result = tool.apply(onnx.load(tool.ENCODER), "optimize", FP16[0], precision, *FP16[2:])
+    flags = ("--inputs", tool.ENCODER_DATA, "--json")
+    report = json.loads(tool.run("validate", tool.ENCODER, tool.RESULT, *flags).stdout)
+    feeds = dict(np.load(tool.ENCODER_DATA))
+    got, want = (rounding.run_as_device(m, feeds)[0] for m in (result, onnx.load(tool.ENCODER)))
+    assert report["outputs"][0]["error"] == pytest.approx(judge.relative_error(got, want), rel=0.1)
