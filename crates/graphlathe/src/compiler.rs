@@ -16,7 +16,9 @@ use crate::Error;
 use crate::report::{Report, Summary};
 
 /// What `optimize` does before any change of precision.
-const CLEAN: &str = "canonicalize,remove-dead,standardize-contrib,simplify,fuse-layer-norm";
+const CLEAN: &str = "canonicalize,remove-dead,standardize-contrib,\
+    fixpoint(simplify,resolve-control-flow,fuse-layer-norm,fuse,share,infer-shapes{outputs=false}),\
+    fixpoint(fold-linear,move-transposes,simplify,share),remove-dead,suggest-opset";
 /// The relative L2 error that `verify` allows rewrites that keep the precision.
 pub(crate) const EXACT_TOLERANCE: f64 = 1e-4;
 

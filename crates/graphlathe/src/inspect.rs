@@ -100,9 +100,19 @@ pub fn validate(
     let tolerance = tolerance.unwrap_or(
         narrowest.map_or(crate::compiler::EXACT_TOLERANCE, LowPrecision::default_tolerance),
     );
-    // The candidate may have fixed dimensions that the reference leaves open.
+    // Either may have fixed dimensions that the other leaves open.
+    let fixed = |model: &&Model| {
+        model
+            .graph
+            .inputs()
+            .iter()
+            .flat_map(|port| port.declared.leaf_dims())
+            .filter(|dim| dim.fixed() >= Some(0))
+            .count()
+    };
+    let stricter = std::cmp::max_by_key(candidate, reference, fixed);
     let generated = samples.map_or_else(
-        || generate_inputs(&candidate.graph).map(|feeds| vec![feeds]),
+        || generate_inputs(&stricter.graph).map(|feeds| vec![feeds]),
         |_| Ok(Vec::new()),
     )?;
     let comparison = Checker::new(evaluator, reference, samples.unwrap_or(&generated))

@@ -224,11 +224,10 @@ impl Verifier<'_> {
         }
         match node.op.schema() {
             Some(schema) => {
-                // Only inputs and weights have types that can be trusted before inference.
-                let trusted =
-                    |value| self.stage == Stage::Sanitized || self.graph.producer(value).is_none();
+                // Declared types may be stale, so types are only held against schemas once inferred.
+                let inferred = self.stage == Stage::Sanitized && !self.in_function;
                 schema.check_node(node, |value| {
-                    if trusted(value) { &self.graph[value].ty } else { &Type::Unknown }
+                    if inferred { &self.graph[value].ty } else { &Type::Unknown }
                 })
             }
             None if node.blocks().next().is_some() && self.model.function(&node.op).is_some() => {

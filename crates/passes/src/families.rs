@@ -94,3 +94,53 @@ pub fn is_random(node: &Node) -> bool {
         op => op.starts_with("Random") || matches!(op, "Bernoulli" | "Multinomial"),
     }
 }
+
+/// Operators that compute each element from the elements at the same place, with broadcasting.
+pub fn is_elementwise(op: &str) -> bool {
+    matches!(
+        op,
+        "Abs"
+            | "Add"
+            | "And"
+            | "Cast"
+            | "Ceil"
+            | "Clip"
+            | "Cos"
+            | "Div"
+            | "Elu"
+            | "Equal"
+            | "Erf"
+            | "Exp"
+            | "Floor"
+            | "Gelu"
+            | "Greater"
+            | "HardSigmoid"
+            | "HardSwish"
+            | "LeakyRelu"
+            | "Less"
+            | "Log"
+            | "Max"
+            | "Min"
+            | "Mish"
+            | "Mul"
+            | "Neg"
+            | "Not"
+            | "Or"
+            | "PRelu"
+            | "Pow"
+            | "Reciprocal"
+            | "Relu"
+            | "Round"
+            | "Selu"
+            | "Sigmoid"
+            | "Sign"
+            | "Sin"
+            | "Softplus"
+            | "Sqrt"
+            | "Sub"
+            | "Sum"
+            | "Swish"
+            | "Tanh"
+            | "Where"
+    )
+}

@@ -6,6 +6,7 @@ mod context;
 mod contrib;
 mod error;
 mod families;
+mod fold;
 mod fuse;
 pub mod manager;
 mod opset;

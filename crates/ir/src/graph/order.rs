@@ -77,6 +77,27 @@ impl Graph {
         self.link(node, place);
     }
 
+    /// Moves the nodes and constants of a block without inputs to just before the node that holds it.
+    pub fn hoist(&mut self, block: BlockId) {
+        let Some(owner) = self[block].owner else { return };
+        let outer = self[owner].block;
+        for node in self.nodes(block).collect::<Vec<_>>() {
+            self.unlink(node);
+            self[node].block = outer;
+            self.link(node, Place::Before(owner));
+            self[node]
+                .outputs
+                .clone()
+                .into_iter()
+                .flatten()
+                .for_each(|value| self[value].block = outer);
+        }
+        for value in std::mem::take(&mut self[block].weights) {
+            self[value].block = outer;
+            self[outer].weights.push(value);
+        }
+    }
+
     /// What a node reads from its own block and from outside, with what its subgraphs capture.
     pub fn dependencies(&self, node: NodeId) -> Vec<ValueId> {
         let mut values: Vec<_> = self[node].operands().collect();

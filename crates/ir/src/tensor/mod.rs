@@ -2,6 +2,7 @@
 
 mod convert;
 mod element;
+mod recipe;
 
 use std::borrow::Cow;
 use std::fmt;
@@ -13,6 +14,7 @@ use bytes::Bytes;
 use crate::{DType, Name, Notes, Type};
 pub use convert::Magnitudes;
 pub use element::Element;
+use recipe::Recipe;
 
 /// Bytes that tensors view without copying, such as a mapped file.
 pub trait Storage: Send + Sync {
@@ -40,8 +42,7 @@ enum Data {
     Owned(Bytes),
     View(Arc<dyn Storage>, Range<usize>),
     Strings(Arc<[Bytes]>),
-    /// Another tensor's elements, converted to this one's float type.
-    Converted(Tensor),
+    Derived(Tensor, Recipe),
 }
 
 /// The nonzero elements of a tensor, as ONNX stores them.
@@ -163,14 +164,6 @@ impl Tensor {
         (count == self.len()).then(|| Tensor::unchecked(self.dtype(), shape, self.0.data.clone()))
     }
 
-    /// Defers a conversion between f32 and f16 or bf16. It rounds to nearest and does not clamp.
-    pub fn converted(&self, dtype: DType) -> Option<Tensor> {
-        let supported = [(self.dtype(), dtype), (dtype, self.dtype())]
-            .iter()
-            .any(|(wide, narrow)| *wide == DType::F32 && narrow.is_half());
-        supported.then(|| Tensor::unchecked(dtype, self.shape(), Data::Converted(self.clone())))
-    }
-
     pub fn strings(&self) -> Option<&[Bytes]> {
         match &self.0.data {
             Data::Strings(strings) => Some(strings),
@@ -183,7 +176,7 @@ impl Tensor {
         match &self.0.data {
             Data::Owned(bytes) => Some(bytes),
             Data::View(storage, range) => Some(&storage.bytes()[range.clone()]),
-            Data::Strings(_) | Data::Converted(_) => None,
+            Data::Strings(_) | Data::Derived(..) => None,
         }
     }
 
@@ -206,7 +199,7 @@ impl Tensor {
     /// Like [`Tensor::read`], into a buffer of exactly the right length.
     pub fn read_into(&self, elements: Range<usize>, out: &mut [u8]) {
         match &self.0.data {
-            Data::Converted(source) => convert::floats(source, elements, self.dtype(), out),
+            Data::Derived(source, recipe) => recipe.read_into(source, self.dtype(), elements, out),
             Data::Strings(_) => {}
             Data::Owned(_) | Data::View(..) => out.copy_from_slice(&self.read(elements)),
         }
@@ -219,7 +212,7 @@ impl Tensor {
                 let range = self.byte_range(elements);
                 storage.release(view.start + range.start..view.start + range.end);
             }
-            Data::Converted(source) => source.release(elements),
+            Data::Derived(source, recipe) => recipe.release(source, elements),
             Data::Owned(_) | Data::Strings(_) => {}
         }
     }

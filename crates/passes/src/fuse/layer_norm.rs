@@ -14,11 +14,39 @@ pub const RULES: [Rule; 2] = [
     Rule { name: "layer-norm", roots: &["Add"], rewrite: scaled_first },
 ];
 
+pub const RMS_RULES: &[Rule] =
+    &[Rule { name: "rms-norm", roots: &["Div", "Mul"], rewrite: root_mean_square }];
+
+/// The same without the mean and the bias, as RMSNormalization.
+fn root_mean_square(patch: &mut Patch<'_>, root: NodeId) -> Rewrite {
+    let mut inner = Vec::new();
+    let mut quotient = quotient(patch, root, &mut inner).or_no_match()?;
+    let (spread, epsilon) = with_epsilon(patch, quotient.radicand, &mut inner);
+    let Mean { of: squares, axes } = mean(patch, spread, &mut inner).or_no_match()?;
+    let [x, _] = square(patch, squares, &mut inner).filter(|[a, b]| a == b).or_no_match()?;
+    let narrow = unwidened(patch, x, &mut Vec::new());
+    let divided = quotient
+        .numerator(patch, &mut inner, |value, _| [x, narrow].contains(&value).then_some(()));
+    divided.or_decline("it divides another value than the one it measures")?;
+    Norm {
+        op: "RMSNormalization",
+        x: narrow,
+        axes,
+        epsilon,
+        scale: quotient.scale,
+        bias: None,
+        inner,
+    }
+    .fuse(patch, root)
+}
+
 /// The usual order: subtract the mean, then divide.
 fn centred_first(patch: &mut Patch<'_>, root: NodeId) -> Rewrite {
     let mut inner = Vec::new();
-    let quotient = quotient(patch, root, &mut inner).or_no_match()?;
-    let centre = centred(patch, quotient.numerator, &mut inner).or_no_match()?;
+    let mut quotient = quotient(patch, root, &mut inner).or_no_match()?;
+    let centre = quotient
+        .numerator(patch, &mut inner, |value, inner| centred(patch, value, inner))
+        .or_no_match()?;
     finish(patch, centre, quotient.radicand, (quotient.scale, None), inner)?.fuse(patch, root)
 }
 

@@ -1,15 +1,66 @@
-//! Fusion of spelled-out computations into single operators.
+//! Fusion of spelled-out computations into standard operators, as far as the target has them.
 
+mod activations;
 mod affine;
+mod attention;
+mod attention_inputs;
+mod attention_mask;
+mod group_norm;
 mod layer_norm;
+mod rotary;
 mod statistics;
 
+use graphlathe_ir::Model;
+use itertools::Itertools;
+
 use crate::manager::PassInfo;
+use crate::rewrite::{self, Need, Rule};
+use crate::{Context, Error};
+pub(crate) use attention_mask::without_dead_rows;
+
+/// The opset that has the operators of transformers.
+const SUGGESTED_OPSET: i64 = 23;
+
+fn rules() -> Vec<Rule> {
+    [layer_norm::RMS_RULES, group_norm::RULES, activations::RULES, rotary::RULES, attention::RULES]
+        .concat()
+}
 
 pub(crate) fn passes() -> Vec<PassInfo> {
-    vec![PassInfo::of_rules(
-        "fuse-layer-norm",
-        "Fuses spelled-out layer normalisation.",
-        layer_norm::RULES.to_vec(),
-    )]
+    vec![
+        PassInfo::of_rules(
+            "fuse-layer-norm",
+            "Fuses spelled-out layer normalisation.",
+            layer_norm::RULES.to_vec(),
+        ),
+        PassInfo::of_rules(
+            "fuse",
+            "Fuses activations, RMS and group normalisation, rotary embeddings and attention.",
+            [&rules(), attention_inputs::RULES].concat(),
+        ),
+        PassInfo::new(
+            "suggest-opset",
+            "Says what opset 23 would fuse, if the opset is lower and free to rise.",
+            suggest_opset,
+        )
+        .canonical(),
+    ]
+}
+
+fn suggest_opset(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
+    if !(context.target.opset + 1..=context.target.max_opset).contains(&SUGGESTED_OPSET) {
+        return Ok(());
+    }
+    let mut trial = Context::new(context.target.clone().at_opset(SUGGESTED_OPSET));
+    rewrite::apply(&mut model.graph, &mut trial, &rules(), Need::Count);
+    if !trial.findings.rewrites.is_empty() {
+        let counts = trial
+            .findings
+            .rewrites
+            .iter()
+            .map(|(rule, count)| format!("{rule} {count}"))
+            .join(", ");
+        context.note(format!("--opset {SUGGESTED_OPSET} would also fuse: {counts}"));
+    }
+    Ok(())
 }

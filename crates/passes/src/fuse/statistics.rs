@@ -192,3 +192,34 @@ pub fn quotient(graph: &Graph, node: NodeId, inner: &mut Vec<NodeId>) -> Option<
         })
     })
 }
+
+/// The other operand and the factor of a Mul or Div by a one-element constant.
+pub fn times_number(graph: &Graph, node: NodeId) -> Option<(ValueId, f64)> {
+    let mut orders =
+        graph.commuted(node).map(|(x, number)| Some((x, plain_number(graph, number, x)?)));
+    match graph[node].kind() {
+        "Mul" => orders.flatten().next(),
+        "Div" => orders.next()?.map(|(x, number)| (x, number.recip())),
+        _ => None,
+    }
+}
+
+impl Quotient {
+    /// Reads the numerator with `matcher`, also where it has been multiplied by the scale first.
+    pub fn numerator<T>(
+        &mut self,
+        graph: &Graph,
+        inner: &mut Vec<NodeId>,
+        matcher: impl Fn(ValueId, &mut Vec<NodeId>) -> Option<T>,
+    ) -> Option<T> {
+        attempt(inner, |inner| matcher(self.numerator, inner)).or_else(|| {
+            let product = graph.made_by(self.numerator, "Mul").filter(|_| self.scale.is_none())?;
+            let (found, scale) = graph
+                .commuted(product)
+                .find_map(|(x, scale)| Some((attempt(inner, |inner| matcher(x, inner))?, scale)))?;
+            inner.push(product);
+            self.scale = Some(scale);
+            Some(found)
+        })
+    }
+}

@@ -154,19 +154,14 @@ impl<'a> PassManager<'a> {
         model: &mut Model,
         context: &mut Context<'_>,
     ) -> Result<(), Error> {
-        // Done once every step has run since the last one that changed something.
-        let mut quiet = 0;
-        for step in group.iter().cycle().take(MAX_ROUNDS * group.len()) {
+        for _ in 0..MAX_ROUNDS {
             let before = context.changes;
-            self.steps(std::slice::from_ref(step), model, context)?;
-            quiet = if context.changes == before { quiet + 1 } else { 0 };
-            if quiet == group.len() {
+            self.steps(group, model, context)?;
+            if context.changes == before {
                 return Ok(());
             }
         }
-        if !group.is_empty() {
-            context.note(format!("a fixpoint group was stopped after {MAX_ROUNDS} rounds"));
-        }
+        context.note(format!("a fixpoint group was stopped after {MAX_ROUNDS} rounds"));
         Ok(())
     }
 

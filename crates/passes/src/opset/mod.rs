@@ -3,7 +3,7 @@
 //! `canonicalize` lifts every node to the newest version of its operator, so that rules see one
 //! form. `legalize` spells out what the target lacks and lowers the rest to the target's versions.
 
-mod decompose;
+pub(crate) mod decompose;
 mod draft;
 mod lift;
 mod lower;

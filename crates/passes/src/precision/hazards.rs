@@ -2,7 +2,7 @@
 
 use graphlathe_ir::{DType, Graph, NodeId, Source, ValueId};
 
-use super::flow::{Flow, Role, Slot, Unit, is_heavy};
+use super::flow::{Flow, Role, Slot, Unit, is_heavy, reduction_depth};
 use super::options::{FP16_MAX, LowPrecision};
 use super::ranges::Ranges;
 use super::report::Reason;
@@ -27,6 +27,7 @@ pub(super) fn find(
     search.forward(Reason::Positions, |search, unit| search.makes_large_integers(unit));
     search.forward(Reason::Statistics, |search, unit| search.squares_for_a_sum(unit));
     if precision == LowPrecision::Fp16 {
+        search.forward(Reason::GrowingSum, |search, unit| search.sums_a_dynamic_axis(unit));
         search.forward(Reason::Epsilon, |search, unit| search.guards_with_epsilon(unit, precision));
         search.forward(Reason::Mask, |search, unit| search.makes_a_mask(unit));
     }
@@ -79,11 +80,14 @@ impl Search<'_> {
                 || unit
                     .operands()
                     .all(|value| marked[value.index()] || self.from_weights[value.index()]);
+            let unmasks = reason == Reason::Mask
+                && unit.results().all(|value| self.ranges.is_unmasked(value));
             let absorbs = heavy
+                || unmasks
                 || families::is_bounded(op)
                 || families::normalises(op)
                 || (op == "Exp" && reason == Reason::Mask);
-            if is_source || (undiluted && !absorbs) {
+            if (is_source && !unmasks) || (undiluted && !absorbs) {
                 for value in unit
                     .results()
                     .filter(|value| !std::mem::replace(&mut marked[value.index()], true))
@@ -134,6 +138,12 @@ impl Search<'_> {
             }
             _ => false,
         }
+    }
+
+    /// Such a sum grows with the input, which may be far longer than the samples.
+    fn sums_a_dynamic_axis(&self, unit: &Unit) -> bool {
+        matches!(unit.op(self.graph), "ReduceL1" | "ReduceProd" | "ReduceSum")
+            && reduction_depth(self.graph, unit.node).is_none()
     }
 
     fn guards_with_epsilon(&self, unit: &Unit, precision: LowPrecision) -> bool {

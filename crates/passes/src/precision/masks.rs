@@ -10,6 +10,7 @@ use rustc_hash::FxHashMap;
 
 use super::options::{FP16_MAX, PrecisionOptions};
 use super::ranges::Ranges;
+use crate::fuse::without_dead_rows;
 use crate::rewrite::Matching;
 use crate::{Context, families, sanitize};
 
@@ -39,7 +40,7 @@ pub(super) fn select_instead_of_adding(
     context: &mut Context<'_>,
 ) {
     let masks = find_masks(graph, ranges);
-    let mut parts = FxHashMap::default();
+    let (mut parts, mut narrowed) = (FxHashMap::default(), FxHashMap::default());
     for softmax in graph.walk() {
         let Some(masked) = graph[softmax].input(0).filter(|_| graph[softmax].kind() == "Softmax")
         else {
@@ -80,7 +81,38 @@ pub(super) fn select_instead_of_adding(
         graph[selected].name = graph[masked].name.clone();
         graph.set_use(Use::by_node(softmax, 0), selected);
     }
+    for attention in graph
+        .walk()
+        .into_iter()
+        .filter(|&node| graph[node].kind() == "Attention")
+        .collect::<Vec<_>>()
+    {
+        let Some((source, mask)) =
+            graph[attention].input(3).and_then(|source| Some((source, *masks.get(&source)?)))
+        else {
+            continue;
+        };
+        // The operator treats a row of the lowest f32 as it does one of minus infinity.
+        let hides = mask.huge <= f32::MIN || has_no_dead_rows(graph, source);
+        if hides
+            && mask.moderate <= options.activation_limit()
+            && context.permit(RULE, || graph.describe(attention))
+        {
+            let mut builder = Builder { graph, ranges, like: attention };
+            let narrow =
+                *narrowed.entry(source).or_insert_with(|| builder.with_infinity(source, mask));
+            graph.set_use(Use::by_node(attention, 3), narrow);
+        }
+    }
     sanitize::dead_code::remove_dead(graph);
+}
+
+fn has_no_dead_rows(graph: &Graph, mask: ValueId) -> bool {
+    let source =
+        graph.producer(mask).filter(|&node| matches!(graph[node].kind(), "Expand" | "Unsqueeze"));
+    source
+        .and_then(|node| graph[node].input(0))
+        .map_or(without_dead_rows(graph, mask).is_some(), |source| has_no_dead_rows(graph, source))
 }
 
 /// Follows each huge constant through the operators that keep it what it is.
@@ -110,6 +142,13 @@ fn find_masks(graph: &Graph, ranges: &Ranges) -> FxHashMap<ValueId, Mask> {
             ("ConstantOfShape", _) => node.tensor("value").and_then(of_tensor),
             ("Add", [mask]) => {
                 Some(Mask { moderate: mask.moderate + others().sum::<f32>(), ..*mask })
+            }
+            ("Sub", [mask, ..])
+                if node
+                    .output(0)
+                    .is_some_and(|result| without_dead_rows(graph, result).is_some()) =>
+            {
+                Some(*mask)
             }
             // The usual (1 - keep) * huge.
             ("Mul", [mask])
@@ -177,6 +216,18 @@ impl Builder<'_> {
         }
         self.ranges.set_bound(value, peak);
         value
+    }
+
+    /// The mask with minus infinity for its huge number.
+    fn with_infinity(&mut self, value: ValueId, mask: Mask) -> ValueId {
+        let Parts { hidden, bias } = self.split(value, mask);
+        let (infinity, zero) = (self.constant(f32::NEG_INFINITY), self.constant(0.0));
+        self.add(
+            self.graph.place_after(bias.unwrap_or(hidden)),
+            "Where",
+            &[hidden, infinity, bias.unwrap_or(zero)],
+            mask.moderate,
+        )
     }
 
     fn split(&mut self, value: ValueId, mask: Mask) -> Parts {

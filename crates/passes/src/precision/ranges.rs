@@ -21,6 +21,7 @@ pub(super) struct Ranges {
     ranges: Vec<Range>,
     /// Weights that hold an infinity.
     infinite: Vec<ValueId>,
+    first_added: usize,
 }
 
 impl Ranges {
@@ -30,8 +31,11 @@ impl Ranges {
         target: &Target,
     ) -> Result<Ranges, Error> {
         let graph = &model.graph;
-        let mut ranges =
-            Ranges { ranges: vec![UNKNOWN; graph.value_capacity()], infinite: Vec::new() };
+        let mut ranges = Ranges {
+            ranges: vec![UNKNOWN; graph.value_capacity()],
+            infinite: Vec::new(),
+            first_added: graph.value_capacity(),
+        };
         let floats: Vec<ValueId> = graph.values().filter(|&value| is_f32(graph, value)).collect();
         let scan = |&value: &ValueId| match graph[value]
             .weight
@@ -89,6 +93,11 @@ impl Ranges {
 
     pub fn holds_infinity(&self, weight: ValueId) -> bool {
         self.infinite.binary_search(&weight).is_ok()
+    }
+
+    /// Whether a value was made after the measurement, with a bound that holds for all inputs' masks.
+    pub fn is_unmasked(&self, value: ValueId) -> bool {
+        value.index() >= self.first_added
     }
 
     pub fn set_bound(&mut self, value: ValueId, peak: f32) {

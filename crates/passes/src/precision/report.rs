@@ -55,6 +55,7 @@ reasons! {
     Shape => "a shape is computed from it",
     Positions => "arithmetic on positions or counts",
     Statistics => "a sum of squares",
+    GrowingSum => "a sum over a dynamic axis",
     Epsilon => "depends on an epsilon that would vanish",
     Mask => "carries a mask value that would overflow",
     LoopState => "the state of a loop, where errors add up",

@@ -7,7 +7,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::{Declined, Rewrite, ensure};
 
-pub(super) struct Edit {
+pub(crate) struct Edit {
     /// New nodes stand before this one.
     pub anchor: NodeId,
     pub absorbed: SmallVec<[NodeId; 8]>,
@@ -41,11 +41,8 @@ impl Edit {
                 ));
             }
             let is_copy = graph.producer(old).is_some_and(|node| graph[node].kind() == "Identity");
-            if is_copy
-                && !self.is_own(new)
-                && needs_copy(graph, old, new)
-                && graph[self.anchor].input(0) == Some(new)
-            {
+            // The copy that an output needs would be replaced by another copy, for ever.
+            if is_copy && !self.is_own(new) && needs_copy(graph, old, new) {
                 return Err(Declined::NoMatch);
             }
         }
@@ -71,6 +68,20 @@ impl Edit {
             }
         }
         Ok(())
+    }
+
+    /// Replaces the results of `node` by values that exist, for passes that are not made of rules.
+    pub fn forward(graph: &mut Graph, node: NodeId, new: &[ValueId], rule: &str) {
+        let mut edit = Edit::new(graph, node);
+        edit.replacements = graph[node]
+            .outputs()
+            .iter()
+            .zip(new)
+            .filter_map(|(old, &new)| Some(((*old)?, new)))
+            .collect();
+        if !edit.replacements.is_empty() {
+            edit.commit(graph, rule, &mut drop);
+        }
     }
 
     fn is_own(&self, value: ValueId) -> bool {

@@ -13,6 +13,7 @@ use rustc_hash::FxHashMap;
 
 use crate::manager::Pass;
 use crate::{Context, Error, Target};
+pub(crate) use commit::Edit;
 pub use matching::Matching;
 pub use patch::{Operand, Patch};
 
@@ -87,6 +88,8 @@ impl Pass for Rules {
 pub(crate) enum Need {
     Optional,
     Essential,
+    /// Rewrites are counted, but not made.
+    Count,
 }
 
 /// For each node that a rule matched but declined: the rule and its reason.
@@ -126,7 +129,11 @@ pub(crate) fn apply(
                     let edit = patch.into_edit();
                     match need {
                         Need::Optional => drop(context.permit(rule.name, || graph.describe(node))),
-                        Need::Essential => context.count(rule.name, 1),
+                        Need::Essential | Need::Count => context.count(rule.name, 1),
+                    }
+                    if need == Need::Count {
+                        edit.undo(graph);
+                        break;
                     }
                     edit.nodes.iter().for_each(|&new| context.target.admit(graph, new));
                     edit.commit(graph, rule.name, &mut |node| work.push(node));

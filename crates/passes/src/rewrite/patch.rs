@@ -6,7 +6,7 @@ use graphlathe_ir::infer::infer_node;
 use graphlathe_ir::{Attribute, DType, Graph, NodeId, Op, Place, Tensor, Type, ValueId, Weight};
 
 use super::commit::Edit;
-use super::{Declined, Rewrite};
+use super::{Declined, Matching, Rewrite};
 use crate::Target;
 
 /// Reads like the graph. New nodes are typed at once, but nothing that exists changes until the
@@ -16,6 +16,10 @@ pub struct Patch<'a> {
     graph: &'a mut Graph,
     edit: Edit,
     failure: Option<String>,
+    /// Whether new nodes are evaluated instead of kept.
+    folds: bool,
+    /// Where the next node goes, if not before the anchor.
+    place: Option<Place>,
 }
 
 /// An input of a new node.
@@ -48,13 +52,31 @@ impl Deref for Patch<'_> {
 
 impl<'a> Patch<'a> {
     pub(super) fn new(graph: &'a mut Graph, target: &'a Target, root: NodeId) -> Patch<'a> {
-        Patch { edit: Edit::new(graph, root), graph, target, failure: None }
+        Patch {
+            edit: Edit::new(graph, root),
+            graph,
+            target,
+            failure: None,
+            folds: false,
+            place: None,
+        }
     }
 
     /// Puts new nodes before `node`, a later node of the match, instead of before the root.
     pub fn build_before(&mut self, node: NodeId) {
         self.edit.anchor = node;
         self.absorb(node);
+    }
+
+    /// Puts new nodes as early in the root's block as `value` allows, for a patch that replaces the
+    /// results of several nodes. They may only read `value`, constants and one another.
+    pub fn build_after(&mut self, value: ValueId) {
+        let block = self.graph[self.edit.anchor].block();
+        self.place = Some(if self.graph[value].block() == block {
+            self.graph.place_after(value)
+        } else {
+            Place::Start(block)
+        });
     }
 
     /// Says that the patch takes over the work of `node`. It is declined if one of that node's
@@ -148,17 +170,69 @@ impl<'a> Patch<'a> {
         let block = self.graph[self.edit.anchor].block();
         let results: Vec<_> =
             (0..count).map(|_| self.graph.add_value(block, "", Type::Unknown)).collect();
-        let place = Place::Before(self.edit.anchor);
+        let place = self.place.unwrap_or(Place::Before(self.edit.anchor));
         let node =
             self.graph.add_node(place, op, operands, attributes, results.iter().copied().map(Some));
         self.edit.nodes.push(node);
+        self.place = self.place.map(|_| Place::After(node));
         if let Err(problem) = self.type_node(node) {
             self.failure.get_or_insert(format!(
                 "its replacement's {} would be invalid: {problem}",
                 self.graph[node].op
             ));
         }
-        results
+        if !self.folds || self.failure.is_some() {
+            return results;
+        }
+        match crate::fold::evaluate(self.graph, node) {
+            Ok(tensors) => tensors.into_iter().map(|tensor| self.add_constant(tensor)).collect(),
+            Err(_) => {
+                self.failure = Some(format!("its {} cannot be folded", self.graph[node].op));
+                results
+            }
+        }
+    }
+
+    /// From here on each new node is evaluated, and its results are constants.
+    pub(crate) fn fold_new_nodes(&mut self) {
+        self.folds = true;
+    }
+
+    /// Infers the root's results again, from operands that have become constants.
+    pub(crate) fn retype(&mut self, node: NodeId) -> Rewrite {
+        infer_node(self.graph, node).map_err(|problem| Declined::Because(problem.into()))
+    }
+
+    /// A copy of `node` with some of its inputs and attributes changed; gives its first result.
+    pub fn emit_like(
+        &mut self,
+        node: NodeId,
+        inputs: &[(usize, ValueId)],
+        attributes: Vec<Attribute>,
+    ) -> ValueId {
+        let old = &self.graph[node];
+        let mut operands = old.inputs().to_vec();
+        for &(index, value) in inputs {
+            operands.resize(operands.len().max(index + 1), None);
+            operands[index] = Some(value);
+        }
+        let kept =
+            old.attributes().iter().filter(|old| attributes.iter().all(|new| new.name != old.name));
+        let (op, attributes) = (old.op.clone(), kept.chain(&attributes).cloned().collect());
+        self.emit_results(op, operands.into_iter().map(Operand::from).collect(), attributes, 1)[0]
+    }
+
+    /// The size of one axis, as a vector of one element.
+    pub fn size(&mut self, x: ValueId, axis: i64) -> ValueId {
+        let shape = self[x].ty.shape();
+        match self
+            .axis(x, axis)
+            .ok()
+            .and_then(|axis| shape?.get(usize::try_from(axis).ok()?)?.fixed())
+        {
+            Some(size) => self.add_constant(Tensor::vector(&[size])),
+            None => op!(self, Gather(op!(self, Shape(x)), [axis])),
+        }
     }
 
     fn type_node(&mut self, node: NodeId) -> Result<(), String> {

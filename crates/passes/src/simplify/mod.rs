@@ -1,13 +1,55 @@
-//! Rewrites that leave fewer or cheaper nodes, and exactly the same results.
+//! Rewrites that leave fewer or cheaper nodes, and the same results.
 
-mod no_ops;
+pub(crate) mod arithmetic;
+mod control_flow;
+pub(crate) mod layout;
+mod linear;
+pub(crate) mod reshape;
+mod sequences;
+mod share;
+mod sizes;
+mod transposes;
 
+use crate::fold;
 use crate::manager::PassInfo;
 
 pub(crate) fn passes() -> Vec<PassInfo> {
-    vec![PassInfo::of_rules(
-        "simplify",
-        "Removes nodes that do nothing, and folds known values.",
-        no_ops::RULES.to_vec(),
-    )]
+    let rules = [
+        sizes::RULES,
+        &[fold::RULE],
+        arithmetic::RULES,
+        layout::RULES,
+        reshape::RULES,
+        sequences::RULES,
+    ]
+    .concat();
+    vec![
+        PassInfo::of_rules(
+            "simplify",
+            "Folds constants and known sizes, and removes or merges nodes that add nothing.",
+            rules,
+        ),
+        PassInfo::new(
+            "resolve-control-flow",
+            "Inlines an If with a known condition, and drops unused results and loop state.",
+            control_flow::run,
+        )
+        .canonical(),
+        PassInfo::new(
+            "share",
+            "Merges identical weights, common subexpressions and equal sizes.",
+            share::run,
+        )
+        .canonical(),
+        PassInfo::of_rules(
+            "fold-linear",
+            "Folds BatchNorm, Pad, Mul and Add into convolutions and matrix products.",
+            linear::RULES.to_vec(),
+        ),
+        PassInfo::of_rules(
+            "move-transposes",
+            "Moves transposes through elementwise operators until fewest remain.",
+            vec![transposes::RULE],
+        ),
+    ]
 }

@@ -1,6 +1,6 @@
 //! Operators whose result has the shape of their operands.
 
-use crate::infer::site::{Table, broadcast};
+use crate::infer::site::{Table, broadcast, require};
 use crate::infer::{Outcome, Site};
 use crate::{DType, Dim};
 
@@ -52,6 +52,8 @@ fn fitted(value: Dim, dtype: Option<DType>) -> Dim {
 pub fn cast(site: &mut Site<'_>) -> Outcome {
     let to =
         if site.schema.name == "CastLike" { site.ty(1).dtype() } else { site.node.dtype("to") };
+    let code = site.node.int("to").filter(|_| to.is_none());
+    require(code.is_none(), || format!("there is no element type {}", code.unwrap_or_default()))?;
     site.set_dtype(0, to);
     match (site.schema.name, to) {
         ("BitCast", _) => site.copy_shape(0, 0),

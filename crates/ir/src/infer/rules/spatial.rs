@@ -80,9 +80,9 @@ fn slide(site: &Site<'_>, spatial: &[Dim], kernel: Option<&[Dim]>) -> Outcome<Ve
         } else if site.node.flag("ceil_mode") {
             // A window that would start in the padding at the end is left out.
             (room.ceil_div(stride) + 1).minimum((size.clone() + pads[0]).ceil_div(stride))
-        } else if matches!(room, Dim::Fixed(..0)) {
-            // The window does not fit, and runtimes round that in different ways.
-            Dim::Unknown
+        } else if site.schema.name.contains("Pool") && stride > 1 && !room.is_non_negative() {
+            // Where the window does not fit, a convolution fails, but a pool rounds toward zero.
+            (room.floor_div(stride) + 1).maximum(room.ceil_div(stride).minimum(0) + 1)
         } else {
             room.floor_div(stride) + 1
         }

@@ -3,7 +3,7 @@
 use graphlathe_ir::{NodeId, Op, Tensor, ValueId, attrs};
 use itertools::Itertools;
 
-use super::{as_scalar, size};
+use super::as_scalar;
 use crate::op;
 use crate::rewrite::{Matching, Operand, OrDecline, Patch, Rewrite, ensure, matches};
 
@@ -49,7 +49,7 @@ pub fn split(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
         return patch.finish_all(&parts.into_iter().map(Some).collect_vec());
     }
     let even =
-        op!(patch, Div(op!(patch, Add(size(patch, x, axis), [count as i64 - 1])), [count as i64]));
+        op!(patch, Div(op!(patch, Add(patch.size(x, axis), [count as i64 - 1])), [count as i64]));
     let mut start = patch.add_constant(Tensor::vector(&[0i64]));
     let part = |index: usize| {
         let length = given.map_or(even, |sizes| op!(patch, Gather(sizes, [index as i64])));
@@ -99,7 +99,7 @@ pub fn pad(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
         })
     };
     let wrapped = (0..rank).filter(|&axis| !untouched(axis)).fold(x, |y, axis| {
-        let extent = size(patch, x, axis);
+        let extent = patch.size(x, axis);
         let extent = as_scalar(patch, extent);
         let (first, end) = (op!(patch, Neg(op!(patch, Gather(pads, axis)))), op!(patch, Add(op!(patch, Gather(pads, axis + rank)), extent)));
         op!(patch, Gather(y, op!(patch, Mod(op!(patch, Range(first, end, 1)), extent)); axis = axis))

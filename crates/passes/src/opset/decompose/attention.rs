@@ -2,14 +2,14 @@
 
 use graphlathe_ir::{DType, Node, NodeId, Tensor, ValueId};
 
-use super::{indices, size};
+use super::indices;
 use crate::op;
 use crate::rewrite::{Matching, OrDecline, Patch, Rewrite};
 
 /// `[batch, length, heads * size]` as `[batch, length, heads, size]`.
 fn unpack_heads(patch: &mut Patch<'_>, x: ValueId, heads: Option<i64>) -> Rewrite<ValueId> {
     let heads = heads.filter(|&heads| heads > 0).or_decline("the number of heads is not given")?;
-    let head_size = op!(patch, Div(size(patch, x, 2), [heads]));
+    let head_size = op!(patch, Div(patch.size(x, 2), [heads]));
     Ok(op!(patch, Reshape(x, op!(patch, Concat([0, 0, heads], head_size; axis = 0)))))
 }
 
@@ -31,7 +31,7 @@ fn repeat_heads(patch: &mut Patch<'_>, x: ValueId, query: ValueId) -> Rewrite<Va
     {
         return Ok(x);
     }
-    let group = op!(patch, Div(size(patch, query, 1), size(patch, x, 1)));
+    let group = op!(patch, Div(patch.size(query, 1), patch.size(x, 1)));
     let sources = op!(patch, Div(indices(patch, query, 1), group));
     Ok(op!(patch, Gather(x, sources; axis = 1)))
 }
@@ -50,7 +50,7 @@ pub fn attention(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
     let root = match node.float("scale") {
         Some(scale) => patch.number(Some(dtype), f64::from(scale).sqrt()),
         None => {
-            let head_size = op!(patch, Cast(size(patch, q, 3); to = DType::F32));
+            let head_size = op!(patch, Cast(patch.size(q, 3); to = DType::F32));
             let root = op!(patch, Pow(head_size, -0.25));
             patch.cast(root, dtype)
         }
@@ -74,7 +74,7 @@ pub fn attention(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
     let values = repeat_heads(patch, v, q)?;
     let mut y = op!(patch, MatMul(weights, patch.cast(values, dtype)));
     if patch.rank(packed)? == 3 {
-        let width = op!(patch, Mul(size(patch, y, 1), size(patch, y, 3)));
+        let width = op!(patch, Mul(patch.size(y, 1), patch.size(y, 3)));
         y = op!(
             patch,
             Reshape(
@@ -110,7 +110,7 @@ fn bias(patch: &mut Patch<'_>, node: &Node, q: ValueId, k: ValueId) -> Rewrite<O
             .zip(patch.shape(k)?.get(2))
             .is_some_and(|(own, keys)| own.same_as(keys))
         {
-            let short = op!(patch, Sub(size(patch, k, 2), size(patch, mask, -1)));
+            let short = op!(patch, Sub(patch.size(k, 2), patch.size(mask, -1)));
             let pads = op!(patch, Concat(vec![0; (2 * patch.rank(mask)?).max(1) as usize - 1], short; axis = 0));
             additive = op!(patch, Pad(additive, pads, f64::NEG_INFINITY));
         }
@@ -120,9 +120,9 @@ fn bias(patch: &mut Patch<'_>, node: &Node, q: ValueId, k: ValueId) -> Rewrite<O
     let valid = node.input(6).map(|valid| op!(patch, Reshape(valid, [-1, 1, 1, 1])));
     let mut query = op!(patch, Unsqueeze(indices(patch, q, 2), [1]));
     if let Some(past) = node.input(4) {
-        query = op!(patch, Add(query, size(patch, past, 2)));
+        query = op!(patch, Add(query, patch.size(past, 2)));
     } else if let Some(valid) = valid {
-        query = op!(patch, Add(query, op!(patch, Sub(valid, size(patch, q, 2)))));
+        query = op!(patch, Add(query, op!(patch, Sub(valid, patch.size(q, 2)))));
     }
     let window = |name| node.int(name).filter(|&reach| reach >= 0);
     let ahead = if node.flag("is_causal") { Some(0) } else { window("right_window_size") };
@@ -149,7 +149,7 @@ pub fn rotary_embedding(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
     let partial = node.int("rotary_embedding_dim").filter(|&width| width > 0);
     let width = match partial {
         Some(width) => patch.add_constant(Tensor::vector(&[width])),
-        None => size(patch, x, 3),
+        None => patch.size(x, 3),
     };
     let half = op!(patch, Div(width, [2]));
     let (first, second) = match node.flag("interleaved") {
@@ -170,7 +170,7 @@ pub fn rotary_embedding(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
         y = op!(patch, Concat(y, op!(patch, Slice(x, width, [i64::MAX], [3])); axis = 3));
     }
     if packed {
-        y = op!(patch, Reshape(y, op!(patch, Concat([0, 0], size(patch, input, 2); axis = 0))));
+        y = op!(patch, Reshape(y, op!(patch, Concat([0, 0], patch.size(input, 2); axis = 0))));
     }
     patch.finish(y)
 }

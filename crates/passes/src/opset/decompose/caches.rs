@@ -2,7 +2,7 @@
 
 use graphlathe_ir::{Dim, NodeId};
 
-use super::{indices, size};
+use super::indices;
 use crate::op;
 use crate::rewrite::{Matching, OrDecline, Patch, Rewrite};
 
@@ -19,7 +19,7 @@ pub fn causal_conv(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
     };
     let y = op!(patch, Conv(padded, weight, node.input(2); group = channels, dilations = vec![dilation]));
     let y = if node.string("activation") == Some("none") { y } else { op!(patch, Swish(y)) };
-    let state = op!(patch, Slice(padded, size(patch, x, 2), [i64::MAX], [2]));
+    let state = op!(patch, Slice(padded, patch.size(x, 2), [i64::MAX], [2]));
     patch.finish_all(&[Some(y), Some(state)])
 }
 
@@ -33,7 +33,7 @@ pub fn tensor_scatter(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
         positions = op!(patch, Add(positions, op!(patch, Reshape(first, along(0)))));
     }
     if node.string("mode") == Some("circular") {
-        positions = op!(patch, Mod(positions, size(patch, cache, axis)));
+        positions = op!(patch, Mod(positions, patch.size(cache, axis)));
     }
     let y = op!(patch, ScatterElements(cache, op!(patch, Expand(positions, op!(patch, Shape(update)))), update; axis = axis));
     patch.finish(y)

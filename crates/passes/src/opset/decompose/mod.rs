@@ -11,7 +11,7 @@ mod norms;
 mod reductions;
 mod tensors;
 
-use graphlathe_ir::{NodeId, Tensor, ValueId};
+use graphlathe_ir::{NodeId, ValueId};
 
 use crate::op;
 use crate::rewrite::{Matching, Patch, Rewrite, Rule, matches};
@@ -23,6 +23,11 @@ fn decompose(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     if let Some(wide) = elementwise::wider_type(patch, node) {
         return elementwise::in_wider_type(patch, node, wide);
     }
+    spell_out(patch, node)
+}
+
+/// Replaces a node by simpler ones, whether or not the target has it.
+pub(crate) fn spell_out(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let rule = match patch[node].kind() {
         "Celu" | "GeGLU" | "Gelu" | "HardSwish" | "Mish" | "SwiGLU" | "Swish" => {
             activations::activation
@@ -63,22 +68,12 @@ fn decompose(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     rule(patch, node)
 }
 
-/// The size of one axis, as a vector of one element.
-fn size(patch: &mut Patch<'_>, x: ValueId, axis: i64) -> ValueId {
-    let shape = patch[x].ty.shape();
-    match patch.axis(x, axis).ok().and_then(|axis| shape?.get(usize::try_from(axis).ok()?)?.fixed())
-    {
-        Some(size) => patch.add_constant(Tensor::vector(&[size])),
-        None => op!(patch, Gather(op!(patch, Shape(x)), [axis])),
-    }
-}
-
 fn as_scalar(patch: &mut Patch<'_>, vector: ValueId) -> ValueId {
     op!(patch, Reshape(vector, []))
 }
 
 /// The indices along one axis.
 fn indices(patch: &mut Patch<'_>, x: ValueId, axis: i64) -> ValueId {
-    let count = size(patch, x, axis);
+    let count = patch.size(x, axis);
     op!(patch, Range(0, as_scalar(patch, count), 1))
 }

@@ -45,10 +45,8 @@ pub fn group_norm(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let groups = patch[node].int("num_groups").or_no_match()?;
     let grouped = op!(patch, Reshape(x, [0, groups, -1]));
     let (normalised, ..) = standardize(patch, node, grouped, vec![-1])?;
-    let by_channel = op!(
-        patch,
-        Reshape(normalised, op!(patch, Concat([0], super::size(patch, x, 1), [-1]; axis = 0)))
-    );
+    let by_channel =
+        op!(patch, Reshape(normalised, op!(patch, Concat([0], patch.size(x, 1), [-1]; axis = 0))));
     let scaled = op!(patch, Mul(by_channel, op!(patch, Unsqueeze(scale, [1]))));
     let shifted = op!(patch, Add(scaled, op!(patch, Unsqueeze(bias, [1]))));
     let y = op!(patch, Reshape(shifted, op!(patch, Shape(x))));

@@ -2,7 +2,7 @@
 
 use graphlathe_ir::{DType, NodeId};
 
-use super::{as_scalar, size};
+use super::as_scalar;
 use crate::op;
 use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, ensure, matches};
 
@@ -57,7 +57,7 @@ pub fn last_index(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
         .cloned()
         .collect();
     let from_end = patch.emit(node.kind(), vec![reversed.into()], attributes);
-    let count = size(patch, x, axis);
+    let count = patch.size(x, axis);
     let index = op!(patch, Sub(op!(patch, Sub(as_scalar(patch, count), 1)), from_end));
     patch.finish(index)
 }

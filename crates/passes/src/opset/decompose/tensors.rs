@@ -4,7 +4,7 @@ use std::f64::consts::TAU;
 
 use graphlathe_ir::{DType, Dim, NodeId};
 
-use super::{as_scalar, indices, size};
+use super::{as_scalar, indices};
 use crate::op;
 use crate::rewrite::{Matching, OrDecline, Patch, Rewrite};
 
@@ -79,7 +79,7 @@ pub fn window(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
 pub fn space_to_depth(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
     let ([x], node) = (patch.operands(id)?, patch[id].clone());
     let block = node.int("blocksize").or_no_match()?;
-    let [rows, columns] = [2, 3].map(|axis| op!(patch, Div(size(patch, x, axis), [block])));
+    let [rows, columns] = [2, 3].map(|axis| op!(patch, Div(patch.size(x, axis), [block])));
     let blocks = op!(
         patch,
         Reshape(x, op!(patch, Concat([0, 0], rows, [block], columns, [block]; axis = 0)))
@@ -89,7 +89,7 @@ pub fn space_to_depth(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
     } else {
         vec![0, 3, 5, 1, 2, 4]
     };
-    let depth = op!(patch, Mul(size(patch, x, 1), [block.saturating_mul(block)]));
+    let depth = op!(patch, Mul(patch.size(x, 1), [block.saturating_mul(block)]));
     let y = op!(
         patch,
         Reshape(

@@ -1,0 +1,152 @@
+//! Tensors that are computed from others as they are read, so that large weights are never held.
+
+use std::ops::Range;
+
+use super::{Data, Tensor, convert};
+use crate::DType;
+
+/// Rows that are gathered together, so that a transposed read uses all of each cache line.
+const TILE: usize = 16;
+
+#[derive(Clone)]
+pub(super) enum Recipe {
+    /// The source's elements in another float type.
+    Converted,
+    /// The source's element `offset + coordinates · strides`, over `shape`.
+    Strided { shape: Box<[usize]>, offset: usize, strides: Box<[isize]> },
+    /// Each run of `run` elements times the next of `factors`, which repeat.
+    Scaled { factors: Box<[f32]>, run: usize },
+}
+
+impl Tensor {
+    fn derived(&self, dtype: DType, shape: &[usize], recipe: Recipe) -> Tensor {
+        Tensor::unchecked(dtype, shape, Data::Derived(self.clone(), recipe))
+    }
+
+    /// Defers a conversion between f32 and f16 or bf16. It rounds to nearest and does not clamp.
+    pub fn converted(&self, dtype: DType) -> Option<Tensor> {
+        let is_pair = |wide: DType, narrow: DType| wide == DType::F32 && narrow.is_half();
+        (is_pair(self.dtype(), dtype) || is_pair(dtype, self.dtype()))
+            .then(|| self.derived(dtype, self.shape(), Recipe::Converted))
+    }
+
+    /// Defers a transpose or a slice: `strides` and `offset` count elements of this tensor.
+    /// `None` if they lead outside it, or if its own bytes do not exist yet.
+    pub fn strided(&self, shape: &[usize], offset: usize, strides: &[isize]) -> Option<Tensor> {
+        let ends =
+            shape.iter().zip(strides).map(|(&size, &stride)| (size as i128 - 1) * stride as i128);
+        let (first, last) = ends.fold((offset as i128, offset as i128), |(first, last), end| {
+            (first + end.min(0), last + end.max(0))
+        });
+        let inside = shape.len() == strides.len()
+            && !shape.is_empty()
+            && !shape.contains(&0)
+            && first >= 0
+            && last < self.len() as i128;
+        let recipe = Recipe::Strided { shape: shape.into(), offset, strides: strides.into() };
+        (inside && self.as_bytes().is_some() && matches!(self.dtype().bits(), 8 | 16 | 32 | 64))
+            .then(|| self.derived(self.dtype(), shape, recipe))
+    }
+
+    /// Defers multiplying an f32 tensor by `factors`, each for `run` elements in turn.
+    pub fn scaled(&self, factors: &[f32], run: usize) -> Option<Tensor> {
+        let recipe = Recipe::Scaled { factors: factors.into(), run };
+        (self.dtype() == DType::F32 && !factors.is_empty() && run > 0)
+            .then(|| self.derived(DType::F32, self.shape(), recipe))
+    }
+}
+
+impl Recipe {
+    pub fn read_into(&self, source: &Tensor, dtype: DType, elements: Range<usize>, out: &mut [u8]) {
+        match self {
+            Recipe::Converted => {
+                convert::floats(&source.read(elements), source.dtype(), dtype, out)
+            }
+            Recipe::Strided { shape, offset, strides } => {
+                let view = View {
+                    bytes: source.as_bytes().unwrap_or_default(),
+                    shape,
+                    offset: *offset,
+                    strides,
+                };
+                match dtype.bits() {
+                    8 => view.gather::<1>(elements, out),
+                    16 => view.gather::<2>(elements, out),
+                    32 => view.gather::<4>(elements, out),
+                    _ => view.gather::<8>(elements, out),
+                }
+            }
+            Recipe::Scaled { factors, run } => {
+                source.read_into(elements.clone(), out);
+                let scale = |word: &mut [u8; 4], factor: f32| {
+                    *word = (f32::from_le_bytes(*word) * factor).to_le_bytes()
+                };
+                let words = out.as_chunks_mut().0;
+                let factors = factors.iter().cycle().skip(elements.start / run % factors.len());
+                if *run == 1 {
+                    return words
+                        .iter_mut()
+                        .zip(factors)
+                        .for_each(|(word, &factor)| scale(word, factor));
+                }
+                let (head, rest) =
+                    words.split_at_mut((run - elements.start % run).min(elements.len()));
+                for (words, &factor) in
+                    std::iter::once(head).chain(rest.chunks_mut(*run)).zip(factors)
+                {
+                    words.iter_mut().for_each(|word| scale(word, factor));
+                }
+            }
+        }
+    }
+
+    pub fn release(&self, source: &Tensor, elements: Range<usize>) {
+        match self {
+            // Any part of it may read from all over the source.
+            Recipe::Strided { shape, .. } if elements.end < shape.iter().product() => {}
+            Recipe::Strided { .. } => source.release(0..source.len()),
+            Recipe::Converted | Recipe::Scaled { .. } => source.release(elements),
+        }
+    }
+}
+
+struct View<'a> {
+    bytes: &'a [u8],
+    shape: &'a [usize],
+    offset: usize,
+    strides: &'a [isize],
+}
+
+impl View<'_> {
+    /// Where element `flat` lies in the source.
+    fn position(&self, mut flat: usize) -> usize {
+        self.shape.iter().zip(self.strides).rev().fold(self.offset, |position, (&size, &stride)| {
+            let coordinate = flat % size;
+            flat /= size;
+            position.wrapping_add_signed(coordinate as isize * stride)
+        })
+    }
+
+    fn gather<const WIDTH: usize>(&self, elements: Range<usize>, out: &mut [u8]) {
+        let (source, out) = (self.bytes.as_chunks::<WIDTH>().0, out.as_chunks_mut::<WIDTH>().0);
+        let (length, stride) =
+            (self.shape[self.shape.len() - 1], self.strides[self.shape.len() - 1]);
+        let mut done = 0;
+        while done < out.len() {
+            let (first, left) = (elements.start + done, out.len() - done);
+            let columns = (length - first % length).min(left);
+            let rows = if columns == length { TILE.min(left / length) } else { 1 };
+            let mut starts = [0; TILE];
+            (0..rows).for_each(|row| starts[row] = self.position(first + row * length));
+            for tile in (0..columns).step_by(TILE) {
+                for (row, start) in starts[..rows].iter().enumerate() {
+                    let targets = &mut out[done + row * length..][tile..columns.min(tile + TILE)];
+                    for (column, target) in (tile..).zip(targets) {
+                        *target = source[start.wrapping_add_signed(column as isize * stride)];
+                    }
+                }
+            }
+            done += rows * columns;
+        }
+    }
+}

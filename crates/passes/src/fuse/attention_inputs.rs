@@ -1,0 +1,188 @@
+//! Work around an Attention that the operator can do itself.
+
+use graphlathe_ir::{Dim, Graph, NodeId, Op, ValueId, attrs};
+
+use super::statistics::times_number;
+use crate::op;
+use crate::rewrite::{Matching, Operand, OrDecline, Patch, Rewrite, Rule, ensure, matches};
+use crate::simplify::layout::{permutation, transposed};
+use crate::simplify::reshape::{regrouped, reshape_to};
+
+pub const RULES: &[Rule] = &[
+    Rule { name: "attention-scale", roots: &["Attention"], rewrite: scale },
+    Rule { name: "attention-groups", roots: &["Attention"], rewrite: groups },
+    Rule { name: "attention-cache", roots: &["Attention"], rewrite: cache },
+    Rule { name: "attention-packed-heads", roots: &["Attention"], rewrite: packed_heads },
+];
+
+/// Between `[batch, length, heads, size]` and `[batch, heads, length, size]`.
+const SWAP_HEADS: [i64; 4] = [0, 2, 1, 3];
+
+/// The nodes between `value` and a multiplication by a number, outermost first, with its operand and the number.
+fn scaled(graph: &Graph, mut value: ValueId) -> Option<(Vec<NodeId>, ValueId, f64)> {
+    let mut path = Vec::new();
+    while let Some(node) =
+        graph.producer(value).filter(|_| path.len() < 8 && !graph.is_output(value))
+    {
+        if let Some((x, number)) = times_number(graph, node) {
+            return Some((path, x, number));
+        }
+        // Each of these is linear in its first operand.
+        let passes = matches!(graph[node].kind(), "Mul" | "Reshape" | "Transpose");
+        value = graph[node].input(0).filter(|_| {
+            passes
+                && graph.consumers(value).filter(|&user| graph[user].kind() != "Shape").count() == 1
+        })?;
+        path.push(node);
+    }
+    None
+}
+
+fn scale(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
+    matches(patch[node].outputs().len() == 1 && patch[node].input(4).is_none())?;
+    let (input, (path, x, number)) = (0..2)
+        .find_map(|input| Some((input, scaled(patch, patch[node].input(input)?)?)))
+        .or_no_match()?;
+    let scale = (f64::from(patch[node].float("scale").or_no_match()?) * number) as f32;
+    ensure(scale > 0.0 && scale.is_normal(), "the scale would not be positive")?;
+    let unscaled =
+        path.into_iter().rev().fold(x, |x, step| patch.emit_like(step, &[(0, x)], Vec::new()));
+    let fused = patch.emit_like(node, &[(input, unscaled)], attrs![scale = scale]);
+    patch.finish(fused)
+}
+
+/// `[batch, groups, 1, length, size]`, if `value` repeats each of its heads for a group of queries.
+fn unrepeated(graph: &Graph, value: ValueId) -> Option<ValueId> {
+    let repeated = regrouped(graph, graph.producer(value)?)?;
+    let source =
+        graph[graph.made_by(repeated, "Expand").or(graph.made_by(repeated, "Tile"))?].input(0)?;
+    let ([batch, groups, one, length, size], [b, g, repeats, l, s]) =
+        (graph[source].ty.shape()?, graph[repeated].ty.shape()?)
+    else {
+        return None;
+    };
+    let merged = [batch.clone(), groups.clone() * repeats, length.clone(), size.clone()];
+    (one.is(1)
+        && [batch, groups, length, size] == [b, g, l, s]
+        && graph[value].ty.shape()? == merged)
+        .then_some(source)
+}
+
+fn groups(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
+    let [_, k, v] = patch.operands(node)?;
+    matches(patch[node].outputs().len() == 1 && patch[node].input(4).is_none())?;
+    let (k, v) = unrepeated(patch, k).zip(unrepeated(patch, v)).or_no_match()?;
+    ensure(
+        patch.shape(k)?[1].same_as(&patch.shape(v)?[1]),
+        "keys and values have different groups",
+    )?;
+    let inputs = [(1, op!(patch, Squeeze(k, [2]))), (2, op!(patch, Squeeze(v, [2])))];
+    let fused = patch.emit_like(node, &inputs, Vec::new());
+    patch.finish(fused)
+}
+
+/// Keys and values that are appended to a cache, which the model then returns.
+fn cache(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
+    let ([q, k, v], node) = (patch.operands(id)?, patch[id].clone());
+    matches(node.outputs().len() == 1 && node.inputs().len() <= 4 && patch.rank(q)? == 4)?;
+    // Causality and windows are counted from the end of the past.
+    matches(
+        node.attributes()
+            .iter()
+            .all(|attribute| matches!(attribute.name.as_str(), "scale" | "softcap")),
+    )?;
+    let appended = |present: ValueId| {
+        let concat = patch
+            .made_by(present, "Concat")
+            .filter(|&concat| matches!(patch[concat].int("axis"), Some(2 | -2)))?;
+        let &[Some(past), Some(new)] = patch[concat].inputs() else { return None };
+        (patch.is_output(present) && patch.consumers(present).eq([id]))
+            .then_some((concat, past, new))
+    };
+    let ((k_concat, past_k, new_k), (v_concat, past_v, new_v)) =
+        appended(k).zip(appended(v)).or_no_match()?;
+    ensure(
+        patch.shape(new_k)?[2].same_as(&patch.shape(new_v)?[2]),
+        "keys and values may grow by different lengths",
+    )?;
+    [k_concat, v_concat].into_iter().for_each(|concat| patch.absorb(concat));
+    let inputs = [Some(q), Some(new_k), Some(new_v), node.input(3), Some(past_k), Some(past_v)]
+        .map(Operand::from)
+        .into();
+    let results =
+        patch.emit_results(Op::standard("Attention"), inputs, node.attributes().to_vec(), 3);
+    [patch.result(id)?, k, v]
+        .into_iter()
+        .zip(results)
+        .try_for_each(|(old, new)| patch.replace(old, new))
+}
+
+/// `value`, which is `[batch, heads, length, size]`, as `[batch, length, heads * size]`, if it was made from that.
+fn pack(patch: &mut Patch<'_>, value: ValueId) -> Rewrite<ValueId> {
+    let [batch, heads, length, size] =
+        <[Dim; 4]>::try_from(patch.shape(value)?).ok().or_no_match()?;
+    let (count, packed) =
+        (heads.fixed().or_no_match()?, [batch.clone(), length.clone(), heads.clone() * &size]);
+    let node = patch.producer(value).or_no_match()?;
+    let [x] = patch.operands(node)?;
+    match patch[node].kind() {
+        "Transpose" if permutation(patch, node).is_some_and(|order| order == SWAP_HEADS) => {
+            reshape_to(patch, x, &packed)
+        }
+        "RotaryEmbedding" => {
+            let x = pack(patch, x)?;
+            Ok(patch.emit_like(node, &[(0, x)], attrs![num_heads = count]))
+        }
+        // The factor that zeroes dead queries.
+        "Mul" => {
+            let [_, factor] = patch.operands(node)?;
+            let by = patch.shape(factor)?;
+            matches(patch.same_shape(x, value) && by.len() == 4 && by[3].is(1))?;
+            let x = pack(patch, x)?;
+            if by[1].is(1) {
+                return Ok(op!(patch, Mul(x, op!(patch, Squeeze(factor, [1])))));
+            }
+            let by_heads = reshape_to(patch, x, &[batch, length, heads, size])?;
+            let product = op!(
+                patch,
+                Mul(by_heads, op!(patch, Transpose(factor; perm = SWAP_HEADS.to_vec())))
+            );
+            reshape_to(patch, product, &packed)
+        }
+        _ => None.or_no_match(),
+    }
+}
+
+/// Lets the operator split and merge the heads.
+fn packed_heads(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
+    let ([q, k, v], node) = (patch.operands(id)?, patch[id].clone());
+    let swap = patch.only_used_by(patch.result(id)?, "Transpose").or_no_match()?;
+    let swapped = patch.result(swap)?;
+    matches(transposed(patch, swapped).is_some_and(|(_, order)| order == SWAP_HEADS))?;
+    let heads = |x: ValueId| {
+        patch.shape(x)?.get(1).and_then(Dim::fixed).or_decline("the number of heads is not fixed")
+    };
+    let counts = attrs![q_num_heads = heads(q)?, kv_num_heads = heads(k)?];
+    let kept = node
+        .attributes()
+        .iter()
+        .filter(|attribute| !attribute.name.ends_with("num_heads"))
+        .cloned();
+    let packed = [pack(patch, q)?, pack(patch, k)?, pack(patch, v)?].map(Some);
+    let inputs = packed.iter().chain(&node.inputs()[3..]).map(|&input| input.into()).collect();
+    let results = patch.emit_results(
+        node.op.clone(),
+        inputs,
+        kept.chain(counts).collect(),
+        node.outputs().len(),
+    );
+    let by_heads = reshape_to(patch, results[0], &patch.shape(swapped)?)?;
+    patch.absorb(swap);
+    patch.replace(swapped, by_heads)?;
+    node.outputs()
+        .iter()
+        .zip(results)
+        .skip(1)
+        .filter_map(|(old, new)| Some(((*old)?, new)))
+        .try_for_each(|(old, new)| patch.replace(old, new))
+}

@@ -1,0 +1,160 @@
+//! The mask of a fused Attention.
+//!
+//! A huge negative number swallows the score that it is added to, so in the spelled-out form a
+//! query whose keys are all masked gets the mean of the values. ONNX Runtime gives it zeros. Such
+//! a dead row is therefore unmasked and its query zeroed, which gives the mean again.
+
+use graphlathe_ir::{DType, Dim, Graph, Source, ValueId};
+
+use super::statistics::take;
+use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, ensure};
+use crate::simplify::arithmetic::uniform;
+use crate::{families, op};
+
+/// A step that is applied to the scores.
+#[derive(Clone, Copy)]
+pub enum Term {
+    Added {
+        bias: ValueId,
+        factor: f64,
+    },
+    /// The score where `condition` equals `keeps`, and `fill` elsewhere.
+    Selected {
+        condition: ValueId,
+        keeps: bool,
+        fill: f64,
+    },
+}
+
+/// From here down, a number leaves nothing of a score that it is added to.
+fn swallows(dtype: DType) -> f64 {
+    if dtype == DType::F16 { -65000.0 } else { -1e30 }
+}
+
+/// From here down, a score has no weight beside any real one.
+const OUTWEIGHED: f64 = -1e9;
+
+/// Reads an added `where(condition, 0, huge)` as a selection.
+fn as_selection(graph: &Graph, term: Term, dtype: DType) -> Term {
+    let selection = || {
+        let Term::Added { bias, factor } = term else { return None };
+        let [condition, when, otherwise] = take(graph, bias, "Where", &mut Vec::new())?;
+        let (when, otherwise) =
+            (uniform(graph, when)? * factor, uniform(graph, otherwise)? * factor);
+        let fill = when.min(otherwise);
+        (when.max(otherwise) == 0.0 && fill <= swallows(dtype)).then_some(Term::Selected {
+            condition,
+            keeps: when == 0.0,
+            fill,
+        })
+    };
+    selection().unwrap_or(term)
+}
+
+/// Whether `bias` may hold numbers that swallow.
+fn may_swallow(graph: &Graph, bias: ValueId, limit: f64, depth: usize) -> bool {
+    if let Some(tensor) = graph.constant(bias) {
+        return tensor.chunks().any(|chunk| {
+            tensor
+                .read_f64s(chunk)
+                .is_none_or(|numbers| numbers.iter().any(|number| number.abs() >= -limit))
+        });
+    }
+    let Source::Node(id) = graph[bias].source() else { return true };
+    let (node, op) = (&graph[id], graph[id].kind());
+    let mut floats = node.operands().filter(|&x| graph[x].ty.dtype().is_none_or(DType::is_float));
+    let combines = families::selects(op) || matches!(op, "Add" | "Cast" | "Mul" | "Sub");
+    !families::is_bounded(op)
+        && (!combines || depth == 0 || floats.any(|x| may_swallow(graph, x, limit, depth - 1)))
+}
+
+/// Returns the queries and the mask. Queries and keys have their lengths on the last axis but one.
+pub fn build(
+    patch: &mut Patch<'_>,
+    terms: &[Term],
+    q: ValueId,
+    k: ValueId,
+) -> Rewrite<(ValueId, Option<ValueId>)> {
+    let (dtype, rank) = (patch.dtype(q)?, patch.rank(q)?);
+    let terms: Vec<Term> = terms.iter().map(|&term| as_selection(patch, term, dtype)).collect();
+    let (mask, alive) = match *terms.as_slice() {
+        [] => return Ok((q, None)),
+        [Term::Selected { condition, keeps, fill }] => {
+            ensure(
+                fill <= OUTWEIGHED.max(swallows(dtype)),
+                "its masked scores are not low enough to have no weight",
+            )?;
+            let keep = if keeps { condition } else { op!(patch, Not(condition)) };
+            let keep = with_rank(patch, keep, rank)?;
+            // With minus infinity a dead row was NaN, or zeros after a guard.
+            let alive = fill.is_finite().then(|| op!(patch, ReduceMax(keep, [-1])));
+            (alive.map_or(keep, |alive| op!(patch, Or(keep, op!(patch, Not(alive))))), alive)
+        }
+        _ => {
+            let bias = sum(patch, &terms, dtype)?;
+            let bias = with_rank(patch, bias, rank)?;
+            if may_swallow(patch, bias, swallows(dtype), 12) {
+                revive(patch, bias, dtype)
+            } else {
+                (bias, None)
+            }
+        }
+    };
+    let q = alive.map_or(q, |alive| op!(patch, Mul(q, patch.cast(alive, dtype))));
+    let mask = if rank == 3 { op!(patch, Unsqueeze(mask, [1])) } else { mask };
+    // ONNX Runtime does not broadcast a mask along queries or keys.
+    let length = |x: ValueId| patch.shape(x).map(|shape| shape[rank as usize - 2].clone());
+    let complete = patch.shape(mask)?[2..]
+        .iter()
+        .zip([length(q)?, length(k)?])
+        .all(|(own, wanted): (&Dim, Dim)| own.same_as(&wanted));
+    let lengths = |patch: &mut Patch<'_>| op!(patch, Concat(patch.size(q, rank - 2), patch.size(k, rank - 2); axis = 0));
+    Ok((q, Some(if complete { mask } else { op!(patch, Expand(mask, lengths(patch))) })))
+}
+
+fn with_rank(patch: &mut Patch<'_>, mask: ValueId, rank: i64) -> Rewrite<ValueId> {
+    let missing: Vec<i64> = (0..rank - patch.rank(mask)?).collect();
+    Ok(if missing.is_empty() { mask } else { op!(patch, Unsqueeze(mask, missing)) })
+}
+
+fn sum(patch: &mut Patch<'_>, terms: &[Term], dtype: DType) -> Rewrite<ValueId> {
+    let mut total = None;
+    for &term in terms {
+        total = Some(match term {
+            Term::Added { bias, factor } => {
+                let bias = patch.cast(bias, dtype);
+                let bias = if factor == 1.0 { bias } else { op!(patch, Mul(bias, factor)) };
+                total.map_or(bias, |total| op!(patch, Add(total, bias)))
+            }
+            Term::Selected { condition, keeps, fill } => {
+                ensure(
+                    fill <= swallows(dtype),
+                    "its masked scores are not low enough to be added instead",
+                )?;
+                let kept = total.unwrap_or_else(|| patch.number(Some(dtype), 0.0));
+                if keeps {
+                    op!(patch, Where(condition, kept, fill))
+                } else {
+                    op!(patch, Where(condition, fill, kept))
+                }
+            }
+        });
+    }
+    total.or_no_match()
+}
+
+/// Lifts each dead row by its maximum. A row of minus infinity stays what it is.
+fn revive(patch: &mut Patch<'_>, bias: ValueId, dtype: DType) -> (ValueId, Option<ValueId>) {
+    let top = op!(patch, ReduceMax(bias, [-1]));
+    let alive = op!(patch, Greater(top, swallows(dtype)));
+    let unchanged = op!(patch, Or(alive, op!(patch, IsInf(top))));
+    (op!(patch, Sub(bias, op!(patch, Where(unchanged, 0.0, top)))), Some(alive))
+}
+
+/// The bias that `mask` is, if it has had its dead rows lifted.
+pub fn without_dead_rows(graph: &Graph, mask: ValueId) -> Option<ValueId> {
+    let inner = &mut Vec::new();
+    let [bias, lift] = take(graph, mask, "Sub", inner)?;
+    let [_, _, top] = take(graph, lift, "Where", inner)?;
+    (take(graph, top, "ReduceMax", inner)? == [bias]).then_some(bias)
+}

@@ -1,0 +1,195 @@
+//! Elementwise nodes that do nothing, or that one cheaper node does. The sign of a zero may change.
+
+use graphlathe_ir::{DType, Graph, NodeId, ValueId};
+
+use crate::op;
+use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, ensure, matches};
+
+pub const RULES: &[Rule] = &[
+    Rule { name: "identity", roots: &["Identity", "Dropout"], rewrite: identity },
+    Rule { name: "cast-like", roots: &["CastLike"], rewrite: cast_like },
+    Rule { name: "needless-cast", roots: &["Cast"], rewrite: needless_cast },
+    Rule {
+        name: "neutral-operand",
+        roots: &["Add", "And", "Div", "Mul", "Or", "Pow", "Sub"],
+        rewrite: neutral_operand,
+    },
+    Rule { name: "only-operand", roots: &["Max", "Mean", "Min", "Sum"], rewrite: only_operand },
+    Rule { name: "square", roots: &["Pow"], rewrite: square },
+    Rule {
+        name: "repeated",
+        roots: &["Abs", "Ceil", "Floor", "Neg", "Not", "Relu", "Round", "Sign"],
+        rewrite: repeated,
+    },
+    Rule { name: "known-condition", roots: &["Where"], rewrite: known_condition },
+    Rule { name: "negated-condition", roots: &["Where"], rewrite: negated_condition },
+    Rule { name: "divide-by-root", roots: &["Mul"], rewrite: divide_by_root },
+    Rule { name: "merge-clips", roots: &["Clip", "Max", "Min", "Relu"], rewrite: merge_clips },
+];
+
+/// Larger constants are not searched for being uniform.
+const MAX_UNIFORM: usize = 1 << 16;
+
+/// The number that all elements of `value` are.
+pub fn uniform(graph: &Graph, value: ValueId) -> Option<f64> {
+    if let Some(fill) = graph.made_by(value, "ConstantOfShape") {
+        return graph[fill].tensor("value").map_or(Some(0.0), |value| value.item());
+    }
+    let source =
+        graph.made_by(value, "Expand").and_then(|expand| graph[expand].input(0)).unwrap_or(value);
+    let tensor =
+        graph.constant(source).filter(|tensor| (1..=MAX_UNIFORM).contains(&tensor.len()))?;
+    let ends = tensor.read_f64s(0..tensor.len().min(2))?;
+    (ends.first() == ends.last() && tensor.to_f64s()?.iter().all(|&element| element == ends[0]))
+        .then_some(ends[0])
+}
+
+fn identity(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
+    let [x] = patch.operands(node)?;
+    ensure(
+        patch[node].input(2).is_none_or(|training| patch.item(training) == Some(0.0)),
+        "it may be in training mode",
+    )?;
+    patch.finish(x)
+}
+
+fn cast_like(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
+    let [x, like] = patch.operands(node)?;
+    matches(patch[node].attributes().is_empty())?;
+    let cast = op!(patch, Cast(x; to = patch.dtype(like)?));
+    patch.finish(cast)
+}
+
+/// Whether `wide` has every value of `narrow`.
+fn holds(wide: DType, narrow: DType) -> bool {
+    match (narrow.integer_range(), wide.integer_range()) {
+        _ if narrow == DType::Bool => wide.is_float() || wide.bits() >= 8 && wide.is_integer(),
+        (Some(narrow), Some(wide)) => wide.0 <= narrow.0 && narrow.1 <= wide.1,
+        _ => narrow.is_float() && wide.is_float() && wide.bits() > narrow.bits(),
+    }
+}
+
+/// A cast to the type that the value has, or from a type that changed nothing.
+fn needless_cast(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
+    let [x] = patch.operands(node)?;
+    let (from, to) = patch[x].ty.dtype().zip(patch[node].dtype("to")).or_no_match()?;
+    if from == to {
+        return patch.finish(x);
+    }
+    let [source] = patch.operands(patch.made_by(x, "Cast").or_no_match()?)?;
+    matches(holds(from, patch.dtype(source)?) && to != DType::Str && to.bits() >= 8)?;
+    let cast = patch.emit_like(node, &[(0, source)], Vec::new());
+    patch.finish(cast)
+}
+
+fn neutral_operand(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
+    let (op, result) = (patch[node].kind(), patch.result(node)?);
+    let neutral = if matches!(op, "Add" | "Or" | "Sub") { 0.0 } else { 1.0 };
+    let orders = if matches!(op, "Div" | "Pow" | "Sub") { 1 } else { 2 };
+    let (x, other) = patch
+        .commuted(node)
+        .take(orders)
+        .find(|&(_, other)| uniform(patch, other) == Some(neutral))
+        .or_no_match()?;
+    ensure(
+        patch.same_shape(x, result) || patch[other].ty.rank() == Some(0),
+        "the neutral operand may broadcast the result",
+    )?;
+    patch.finish(x)
+}
+
+fn only_operand(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
+    let &[Some(x)] = patch[node].inputs() else { return matches(false) };
+    patch.finish(x)
+}
+
+fn square(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
+    let [x, exponent] = patch.operands(node)?;
+    matches(
+        patch.item(exponent) == Some(2.0)
+            && patch.dtype(x)?.is_float()
+            && patch[exponent].ty.rank() <= patch[x].ty.rank().or(Some(0)),
+    )?;
+    let square = op!(patch, Mul(x, x));
+    patch.finish(square)
+}
+
+fn repeated(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
+    let ([once], op) = (patch.operands(node)?, patch[node].kind());
+    let [x] = patch.operands(patch.made_by(once, op).or_no_match()?)?;
+    patch.finish(if matches!(op, "Neg" | "Not") { x } else { once })
+}
+
+fn known_condition(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
+    let [condition, when, otherwise] = patch.operands(node)?;
+    let chosen = match uniform(patch, condition) {
+        Some(0.0) => otherwise,
+        Some(_) => when,
+        None => Some(when).filter(|_| when == otherwise).or_no_match()?,
+    };
+    ensure(
+        patch.same_shape(chosen, patch.result(node)?),
+        "another operand may broadcast the result",
+    )?;
+    patch.finish(chosen)
+}
+
+fn negated_condition(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
+    let [negated, when, otherwise] = patch.operands(node)?;
+    let [condition] = patch.operands(patch.made_by(negated, "Not").or_no_match()?)?;
+    let swapped = op!(patch, Where(condition, otherwise, when));
+    patch.finish(swapped)
+}
+
+/// `x * (1 / sqrt(y))`, as normalisations are exported.
+fn divide_by_root(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
+    let inverted = |(x, factor): (ValueId, ValueId)| {
+        let inverse = patch.producer(factor).filter(|_| patch.only_consumer(factor).is_some())?;
+        let root = match (patch[inverse].kind(), patch[inverse].inputs()) {
+            ("Reciprocal", &[Some(root)]) => root,
+            ("Div", &[Some(one), Some(root)])
+                if patch.item(one) == Some(1.0) && patch.same_shape(root, factor) =>
+            {
+                root
+            }
+            _ => return None,
+        };
+        patch.made_by(root, "Sqrt").map(|_| (x, root, inverse))
+    };
+    let (x, root, inverse) = patch.commuted(node).find_map(inverted).or_no_match()?;
+    patch.absorb(inverse);
+    let quotient = op!(patch, Div(x, root));
+    patch.finish(quotient)
+}
+
+/// The operand and the constant limits of a node that clamps floats.
+pub fn clamp(graph: &Graph, id: NodeId) -> Option<(ValueId, f64, f64)> {
+    let node = &graph[id];
+    let limit =
+        |input: usize, open: f64| node.input(input).map_or(Some(open), |limit| graph.item(limit));
+    let with_number = || {
+        graph.commuted(id).find_map(|(x, limit)| {
+            Some((x, graph.item(limit).filter(|_| graph[limit].ty.rank() == Some(0))?))
+        })
+    };
+    let (x, low, high) = match node.kind() {
+        "Relu" => (node.input(0)?, 0.0, f64::INFINITY),
+        "Clip" => (node.input(0)?, limit(1, f64::NEG_INFINITY)?, limit(2, f64::INFINITY)?),
+        "Max" => with_number().map(|(x, low)| (x, low, f64::INFINITY))?,
+        "Min" => with_number().map(|(x, high)| (x, f64::NEG_INFINITY, high))?,
+        _ => return None,
+    };
+    (graph[x].ty.dtype()?.is_float() && low <= high).then_some((x, low, high))
+}
+
+fn merge_clips(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
+    let (middle, low, high) = clamp(patch, node).or_no_match()?;
+    let first = patch.producer(middle).or_no_match()?;
+    let (x, inner_low, inner_high) = clamp(patch, first).or_no_match()?;
+    let (low, high) = (inner_low.clamp(low, high), inner_high.clamp(low, high));
+    // Clip's open ends are the largest finite numbers, so it would change infinities.
+    ensure(low.is_finite() && high.is_finite(), "one end is open")?;
+    patch.absorb(first);
+    let clip = op!(patch, Clip(x, low, high));
+    patch.finish(clip)
+}

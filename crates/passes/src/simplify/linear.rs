@@ -1,0 +1,249 @@
+//! Work that the weights of a convolution or a matrix product can do for free.
+
+use graphlathe_ir::{DType, Graph, NodeId, Tensor, ValueId, attrs};
+use itertools::{Itertools, izip};
+
+use super::arithmetic::uniform;
+use super::layout::transposed;
+use crate::fold::GROWTH_BUDGET;
+use crate::op;
+use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, ensure, matches};
+
+pub const RULES: &[Rule] = &[
+    Rule { name: "fold-batch-norm", roots: &["BatchNormalization"], rewrite: batch_norm },
+    Rule {
+        name: "fold-scale-or-shift",
+        roots: &["Add", "Div", "Mul", "Sub"],
+        rewrite: scale_or_shift,
+    },
+    Rule { name: "fold-pad", roots: &["Conv"], rewrite: pad },
+    Rule { name: "zero-bias", roots: &["Conv", "ConvTranspose"], rewrite: zero_bias },
+    Rule { name: "gemm", roots: &["Add"], rewrite: gemm },
+    Rule { name: "gemm-transpose", roots: &["Gemm"], rewrite: gemm_transpose },
+];
+
+/// An f32 layer with constant weights, whose output channels can be scaled and shifted.
+struct Layer {
+    node: NodeId,
+    weight: (ValueId, Tensor),
+    /// The Add that gives a MatMul its bias.
+    add: Option<NodeId>,
+    bias: Option<Vec<f64>>,
+    channels: usize,
+    /// How many axes of the result follow the channels.
+    later_axes: usize,
+}
+
+impl Layer {
+    fn producing(graph: &Graph, value: ValueId) -> Option<Layer> {
+        let last = graph.producer(value).filter(|_| graph[value].ty.dtype() == Some(DType::F32))?;
+        let biased = |(product, bias): (ValueId, ValueId)| {
+            Some((graph.made_by(product, "MatMul")?, Some(bias), Some(last)))
+        };
+        let (node, bias, add) = match graph[last].kind() {
+            "Add" => graph.commuted(last).find_map(biased)?,
+            "Conv" | "ConvTranspose" | "Gemm" | "MatMul" => (last, graph[last].input(2), None),
+            _ => return None,
+        };
+        let weight = graph[node].input(1)?;
+        let tensor = graph.constant(weight).filter(|tensor| !tensor.is_empty())?;
+        let (channels, later_axes) = match (graph[node].kind(), tensor.shape()) {
+            ("Conv", [channels, _, kernel @ ..]) => (*channels, kernel.len()),
+            ("ConvTranspose", [_, each, kernel @ ..]) => {
+                (each.checked_mul(graph[node].int("group")?.try_into().ok()?)?, kernel.len())
+            }
+            ("Gemm", &[channels, _]) if graph[node].flag("transB") => (channels, 0),
+            ("Gemm" | "MatMul", &[_, channels]) => (channels, 0),
+            _ => return None,
+        };
+        let mut layer =
+            Layer { node, weight: (weight, tensor), add, bias: None, channels, later_axes: 0 };
+        if let Some(bias) = bias {
+            let beta = f64::from(graph[node].float("beta").unwrap_or(1.0));
+            layer.bias = Some(
+                layer
+                    .per_channel(graph, bias, graph[node].output(0)?)?
+                    .into_iter()
+                    .map(|bias| bias * beta)
+                    .collect(),
+            );
+        }
+        Some(Layer { later_axes, ..layer })
+    }
+
+    /// One number for each channel, if `value` is a constant that broadcasts so against `result`.
+    fn per_channel(&self, graph: &Graph, value: ValueId, result: ValueId) -> Option<Vec<f64>> {
+        let tensor = graph
+            .constant(value)
+            .filter(|tensor| Some(tensor.shape().len()) <= graph[result].ty.rank().or(Some(1)))?;
+        let along_channels = tensor.len() == self.channels
+            && tensor.shape().iter().rev().nth(self.later_axes) == Some(&self.channels);
+        (tensor.len() == 1 || along_channels)
+            .then(|| Some(tensor.to_f64s()?.into_iter().cycle().take(self.channels).collect()))?
+    }
+
+    fn scaled_weight(&self, graph: &Graph, scale: &[f64]) -> Option<Tensor> {
+        let (node, weight, scale) = (
+            &graph[self.node],
+            &self.weight.1,
+            scale.iter().map(|&factor| factor as f32).collect_vec(),
+        );
+        match (node.kind(), weight.shape()) {
+            ("ConvTranspose", [inputs, each, kernel @ ..]) => {
+                let per_group = inputs.checked_div(self.channels / each)?;
+                let factors =
+                    scale.chunks(*each).flat_map(|group| group.repeat(per_group)).collect_vec();
+                weight.scaled(&factors, kernel.iter().product())
+            }
+            (op, _) if op == "Conv" || node.flag("transB") => {
+                weight.scaled(&scale, weight.len() / self.channels)
+            }
+            _ => weight.scaled(&scale, 1),
+        }
+    }
+
+    /// Replaces the root by this layer with `scale * result + shift`.
+    fn absorb(
+        self,
+        patch: &mut Patch<'_>,
+        scale: Option<Vec<f64>>,
+        shift: Option<Vec<f64>>,
+    ) -> Rewrite {
+        ensure(
+            scale.iter().chain(&shift).flatten().all(|&number| (number as f32).is_finite()),
+            "a factor is not finite",
+        )?;
+        let mut inputs = Vec::new();
+        if let Some(scale) = &scale {
+            let shared = patch.only_consumer(self.weight.0).is_none();
+            ensure(
+                !shared || self.weight.1.byte_len() <= GROWTH_BUDGET,
+                "its weight is shared, and a copy would be large",
+            )?;
+            let weight = self.scaled_weight(patch, scale).or_no_match()?;
+            inputs.push((1, patch.add_constant(weight)));
+        }
+        let bias = (self.bias.is_some() || shift.is_some()).then(|| {
+            let or = |numbers: Option<Vec<f64>>, default: f64| {
+                numbers.unwrap_or_else(|| vec![default; self.channels])
+            };
+            let biases = izip!(or(self.bias, 0.0), or(scale, 1.0), or(shift, 0.0))
+                .map(|(bias, scale, shift)| (bias * scale + shift) as f32);
+            patch.add_constant(Tensor::new(&[self.channels], biases))
+        });
+        std::iter::once(self.node).chain(self.add).for_each(|node| patch.absorb(node));
+        let y = if patch[self.node].kind() == "MatMul" {
+            let product = patch.emit_like(self.node, &inputs, Vec::new());
+            bias.map_or(product, |bias| op!(patch, Add(product, bias)))
+        } else {
+            inputs.extend(bias.map(|bias| (2, bias)));
+            let attributes =
+                if patch[self.node].kind() == "Gemm" { attrs![beta = 1.0] } else { Vec::new() };
+            patch.emit_like(self.node, &inputs, attributes)
+        };
+        patch.finish(y)
+    }
+}
+
+fn batch_norm(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
+    let [x, gain, offset, mean, variance] = patch.operands(node)?;
+    let layer = Layer::producing(patch, x).or_no_match()?;
+    ensure(!patch[node].flag("training_mode"), "it is in training mode")?;
+    ensure(
+        patch.rank(x)? == 2 + layer.later_axes as i64,
+        "it normalises another axis than the layer's channels",
+    )?;
+    let read =
+        |value| patch.constant(value)?.to_f64s().filter(|numbers| numbers.len() == layer.channels);
+    let [gain, offset, mean, variance] = [gain, offset, mean, variance]
+        .map(|value| read(value).or_decline("its parameters are not constant"));
+    let epsilon = f64::from(patch[node].float("epsilon").or_no_match()?);
+    let scale = gain?
+        .iter()
+        .zip(variance?)
+        .map(|(gain, variance)| gain / (variance + epsilon).sqrt())
+        .collect_vec();
+    let shift =
+        izip!(offset?, mean?, &scale).map(|(offset, mean, scale)| offset - mean * scale).collect();
+    layer.absorb(patch, Some(scale), Some(shift))
+}
+
+fn scale_or_shift(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
+    let op = patch[node].kind();
+    let found = patch
+        .commuted(node)
+        .take(if matches!(op, "Div" | "Sub") { 1 } else { 2 })
+        .find_map(|(x, constant)| {
+            let layer = patch.constant(constant).and_then(|_| Layer::producing(patch, x))?;
+            Some((layer.per_channel(patch, constant, x)?, layer))
+        });
+    let (numbers, layer) = found.or_no_match()?;
+    // A MatMul's first Add is its bias already.
+    matches(
+        matches!(op, "Div" | "Mul") || patch[layer.node].kind() != "MatMul" || layer.add.is_some(),
+    )?;
+    let mapped = |map: fn(f64) -> f64| Some(numbers.iter().copied().map(map).collect());
+    match op {
+        "Mul" => layer.absorb(patch, mapped(|x| x), None),
+        "Div" => layer.absorb(patch, mapped(f64::recip), None),
+        "Add" => layer.absorb(patch, None, mapped(|x| x)),
+        _ => layer.absorb(patch, None, mapped(|x| -x)),
+    }
+}
+
+fn pad(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
+    let [padded] = patch.operands(node)?;
+    let pad = patch.made_by(padded, "Pad").or_no_match()?;
+    let zeros = patch[pad].string("mode") == Some("constant")
+        && patch[pad].input(2).is_none_or(|value| patch.item(value) == Some(0.0));
+    ensure(zeros && patch[pad].input(3).is_none(), "it does not pad all axes with zeros")?;
+    ensure(patch[node].string("auto_pad") == Some("NOTSET"), "the convolution pads by itself")?;
+    let pads = patch.constant_ints(pad, 1)?.or_no_match()?;
+    let ([0, 0, before @ ..], [0, 0, after @ ..]) = pads.split_at(pads.len() / 2) else {
+        return ensure(false, "it pads the batch or the channels");
+    };
+    ensure(pads.iter().all(|&pad| (0..1 << 31).contains(&pad)), "it crops")?;
+    let own =
+        patch[node].ints("pads").unwrap_or_default().iter().copied().chain(std::iter::repeat(0));
+    let total =
+        before.iter().chain(after).zip(own).map(|(pad, own)| pad.saturating_add(own)).collect_vec();
+    let [x] = patch.operands(pad)?;
+    let conv = patch.emit_like(node, &[(0, x)], attrs![pads = total]);
+    patch.finish(conv)
+}
+
+fn zero_bias(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
+    let [x, weight, bias] = patch.operands(node)?;
+    matches(uniform(patch, bias) == Some(0.0))?;
+    let (op, attributes) = (patch[node].kind(), patch[node].attributes().to_vec());
+    let unbiased = patch.emit(op, vec![x.into(), weight.into()], attributes);
+    patch.finish(unbiased)
+}
+
+fn gemm(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
+    let with_product = |(product, bias): (ValueId, ValueId)| {
+        Some((patch.made_by(product, "MatMul")?, product, patch.constant(bias).map(|_| bias)?))
+    };
+    let (matmul, product, bias) = patch.commuted(node).find_map(with_product).or_no_match()?;
+    let [a, b] = patch.operands(matmul)?;
+    matches([a, b].iter().all(|&x| patch[x].ty.rank() == Some(2)) && patch.dtype(a)?.is_float())?;
+    ensure(patch.same_shape(product, patch.result(node)?), "the bias may broadcast the result")?;
+    // Quantized runtimes match a MatMul between DequantizeLinear nodes, and a Gemm only with a quantized bias.
+    ensure(patch.made_by(b, "DequantizeLinear").is_none(), "its weight is quantized")?;
+    patch.absorb(matmul);
+    let gemm = op!(patch, Gemm(a, b, bias));
+    patch.finish(gemm)
+}
+
+fn gemm_transpose(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
+    let swapped = |(index, flag): (usize, &'static str)| {
+        let (x, _) =
+            transposed(patch, patch[node].input(index)?).filter(|(_, order)| *order == [1, 0])?;
+        Some((index, flag, x))
+    };
+    let (index, flag, x) =
+        [(0, "transA"), (1, "transB")].into_iter().find_map(swapped).or_no_match()?;
+    let flipped = graphlathe_ir::Attribute::new(flag, i64::from(!patch[node].flag(flag)));
+    let gemm = patch.emit_like(node, &[(index, x)], vec![flipped]);
+    patch.finish(gemm)
+}
