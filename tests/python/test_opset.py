@@ -41,6 +41,19 @@ MODELS = {
         c = Softmax<axis=0>(x)"""),
     "roi-align-10": (10, 11, IMAGE, "y = RoiAlign<output_height=2, output_width=2>(x, r, i)", ROIS),
     "roi-align-16": (16, 16, IMAGE, "y = RoiAlign<output_height=2, output_width=2>(x, r, i)", ROIS),
+    "dropout-mask-13": (13, 11, CUBE, "y, mask = Dropout(x)"),
+    "scan-8": (8, 11, "float[1,2] s, float[1,3,2] x", """last, all = Scan<num_scan_inputs=1,
+        body = g (float[2] a, float[2] r) => (float[2] t, float[2] u) { t = Add(a, r)  u = Neg(t) }
+        >("", s, x)"""),
+    "loop-body-11": (11, 11, CUBE, """y = Loop(n, "", x) <body = g (int64 i, bool c, float[B,4,6] s)
+        => (bool d, float[B,4,6] t) { d = Identity(c)  m = ReduceSum<axes=[1]>(x)  a = Mul(s, m)
+        t = Softmax(a) }>""", "int64 n = {2}"),
+    "integers-14": (14, 11, CUBE, """w = Mul(x, k)  i = Cast<to=6>(w)  a = Relu(i)  b = Max(i, a)
+        c = Clip(i, low)  e = Cast<to=3>(w)  f = Add(e, e)""", "float k = {9}, int32 low = {-2}"),
+    "batch-norm-15": (15, 11, CUBE, "y = BatchNormalization<epsilon=0.5>(x, g, g, g, v)",
+        "float[4] g, float[4] v = {1, 2, 3, 4}"),
+    "constant-forms-13": (13, 11, CUBE, """a = Constant<value_float=2.0>()  b = Mul(x, a)
+        s = Constant<value_ints=[0,-1]>()  y = Reshape(b, s)"""),
     "reduce-18": (18, 11, CUBE, """a = ReduceSum<noop_with_empty_axes=1>(x)  b = ReduceMax(x, e)
         c = ReduceSumSquare<noop_with_empty_axes=1>(x, e)  d = ReduceL1<noop_with_empty_axes=1>(x)
         f = ReduceLogSumExp<keepdims=0>(x, n)""", "int64[0] e = {}, int64[2] n = {-1, 0}"),

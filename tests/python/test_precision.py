@@ -97,6 +97,24 @@ def test_overflow_in_a_late_iteration():
     judge.check(Case("fp16", model))
 
 
+@pytest.mark.parametrize("task", ["fp16", "bf16"])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "h = MatMul(x, w)  i = BitCast<to=6>(h)  t = BitCast<to=1>(i)  y = MatMul(t, w)",
+        "m = MelWeightMatrix(bins, length, rate, low, high)  y = MatMul(x, m)",
+        "e = EyeLike<dtype=1>(w)  y = MatMul(x, e)",
+        "h = HannWindow(bins)  t = Mul(x, h)  y = MatMul(t, w)",
+    ],
+    ids=["bit-cast", "mel-matrix", "eye-like", "window"],
+)
+def test_operator_that_names_its_type(body, task):
+    weights = """float[8,8] w, int64 bins = {8}, int64 length = {14}, int64 rate = {8000},
+        float low = {0}, float high = {4000}"""
+    model = sketch(26 if "BitCast" in body else 17, "float[B,8] x", body, weights)
+    judge.check(Case(task, model), "--force-low", "main/")
+
+
 def test_index_computed_in_floats():
     body = "h = MatMul(x, w)  s = Mul(at, k)  i = Cast<to=7>(s)"
     model = sketch(17, "float[B,8] x, float[B] at", body, "float[8,8] w, float k = {5000}")

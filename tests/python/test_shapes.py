@@ -82,6 +82,10 @@ OPEN = {
         q = Slice(x, n, end)  r = Slice(x, d, b, one)  t = Slice(x, b, d, zero, back)"""),
     "division-truncates": (MATRIX, f"""{SIZE}  d = Sub(a, b)  h = Div(d, two)  k = Add(h, b)
         p = ConstantOfShape(k)  m = Mod(d, three)  q = ConstantOfShape(m)"""),
+    "reshape-size-unknown": (MATRIX + ", float[1] y", f"""{SIZE}  c = Cast<to=7>(y)
+        d = Max(c, three)  t = Concat<axis=0>(d, b)  p = Reshape(x, t)"""),
+    "reshape-size-may-be-negative": (MATRIX, f"""{SIZE}  d = Sub(a, two)  t = Concat<axis=0>(d, b)
+        p = Reshape(x, t)"""),
     "squeeze-all": (MATRIX, "p = Squeeze(x)  q = Shape(p)"),
     "size-compared": (MATRIX, f"""{SIZE}  e = Equal(a, b)  g = Greater(a, zero)
         u = Where(e, one, three)  v = Where(g, a, two)  t = Concat<axis=0>(u, v)
