@@ -1,10 +1,10 @@
-"""LayerNorm in the spellings of other exporters, and the standard twins of com.microsoft."""
+"""Fusions: other exporters' spellings, near misses, and standard twins of com.microsoft."""
 
 import pytest
 from onnx import TensorProto, helper
 
 from support import judge
-from support.kit import Case, normal, sketch
+from support.kit import FLT_MAX, Case, normal, sketch
 
 X = "float[B,T,8] x"
 WEIGHTS = """float[8] g, float[8] b, float[8,8] w, float[8,1] column, float eps = {0.01},
@@ -85,3 +85,62 @@ def test_contrib_operator_keeps_its_meaning(name, opset):
     result = judge.check(Case("optimize", model, inputs={"x": normal(2)}, tolerance=1e-5))
     if name in TWINS and opset == 20:
         assert {node.domain for node in result.graph.node} == {""}
+
+
+HEADS = "float[B,2,T,4] q, float[B,2,T,4] k, float[B,2,T,4] v, float[B,1,T,T] m"
+ATTENTION = """kt = Transpose<perm=[0,1,3,2]>(k)  s = MatMul(q, kt)  c = Mul(s, root)  t = Add(c, m)
+    p = Softmax<axis=-1>(t)  y = MatMul(p, v)"""
+MASKED = "keep = Greater(m, one)  t = Where(keep, c, lowest)"
+ROTARY = """a = Slice(q, start, middle, last)  z = Slice(q, middle, end, last)  n = Neg(z)
+    r = Concat<axis=-1>(n, a)  cos = Cos(m)  sin = Sin(m)  s = Mul(q, cos)  t = Mul(r, sin)
+    y = Add(s, t)"""
+GELU = "d = Div(x, sqrt2)  e = Erf(d)  a = Add(e, one)  t = Mul(x, a)  y = Mul(t, root)"
+RMS = """s = Pow(x, two)  v = ReduceMean(s, last)  e = Add(v, eps)  r = Sqrt(e)  n = Div(x, r)
+    y = Mul(n, g)"""
+MORE_WEIGHTS = f"""{WEIGHTS}, float sqrt2 = {{1.4142135}}, float lowest = {{{-FLT_MAX}}},
+    float[2,1,1] each = {{0.5, 2}}, int64[1] start = {{0}}, int64[1] middle = {{2}},
+    int64[1] end = {{4}}, int64[1] last = {{-1}}, int64[1] inner = {{1}}"""
+# Inputs and nodes: a pattern that opset 23 has an operator for, or one that is just off it.
+PATTERNS = {
+    "attention": (HEADS, ATTENTION),
+    "attention-other-axis": (HEADS, ATTENTION.replace("axis=-1", "axis=2")),
+    "attention-negative-scale": (HEADS, ATTENTION.replace("root", "inverse_root")),
+    "attention-zero-scale": (HEADS, ATTENTION.replace("root", "zero")),
+    "attention-scale-by-head": (HEADS, ATTENTION.replace("root", "each")),
+    "attention-mask-scaled-too": (HEADS, ATTENTION.replace("Mul(s, root)", "Add(s, m)")
+        .replace("Add(c, m)", "Mul(c, root)")),
+    "attention-mask-subtracted": (HEADS, ATTENTION.replace("Add", "Sub")),
+    "attention-mask-by-key": (HEADS.replace("1,T,T", "1,1,T"), ATTENTION),
+    "attention-mask-by-query": (HEADS.replace("1,T,T", "1,T,1"), ATTENTION),
+    "attention-mask-may-broadcast": (HEADS.replace("B,1,T,T", "B,1,ONE,T"), ATTENTION),
+    "attention-mask-widens-batch": (HEADS.replace("B,2", "1,2"), ATTENTION),
+    "attention-keys-shared-by-batch": (HEADS.replace("B,2,T,4] k", "1,2,T,4] k"), ATTENTION),
+    "attention-keys-may-broadcast": (HEADS.replace("B,2,T,4] k", "ONE,2,T,4] k"), ATTENTION),
+    "attention-one-query-head": (HEADS.replace("B,2,T,4] q", "B,1,T,4] q"), ATTENTION),
+    "attention-one-value-head": (HEADS.replace("B,2,T,4] v", "B,1,T,4] v"), ATTENTION),
+    "attention-rows-all-masked": (HEADS, ATTENTION.replace("t = Add(c, m)", MASKED)),
+    "attention-rows-all-lowest": (HEADS, ATTENTION.replace("t = Add(c, m)",
+        "keep = Greater(m, one)  bias = Where(keep, zero, lowest)  t = Add(c, bias)")),
+    "rotary-halves-differ": ("float[B,2,T,4] q, float[B,1,T,4] m", ROTARY),
+    "rotary": ("float[B,2,T,4] q, float[B,1,T,2] h", f"m = Concat<axis=-1>(h, h)  {ROTARY}"),
+    "rotary-shared-by-batch": ("float[B,2,T,4] q, float[1,1,T,2] h",
+        f"m = Concat<axis=-1>(h, h)  {ROTARY}"),
+    "rotary-by-head": ("float[B,2,T,4] q, float[B,2,T,2] h", f"m = Concat<axis=-1>(h, h) {ROTARY}"),
+    "gelu": (X, GELU),
+    "gelu-other-constant": (X, GELU.replace("sqrt2", "two")),
+    "gelu-other-factor": (X, GELU.replace("Mul(x, a)", "Mul(d, a)")),
+    "rms-norm": (X, RMS),
+    "rms-norm-inner-axis": (X, RMS.replace("last", "inner")),
+    "rms-norm-epsilon-adds-an-axis": (X, RMS.replace("eps", "deep")),
+    "rms-norm-scale-widens": ("float[1,T,8] x", RMS.replace("(n, g)", "(n, each)")),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", PATTERNS)
+def test_fusion_at_opset_23_keeps_the_meaning(name):
+    case = Case("optimize", sketch(18, *PATTERNS[name], MORE_WEIGHTS), sizes={"ONE": (1, 1, 1)})
+    result = judge.check(case, "--opset", 23)
+    if fused := {"attention": "Attention", "gelu": "Gelu", "rms-norm": "RMSNormalization"}.get(
+        name
+    ):
+        assert fused in {node.op_type for node in result.graph.node}

@@ -174,3 +174,38 @@ def test_reported_error_is_the_true_one(precision):
     feeds = dict(np.load(tool.ENCODER_DATA))
     got, want = (rounding.run_as_device(m, feeds)[0] for m in (result, onnx.load(tool.ENCODER)))
     assert report["outputs"][0]["error"] == pytest.approx(judge.relative_error(got, want), rel=0.1)
+
+
+def test_fixed_batch_takes_the_samples_row_by_row():
+    tool.apply(onnx.load(tool.ENCODER), "optimize", *FP16, "--dim", "batch=1")
+    tool.run("validate", tool.ENCODER, tool.RESULT, "--inputs", tool.ENCODER_DATA)
+
+
+def test_samples_that_do_not_fit_a_fixed_dimension_are_named():
+    message = tool.refusal(onnx.load(tool.ENCODER), "optimize", *FP16, "--dim", "sequence=8")
+    assert tool.ENCODER_DATA.name in message or "sample" in message
+
+
+def test_opset_without_bf16_is_refused():
+    flags = ("--precision", "bf16", *FP16[2:], "--opset", 12)
+    assert "opset" in tool.refusal(onnx.load(tool.ENCODER), "optimize", *flags)
+
+
+@pytest.mark.parametrize("task", ["fp16", "bf16"])
+def test_position_bias_on_longer_input(task):
+    """ALiBi's bias grows with the position, and takes the scores' low digits with it."""
+    body = f"""{SCORES}  f = Cast<to=1>(position)  b = Mul(f, slope)  t = Add(s, b)
+        p = Softmax(t)  y = MatMul(p, x)"""
+    weights = "float[8,8] w, float slope = {0.5}"
+    model = sketch(17, "float[1,T,8] x, int64[T] position", body, weights)
+    inputs = {"x": normal(0.5), "position": lambda _, shape: np.arange(*shape)}
+    judge.check(Case(task, model, sizes={"T": (4, 1500, 600)}, inputs=inputs))
+
+
+@pytest.mark.parametrize("task", ["fp16", "bf16"])
+def test_mask_given_as_floats(task):
+    body = f"{SCORES}  t = Add(s, mask)  p = Softmax(t)  y = MatMul(p, x)"
+    model = sketch(17, "float[B,T,8] x, float[B,1,T] mask", body, WEIGHTS)
+    masks = [lambda rng, shape: ~left_padded(rng, shape) * -FLT_MAX] * 2
+    inputs = {"x": normal(0.5), "mask": (0, *masks)}
+    judge.check(Case(task, model, sizes={"B": (2, 2, 3)}, inputs=inputs))
