@@ -109,13 +109,17 @@ fn sparse_tensor(sparse: &SparseTensor, name: Option<&str>) -> SparseTensorProto
 /// An attribute without its subgraphs, which only a streaming encoder writes.
 fn attribute(attribute: &Attribute) -> AttributeProto {
     let mut proto = attribute_header(attribute);
+    let mut denotations =
+        attribute.notes.as_ref().map_or(&[][..], |notes| &notes.denotations).iter();
     match &attribute.value {
         AttrValue::Float(x) => proto.f = Some(*x),
         AttrValue::Int(x) => proto.i = Some(*x),
         AttrValue::String(x) => proto.s = Some(x.clone()),
         AttrValue::Tensor(x) => proto.t = Some(Box::new(whole_tensor(x, None))),
         AttrValue::Sparse(x) => proto.sparse_tensor = Some(Box::new(sparse_tensor(x, None))),
-        AttrValue::Type(x) => proto.tp = Some(Box::new(types::encode(x, &[]).unwrap_or_default())),
+        AttrValue::Type(x) => {
+            proto.tp = Some(Box::new(types::proto(x, &mut denotations).unwrap_or_default()))
+        }
         AttrValue::Floats(x) => proto.floats.clone_from(x),
         AttrValue::Ints(x) => proto.ints.clone_from(x),
         AttrValue::Strings(x) => proto.strings.clone_from(x),
@@ -125,7 +129,7 @@ fn attribute(attribute: &Attribute) -> AttributeProto {
         }
         AttrValue::Types(x) => {
             proto.type_protos =
-                x.iter().map(|x| types::encode(x, &[]).unwrap_or_default()).collect()
+                x.iter().map(|x| types::proto(x, &mut denotations).unwrap_or_default()).collect()
         }
         AttrValue::Reference(name, _) => proto.ref_attr_name = name.to_string(),
         AttrValue::Graph(_) | AttrValue::Graphs(_) => {}
@@ -137,7 +141,7 @@ fn attribute_header(attribute: &Attribute) -> AttributeProto {
     AttributeProto {
         name: attribute.name.to_string(),
         r#type: attribute.value.kind() as i32,
-        doc_string: attribute.doc.as_deref().cloned().unwrap_or_default(),
+        doc_string: doc(attribute.notes.as_deref()),
         ..AttributeProto::default()
     }
 }

@@ -20,7 +20,7 @@ fn next(denotations: &mut Iter<'_, Name>) -> String {
     denotations.next().map(Name::to_string).unwrap_or_default()
 }
 
-fn proto(ty: &Type, denotations: &mut Iter<'_, Name>) -> Option<TypeProto> {
+pub(crate) fn proto(ty: &Type, denotations: &mut Iter<'_, Name>) -> Option<TypeProto> {
     let denotation = next(denotations);
     let mut inner = |ty| proto(ty, denotations).map(Box::new);
     let kind = match ty {

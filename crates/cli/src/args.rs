@@ -3,10 +3,14 @@
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
+use graphlathe::passes::TargetKind;
+use graphlathe::passes::check::Tolerance;
 use graphlathe::passes::manager::Pipeline;
-use graphlathe::passes::precision::Selector;
+use graphlathe::passes::precision::{CustomPrecision, Selector};
 use graphlathe::runtime::{OnnxRuntime, Provider, RuntimeOptions};
 use graphlathe::{LowPrecision, PrecisionOptions, Settings};
+
+use crate::autocast::AutocastArgs;
 
 /// Cleans, converts and checks neural-network graphs.
 #[derive(Parser)]
@@ -52,6 +56,11 @@ pub enum Command {
         #[arg(long, value_name = "PIPELINE")]
         passes: Pipeline,
     },
+    /// Convert to fp16 or bf16 with the flags and defaults of ModelOpt AutoCast; the result is still checked
+    #[command(
+        after_help = "Example:\n  graphlathe autocast --onnx_path model.onnx --keep_io_types -d data.npz"
+    )]
+    Autocast(AutocastArgs),
     /// List every pass, with its options and rules
     Passes,
     /// Run two models on the same inputs and compare their outputs
@@ -67,13 +76,18 @@ pub enum Command {
     Print(PrintArgs),
 }
 
-#[derive(Args)]
+#[derive(Args, Default)]
 pub struct Common {
     /// The model: ONNX, or the text form in a .glir file
     pub input: PathBuf,
     /// Where to write the result; the extension chooses the format
     #[arg(short, long)]
     pub output: PathBuf,
+    /// What the result is for: standard ONNX, or ONNX Runtime's CUDA provider with its fused operators
+    #[arg(long, value_name = "onnx|ort-cuda")]
+    target: Option<TargetKind>,
+    #[arg(skip)]
+    pub min_opset: Option<i64>,
     /// The opset of the result
     #[arg(long, value_name = "N")]
     opset: Option<i64>,
@@ -101,7 +115,7 @@ pub struct Common {
     pub debug: DebugArgs,
 }
 
-#[derive(Args)]
+#[derive(Args, Default)]
 #[command(next_help_heading = "Looking into a run")]
 pub struct DebugArgs {
     /// Show each pass's time, rewrites, nodes and constant bytes
@@ -136,12 +150,24 @@ pub enum DumpStyle {
 #[derive(Args)]
 #[command(next_help_heading = "Precision")]
 pub struct PrecisionArgs {
-    /// Convert to fp16 or bf16; needs --calibration
+    /// Convert to fp16 or bf16, and check the result on --calibration or on generated inputs
     #[arg(long, value_name = "fp16|bf16")]
     precision: Option<LowPrecision>,
-    /// The largest relative L2 error of any output [default: 0.01 for fp16, 0.05 for bf16]
+    /// The largest relative L2 error of any output, or OUTPUT=X of one [default: 0.01 for fp16, 0.05 for bf16]
     #[arg(long, value_name = "X", requires = "precision")]
-    tolerance: Option<f64>,
+    tolerance: Vec<Tolerance>,
+    /// Give the low type to all f32 inputs and outputs, or to those whose names start with a pattern
+    #[arg(long, value_name = "PATTERN", requires = "precision", num_args = 0..=1, require_equals = true, default_missing_value = ".*")]
+    low_io: Vec<Selector>,
+    /// The precisions that a custom operator takes: OP:fp16, or OP:[fp16,fp32]:[fp16]
+    #[arg(long, value_name = "SPEC", requires = "precision")]
+    custom_precision: Vec<CustomPrecision>,
+    /// Also write each node's precision and its reason to a plan
+    #[arg(long, value_name = "FILE", requires = "precision")]
+    pub save_plan: Option<PathBuf>,
+    /// Repeat the run that saved this plan, with its precisions; needs no runtime
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["precision", "opset", "target", "input_shape", "dim", "max_ir_version"])]
+    pub plan: Option<PathBuf>,
     /// Keep an operator type, or nodes whose names start with a regular expression, in fp32
     #[arg(long, value_name = "TYPE|PATTERN", requires = "precision")]
     keep_fp32: Vec<Selector>,
@@ -159,12 +185,18 @@ pub struct PrecisionArgs {
     depth_max: Option<i64>,
 }
 
-#[derive(Args)]
+#[derive(Args, Default)]
 #[command(next_help_heading = "ONNX Runtime")]
 pub struct RuntimeArgs {
     /// Where models are run
-    #[arg(long, value_name = "cpu|cuda[:N]", default_value = "cpu")]
-    provider: Provider,
+    #[arg(long, value_name = "cpu|cuda[:N]|trt", default_value = "cpu")]
+    pub provider: Provider,
+    /// A shared library of custom operators, for ONNX Runtime to load
+    #[arg(long, value_name = "FILE")]
+    custom_ops: Vec<PathBuf>,
+    /// A library of TensorRT plugins, for --provider trt
+    #[arg(long = "trt-plugin", value_name = "FILE")]
+    pub trt_plugins: Vec<PathBuf>,
     /// The shared library, if it is not to be found by itself
     #[arg(long, value_name = "FILE")]
     ort_library: Option<PathBuf>,
@@ -182,9 +214,9 @@ pub struct ValidateArgs {
     /// Sample inputs, as for --calibration; without them, inputs are generated
     #[arg(long, value_name = "DATA")]
     pub inputs: Option<PathBuf>,
-    /// The largest relative L2 error of any output [default: 1e-4, or 0.01 with fp16 and 0.05 with bf16]
-    #[arg(long, value_name = "X", value_parser = tolerance)]
-    pub tolerance: Option<f64>,
+    /// The largest relative L2 error of any output, or OUTPUT=X of one [default: 1e-4, or 0.01 with fp16 and 0.05 with bf16]
+    #[arg(long, value_name = "X")]
+    pub tolerance: Vec<Tolerance>,
     #[command(flatten)]
     pub runtime: RuntimeArgs,
 }
@@ -200,16 +232,11 @@ pub struct PrintArgs {
     pub declared: bool,
 }
 
-fn tolerance(text: &str) -> Result<f64, &'static str> {
-    text.parse()
-        .ok()
-        .filter(|tolerance| (0.0..f64::INFINITY).contains(tolerance))
-        .ok_or("expected a number from 0 up")
-}
-
 impl Common {
     pub fn settings(&self) -> Settings {
         Settings {
+            target: self.target,
+            min_opset: self.min_opset,
             opset: self.opset,
             max_ir_version: self.max_ir_version,
             input_shapes: self.input_shape.clone(),
@@ -224,25 +251,13 @@ impl Common {
 }
 
 impl PrecisionArgs {
-    pub fn options(self) -> Option<PrecisionOptions> {
-        let PrecisionArgs {
-            precision,
-            tolerance,
-            keep_fp32: keep,
-            force_low: force,
-            weight_max,
-            activation_max,
-            depth_max,
-        } = self;
-        Some(PrecisionOptions {
-            precision: precision?,
-            tolerance,
-            keep,
-            force,
-            weight_max,
-            activation_max,
-            depth_max,
-        })
+    pub fn options(&self) -> Option<PrecisionOptions> {
+        let mut options = PrecisionOptions::new(self.precision?);
+        (options.keep, options.force) = (self.keep_fp32.clone(), self.force_low.clone());
+        (options.tolerance, options.low_io) = (self.tolerance.clone(), self.low_io.clone());
+        (options.weight_max, options.activation_max) = (self.weight_max, self.activation_max);
+        (options.depth_max, options.custom) = (self.depth_max, self.custom_precision.clone());
+        Some(options)
     }
 }
 
@@ -252,6 +267,8 @@ impl RuntimeArgs {
         OnnxRuntime::new(RuntimeOptions {
             provider: self.provider,
             library,
+            operator_libraries: self.custom_ops.clone(),
+            trt_plugins: self.trt_plugins.clone(),
             offline: self.offline,
             on_fetch: Some(crate::tell),
         })

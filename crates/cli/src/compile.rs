@@ -1,8 +1,11 @@
 //! The commands that write a model.
 
 use std::io::Write;
+use std::path::PathBuf;
 
+use graphlathe::ir::evaluate::Samples;
 use graphlathe::passes::manager::{self, Dump, Pipeline};
+use graphlathe::passes::precision::Plan;
 use graphlathe::runtime::read_samples;
 use graphlathe::{
     ByteCount, Compiler, Destination, Error, PrecisionOptions, Report, Saved, passes,
@@ -13,7 +16,9 @@ use crate::failure::Failure;
 use crate::progress::Progress;
 
 pub enum Job {
-    Optimize(Option<PrecisionOptions>),
+    /// With where to save the plan.
+    Optimize(Option<PrecisionOptions>, Option<PathBuf>),
+    Plan(Plan),
     Convert,
     Transform(Pipeline),
 }
@@ -27,10 +32,9 @@ struct Outcome {
 
 pub fn run(job: Job, args: &Common, json: bool, out: &mut impl Write) -> Result<(), Failure> {
     let outcome = compile(job, args).map_err(|error| match error {
-        Error::Compile(miss @ passes::Error::Miss(_)) => Failure::Refused(format!(
-            "{}: {miss}\nNothing was written. Keep more nodes in fp32 with --keep-fp32 or --activation-max, or allow more with --tolerance.",
-            args.input.display()
-        )),
+        Error::Compile(miss @ passes::Error::Miss { .. }) => {
+            Failure::Refused(format!("{}: {miss}\nNothing was written.", args.input.display()))
+        }
         _ => Failure::about(&args.input)(error),
     })?;
     if json {
@@ -46,8 +50,12 @@ fn compile(job: Job, args: &Common) -> Result<Outcome, Error> {
     let (model, source) = graphlathe::load(&args.input)?;
     let destination =
         Destination::new(&args.output)?.external_data(args.external_data).sparing(&source)?;
-    let samples =
-        args.calibration.as_ref().map(|path| read_samples(path, &model.graph)).transpose()?;
+    let settings = args.settings();
+    let read = |path: &PathBuf| -> Result<_, Error> {
+        let fixed = Compiler::with_fixed_shapes(&settings, &model)?;
+        Ok(read_samples(path, &fixed.as_ref().unwrap_or(&model).graph)?)
+    };
+    let samples = args.calibration.as_ref().map(read).transpose()?;
     let runtime = args.runtime.runtime();
     let style = |style| {
         if let DumpStyle::Ir = style { manager::DumpStyle::Whole } else { manager::DumpStyle::Diff }
@@ -56,16 +64,32 @@ fn compile(job: Job, args: &Common) -> Result<Outcome, Error> {
         (progress.clone(), args.debug.dump.map(|chosen| Dump::new(style(chosen), crate::tell)));
 
     let mut compiler = Compiler::new(&runtime);
-    (compiler.settings, compiler.samples) = (args.settings(), samples.as_deref());
+    (compiler.settings, compiler.samples) =
+        (settings, samples.as_ref().map(|samples| samples as &dyn Samples));
     compiler.hooks.push(&mut shown);
     compiler.hooks.extend(dump.as_mut().map(|dump| dump as &mut dyn manager::Hook));
+    let planned = if let Job::Optimize(_, Some(path)) = &job {
+        Some((model.clone(), path.clone()))
+    } else {
+        None
+    };
     let (model, report) = match job {
-        Job::Optimize(precision) => compiler.optimize(model, precision.as_ref()),
+        Job::Optimize(precision, _) => compiler.optimize(model, precision.as_ref()),
+        Job::Plan(plan) => compiler.apply_plan(model, &plan),
         Job::Convert => compiler.convert(model),
         Job::Transform(pipeline) => compiler.transform(model, pipeline),
     }?;
     progress.show("writing");
+    let stage = |(original, path): &(_, PathBuf)| {
+        destination.check_companion(path, &source).map(|()| compiler.plan(original, &report))
+    };
+    let plan = planned.as_ref().map(stage).transpose()?.flatten();
+    let plan = plan
+        .zip(planned.as_ref())
+        .map(|(plan, (_, path))| graphlathe::stage_plan(&plan, path))
+        .transpose()?;
     let output = destination.save(&model)?;
+    plan.map(graphlathe::StagedPlan::commit).transpose()?;
     // The process is about to end, and freeing a large graph piece by piece takes a while.
     std::mem::forget(model);
     Ok(Outcome { report, output })

@@ -4,6 +4,7 @@ use std::io::Write;
 use std::path::Path;
 
 use graphlathe::Error;
+use graphlathe::ir::evaluate::Samples;
 use graphlathe::ir::text::{self, Detail};
 use graphlathe::passes::manager::Registry;
 use graphlathe::runtime::read_samples;
@@ -41,8 +42,8 @@ pub fn validate(args: &ValidateArgs, json: bool, out: &mut impl Write) -> Result
         graphlathe::validate(
             &args.runtime.runtime(),
             (&reference, &candidate),
-            samples.as_deref(),
-            args.tolerance,
+            samples.as_ref().map(|samples| samples as &dyn Samples),
+            &args.tolerance,
         )
     };
     let comparison = compare()?;
@@ -50,16 +51,16 @@ pub fn validate(args: &ValidateArgs, json: bool, out: &mut impl Write) -> Result
         write_json(out, &comparison)?;
     } else {
         for output in &comparison.outputs {
-            let verdict = if output.error <= comparison.tolerance { "ok  " } else { "MISS" };
+            let verdict = if output.passed() { "ok  " } else { "MISS" };
             writeln!(
                 out,
                 "{verdict} {:>9.2e}  {:?} {}",
                 output.error,
                 output.name,
-                output.problem.as_deref().unwrap_or_default()
+                graphlathe::describe_rows(output)
             )?;
         }
-        writeln!(out, "{}", graphlathe::describe_check(&comparison, args.inputs.is_none()))?;
+        writeln!(out, "{}", graphlathe::describe_check(&comparison))?;
     }
     let problem = match comparison.outputs.as_slice() {
         [] => "no output could be compared".into(),

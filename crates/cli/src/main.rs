@@ -1,6 +1,7 @@
 //! The `graphlathe` command: arguments in, messages out.
 
 mod args;
+mod autocast;
 mod compile;
 mod failure;
 mod inspect;
@@ -16,7 +17,7 @@ use compile::Job;
 use failure::Failure;
 
 fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli = Cli::parse_from(autocast::arguments());
     let mut out = BufWriter::new(io::stdout().lock());
     let result = run(cli, &mut out);
     match out.flush().map_err(Failure::from).and(result) {
@@ -28,7 +29,16 @@ fn main() -> ExitCode {
 fn run(Cli { command, json }: Cli, out: &mut impl Write) -> Result<(), Failure> {
     match command {
         Command::Optimize { common, precision } => {
-            compile::run(Job::Optimize(precision.options()), &common, json, out)
+            let job = match &precision.plan {
+                Some(path) => Job::Plan(graphlathe::load_plan(path)?),
+                None => Job::Optimize(precision.options(), precision.save_plan),
+            };
+            compile::run(job, &common, json, out)
+        }
+        Command::Autocast(args) => {
+            let out: &mut dyn Write = if args.is_quiet() && !json { &mut io::sink() } else { out };
+            let (common, options) = args.translate()?;
+            compile::run(Job::Optimize(Some(options), None), &common, json, &mut &mut *out)
         }
         Command::Convert { common } => compile::run(Job::Convert, &common, json, out),
         Command::Transform { common, passes } => {

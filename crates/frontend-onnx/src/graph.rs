@@ -199,24 +199,25 @@ impl Reader<'_> {
         owner: &str,
     ) -> Result<Vec<Attribute>, Error> {
         let attribute = |mut proto: AttributeProto| {
-            let (name, doc) = (
-                Name::from(std::mem::take(&mut proto.name)),
-                std::mem::take(&mut proto.doc_string),
-            );
-            let value = self.attribute(proto).map_err(|error| {
+            let name = Name::from(std::mem::take(&mut proto.name));
+            let mut notes = notes(std::mem::take(&mut proto.doc_string), Vec::new());
+            let value = self.attribute(proto, &mut notes.denotations).map_err(|error| {
                 invalid(format!("attribute {name:?} of {owner:?}"), error.to_string())
             })?;
-            Ok(Attribute { name, value, doc: (!doc.is_empty()).then(|| Box::new(doc)) })
+            Ok(Attribute { name, value, notes: types::without_blank_denotations(notes).boxed() })
         };
         protos.into_iter().map(attribute).collect()
     }
 
-    fn attribute(&mut self, proto: AttributeProto) -> Result<AttrValue, Error> {
+    fn attribute(
+        &mut self,
+        proto: AttributeProto,
+        denotations: &mut Vec<Name>,
+    ) -> Result<AttrValue, Error> {
         let kind = AttrKind::from_code(proto.r#type).or_else(|| kind_by_content(&proto));
         let kind = kind.ok_or_else(|| Error::Unreadable("it has no type".into()))?;
-        let ty = |proto: Option<TypeProto>| {
-            types::read(proto, &mut Vec::new()).map_err(Error::Unreadable)
-        };
+        let mut ty =
+            |proto: Option<TypeProto>| types::read(proto, denotations).map_err(Error::Unreadable);
         fn each<T, U>(
             items: Vec<T>,
             read: impl FnMut(T) -> Result<U, Error>,

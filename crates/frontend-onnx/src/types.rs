@@ -11,10 +11,15 @@ pub(crate) fn value_info(proto: ValueInfoProto) -> Result<(String, Type, Notes),
     let mut notes = notes(proto.doc_string, proto.metadata_props);
     let ty = read(proto.r#type, &mut notes.denotations);
     let ty = ty.map_err(|problem| invalid(format!("value {:?}", proto.name), problem))?;
+    Ok((proto.name, ty, without_blank_denotations(notes)))
+}
+
+pub(crate) fn without_blank_denotations(notes: Notes) -> Notes {
     if notes.denotations.iter().all(Name::is_empty) {
-        notes.denotations = Vec::new();
+        Notes { denotations: Vec::new(), ..notes }
+    } else {
+        notes
     }
-    Ok((proto.name, ty, notes))
 }
 
 pub(crate) fn read(proto: Option<TypeProto>, denotations: &mut Vec<Name>) -> Result<Type, String> {

@@ -1,59 +1,42 @@
-//! The standard pipelines, and the checks that follow any pipeline.
+//! Runs a pipeline, checks its result, and has a result that misses the check repaired.
 
 use std::sync::Arc;
 use std::time::Instant;
 
 use graphlathe_ir::Model;
-use graphlathe_ir::evaluate::{Evaluator, Feeds};
-use graphlathe_passes::check::{Checker, generate_inputs};
-use graphlathe_passes::manager::{
-    Hook, Options, PassManager, PassRecord, Pipeline, Registry, Size,
-};
-use graphlathe_passes::precision::{self, PrecisionOptions, PrecisionRule};
-use graphlathe_passes::{Context, Target, newest_opset_at};
+use graphlathe_ir::evaluate::{Evaluator, Samples};
+use graphlathe_passes::check::{Checker, Tolerances, generate_inputs};
+use graphlathe_passes::manager::{Hook, PassManager, PassRecord, Pipeline, Registry, Size};
+use graphlathe_passes::precision::{self, Plan, PrecisionOptions, PrecisionRule, fingerprint};
+use graphlathe_passes::{Context, Error as PassError, Target};
 
-use crate::Error;
 use crate::report::{Report, Summary};
+use crate::{Error, Settings};
 
-/// What `optimize` does before any change of precision.
-const CLEAN: &str = "canonicalize,remove-dead,standardize-contrib,\
-    fixpoint(simplify,resolve-control-flow,fuse-layer-norm,fuse,share,infer-shapes{outputs=false}),\
-    fixpoint(fold-linear,move-transposes,simplify,share),remove-dead,suggest-opset";
 /// The relative L2 error that `verify` allows rewrites that keep the precision.
 pub(crate) const EXACT_TOLERANCE: f64 = 1e-4;
 
-/// The choices that all pipelines share.
-#[derive(Clone, Debug, Default)]
-pub struct Settings {
-    /// The opset of the result. By default it rises only as far as a fusion or the precision needs.
-    pub opset: Option<i64>,
-    pub max_ir_version: Option<i64>,
-    /// `NAME=1,3,224,224` for each input whose shape is fixed.
-    pub input_shapes: Vec<String>,
-    /// `batch=1` or `batch=N` for each dimension that is fixed or renamed.
-    pub dims: Vec<String>,
-    /// Runs the result against the original even if the precision stays.
-    pub verify: bool,
-    /// Runs the verifier after every pass.
-    pub verify_each: bool,
-    /// Makes no optional rewrite after this many.
-    pub stop_after: Option<usize>,
-    /// Passes and rules to leave out.
-    pub skip: Vec<String>,
-    /// Records why rules decline.
-    pub trace: bool,
-}
+const UNSTABLE: &str = "this model quantizes its activations at run time, where the smallest change can flip a \
+    rounding and move the output by several percent; little of it can be converted, so convert its fp32 original";
 
 /// Runs pipelines on models. A result is only returned if it has passed its checks.
 pub struct Compiler<'a> {
     pub settings: Settings,
     /// The built-in passes, and any that the caller adds.
     pub registry: Registry,
-    /// Inputs to calibrate and check on. A change of precision needs them.
-    pub samples: Option<&'a [Feeds]>,
+    /// Inputs to calibrate and check on. Without them, inputs are generated where some are needed.
+    pub samples: Option<&'a dyn Samples>,
     pub precision_rules: Vec<Arc<dyn PrecisionRule>>,
     pub hooks: Vec<&'a mut dyn Hook>,
     evaluator: &'a dyn Evaluator,
+}
+
+/// One model, and what is to be done with it.
+struct Job<'a> {
+    pipeline: Pipeline,
+    precision: Option<PrecisionOptions>,
+    plan: Option<&'a Plan>,
+    checker: Option<Checker<'a>>,
 }
 
 impl<'a> Compiler<'a> {
@@ -76,13 +59,7 @@ impl<'a> Compiler<'a> {
         model: Model,
         precision: Option<&PrecisionOptions>,
     ) -> Result<(Model, Report), Error> {
-        let mut pipeline: Pipeline = CLEAN.parse()?;
-        if let Some(options) = precision {
-            pipeline.push(precision::PASS, options.to_options());
-            pipeline.push("simplify", Options::default());
-        }
-        pipeline.0.extend("report-custom-ops,legalize,unique-names".parse::<Pipeline>()?.0);
-        self.run(model, pipeline, true)
+        self.run(model, self.settings.optimize(precision)?, None)
     }
 
     /// Changes only what the settings ask for. With none, nothing changes.
@@ -91,54 +68,156 @@ impl<'a> Compiler<'a> {
     }
 
     /// Runs a pipeline of the caller's, and then does what the settings ask for.
-    pub fn transform(
-        &mut self,
-        model: Model,
-        mut pipeline: Pipeline,
-    ) -> Result<(Model, Report), Error> {
-        let converts = self.settings.opset.is_some() || pipeline.contains("convert-opset");
-        if self.settings.opset.is_some()
-            || (!pipeline.0.is_empty() && self.settings.max_ir_version.is_some())
-        {
-            pipeline.push("legalize", Options::default());
+    pub fn transform(&mut self, model: Model, passes: Pipeline) -> Result<(Model, Report), Error> {
+        self.run(model, self.settings.transform(passes)?, None)
+    }
+
+    /// The plan of a run of this compiler on `original`, if that run changed the precision.
+    pub fn plan(&self, original: &Model, report: &Report) -> Option<Plan> {
+        Some(Plan {
+            model: fingerprint(original),
+            pipeline: report.pipeline.clone(),
+            target: self.settings.target.map(|target| target.to_string()),
+            opset: self.settings.opset,
+            ..Plan::of(report.findings.precision.as_ref()?)
+        })
+    }
+
+    /// Repeats the run that made `plan`, with the plan's precisions. Nothing is run unless there are samples.
+    pub fn apply_plan(&mut self, model: Model, plan: &Plan) -> Result<(Model, Report), Error> {
+        let refuse = |message: String| Error::Compile(PassError::Refused(message));
+        if plan.model != fingerprint(&model) {
+            return Err(refuse(
+                "the plan was checked on another model: the nodes or the weights differ".into(),
+            ));
         }
-        self.run(model, pipeline, converts)
+        let pipeline = plan
+            .pipeline
+            .parse()
+            .map_err(|error| refuse(format!("the plan's pipeline cannot be read: {error}")))?;
+        let target = plan
+            .target
+            .as_deref()
+            .map(str::parse)
+            .transpose()
+            .map_err(|error| refuse(format!("the plan's target: {error}")))?;
+        (self.settings.target, self.settings.opset) = (target, plan.opset);
+        let (model, mut report) = self.run(model, pipeline, Some(plan))?;
+        report.plan_is_unedited = Some(!plan.is_edited());
+        Ok((model, report))
+    }
+
+    /// The model with the input shapes that the settings fix, which samples must fit.
+    pub fn with_fixed_shapes(settings: &Settings, model: &Model) -> Result<Option<Model>, Error> {
+        let pipeline = settings.fix_shapes();
+        let Some(mut fixed) = (!pipeline.0.is_empty()).then(|| model.clone()) else {
+            return Ok(None);
+        };
+        PassManager::new(&Registry::default()).run(
+            &pipeline,
+            &mut fixed,
+            &mut Context::new(Target::onnx(model)),
+        )?;
+        Ok(Some(fixed))
     }
 
     fn run(
         &mut self,
-        mut model: Model,
-        middle: Pipeline,
-        lowest_ir: bool,
+        model: Model,
+        pipeline: Pipeline,
+        plan: Option<&Plan>,
     ) -> Result<(Model, Report), Error> {
-        let settings = &self.settings;
-        let mut pipeline = Pipeline::default();
-        if !settings.input_shapes.is_empty() || !settings.dims.is_empty() {
-            pipeline.push(
-                "fix-shapes",
-                Options::default()
-                    .with("input", &settings.input_shapes)
-                    .with("dim", &settings.dims),
-            );
-        }
-        pipeline.0.extend(middle.0);
-        if lowest_ir || settings.max_ir_version.is_some() {
-            pipeline
-                .push("set-ir-version", Options::default().with("max", settings.max_ir_version));
-        }
-
-        let lowers = pipeline.contains(precision::PASS);
-        let generated = (settings.verify && !lowers && self.samples.is_none())
-            .then(|| generate_inputs(&model.graph))
+        let precision = pipeline
+            .find(precision::PASS)
+            .map(|call| PrecisionOptions::parse(&call.options))
             .transpose()?;
-        let generated = generated.map(|feeds| [feeds]);
+        let runs = self.settings.verify
+            || (precision.is_some() && (plan.is_none() || self.samples.is_some()));
+        let generate = || {
+            let fixed = Compiler::with_fixed_shapes(&self.settings, &model)?;
+            Ok::<_, Error>(generate_inputs(&fixed.as_ref().unwrap_or(&model).graph)?)
+        };
+        let generated = (runs && self.samples.is_none()).then(generate).transpose()?;
         let samples = self
             .samples
-            .or(generated.as_ref().map(|batch| batch.as_slice()))
-            .filter(|_| lowers || settings.verify);
+            .or(generated.as_ref().map(|inputs| inputs as &dyn Samples))
+            .filter(|_| runs);
+        let checker = samples.map(|samples| Checker::new(self.evaluator, &model, samples));
+        let job = &mut Job { pipeline, precision, plan, checker };
+        self.run_and_repair(model, job).map_err(|error| match error {
+            PassError::Evaluation { .. } if generated.is_some() => PassError::Refused(format!(
+                "{error}\nThe inputs were generated. Give real ones with --calibration."
+            ))
+            .into(),
+            _ => error.into(),
+        })
+    }
 
-        let mut context = Context::new(self.target(&model));
-        context.checker = samples.map(|samples| Checker::new(self.evaluator, &model, samples));
+    fn run_and_repair(
+        &mut self,
+        model: Model,
+        job: &mut Job<'_>,
+    ) -> Result<(Model, Report), PassError> {
+        let aim = job
+            .precision
+            .as_ref()
+            .filter(|_| job.plan.is_none())
+            .map(|options| options.precision.aim());
+        let spare = aim.map(|_| model.clone());
+        let unstable = aim.is_some()
+            && model
+                .graph
+                .walk()
+                .iter()
+                .any(|&node| model.graph[node].op.name().starts_with("DynamicQuantize"));
+        let share = |(_, report): &(Model, Report)| {
+            report.check.as_ref().map_or(0.0, |check| check.share())
+        };
+        let mut best = self.attempt(model, job, None)?;
+        let mut advice = None;
+        if let Some(model) = spare.filter(|_| Some(share(&best)) > aim) {
+            let repaired = self.attempt(model, job, Some(share(&best)))?;
+            match repaired
+                .1
+                .findings
+                .precision
+                .as_ref()
+                .is_some_and(|report| report.gains_nothing())
+            {
+                false if share(&repaired) < share(&best) => best = repaired,
+                false => advice = Some("keeping more nodes in fp32 did not help"),
+                true => {
+                    advice = Some(
+                        "to do better, every matrix product and convolution would have to stay fp32",
+                    )
+                }
+            }
+        }
+        let advice = advice.into_iter().chain(unstable.then_some(UNSTABLE)).map(String::from);
+        match best.1.check.take_if(|check| !check.passed()) {
+            Some(check) => {
+                Err(PassError::Miss { check: Box::new(check), advice: advice.collect() })
+            }
+            None => {
+                best.1.findings.notes.extend(advice);
+                Ok(best)
+            }
+        }
+    }
+
+    fn attempt(
+        &mut self,
+        mut model: Model,
+        job: &mut Job<'_>,
+        repair: Option<f64>,
+    ) -> Result<(Model, Report), PassError> {
+        let settings = &self.settings;
+        let mut context = Context::new(settings.target_for(&model));
+        if job.precision.is_some() {
+            // A fused norm shows that its input's scale does not matter, and is spelled out again around fp32 statistics.
+            context.target.spelled_out.push("RMSNormalization");
+        }
+        (context.checker, context.plan, context.repair) = (job.checker.take(), job.plan, repair);
         context.precision_rules.clone_from(&self.precision_rules);
         (context.rewrites_left, context.skip, context.trace) =
             (settings.stop_after, settings.skip.clone(), settings.trace);
@@ -146,23 +225,18 @@ impl<'a> Compiler<'a> {
         let mut manager = PassManager::new(&self.registry);
         manager.verify_each = settings.verify_each;
         manager.hooks = self.hooks.iter_mut().map(|hook| &mut **hook as &mut dyn Hook).collect();
-        manager.run(&pipeline, &mut model, &mut context)?;
+        manager.run(&job.pipeline, &mut model, &mut context)?;
 
+        job.checker = context.checker;
         let mut check = None;
-        if let Some(checker) = &mut context.checker {
+        if let Some(checker) = &mut job.checker {
             manager.hooks.iter_mut().for_each(|hook| hook.before_pass("check", &model));
-            let (start, tolerance) = (
-                Instant::now(),
-                context
-                    .findings
-                    .precision
-                    .as_ref()
-                    .map_or(EXACT_TOLERANCE, |report| report.tolerance),
-            );
-            let comparison = checker.compare(&model, tolerance)?;
-            if !comparison.passed() {
-                return Err(graphlathe_passes::Error::Miss(Box::new(comparison)).into());
-            }
+            let start = Instant::now();
+            let tolerances = job
+                .precision
+                .as_ref()
+                .map_or(Tolerances::new(EXACT_TOLERANCE, &[]), PrecisionOptions::tolerances);
+            check = Some(checker.compare(&model, &tolerances)?);
             let seconds = start.elapsed().as_secs_f64();
             manager.records.push(PassRecord {
                 pass: "check".into(),
@@ -170,27 +244,20 @@ impl<'a> Compiler<'a> {
                 rewrites: 0,
                 size: Size::of(&model),
             });
-            check = Some(comparison);
         }
-        let report = Report {
-            pipeline: pipeline.to_string(),
-            before,
-            after: Summary::of(&model),
-            passes: manager.records,
-            findings: context.findings,
-            check,
-            generated_inputs: generated.is_some(),
-        };
-        Ok((model, report))
-    }
-
-    fn target(&self, model: &Model) -> Target {
-        let mut target = Target::onnx(model);
-        target.max_opset =
-            self.settings.max_ir_version.and_then(newest_opset_at).unwrap_or(target.max_opset);
-        match self.settings.opset {
-            Some(opset) => target.at_opset(opset),
-            None => target,
-        }
+        let (pipeline, after, passes) =
+            (job.pipeline.to_string(), Summary::of(&model), manager.records);
+        Ok((
+            model,
+            Report {
+                pipeline,
+                before,
+                after,
+                passes,
+                findings: context.findings,
+                check,
+                plan_is_unedited: None,
+            },
+        ))
     }
 }

@@ -9,10 +9,11 @@ use graphlathe_ir::{Bytes, Model};
 
 use crate::Error;
 
-type Cause = Box<dyn std::error::Error + Send + Sync>;
+pub(crate) type Cause = Box<dyn std::error::Error + Send + Sync>;
 
 /// Extensions that promise a format which is not written.
-const OTHER_FORMATS: [&str; 8] = ["circle", "json", "ort", "pt", "pt2", "tflite", "yaml", "yml"];
+const OTHER_FORMATS: [&str; 9] =
+    ["circle", "json", "ort", "pt", "pt2", "tflite", "txt", "yaml", "yml"];
 
 /// The files that a model was read from.
 #[derive(Clone, Debug)]
@@ -116,6 +117,20 @@ impl Destination {
         }
         self.check_spared(&self.path).map_err(|cause| self.error(cause))?;
         Ok(self)
+    }
+
+    /// Fails if another file that is written beside the model would replace it or its source.
+    pub fn check_companion(&self, path: &Path, source: &Source) -> Result<(), Error> {
+        let taken = [&self.path, &source.path]
+            .into_iter()
+            .chain(&source.data_files)
+            .filter_map(|path| entry(path).ok());
+        match entry(path).is_ok_and(|own| taken.into_iter().any(|other| other == own)) {
+            true => {
+                Err(Error::Write { path: path.into(), cause: "that is a file of the model".into() })
+            }
+            false => Ok(()),
+        }
     }
 
     /// The files appear whole or not at all.

@@ -1,12 +1,13 @@
 //! Questions about models that change none.
 
-use graphlathe_ir::evaluate::{Evaluator, Feeds};
+use graphlathe_ir::evaluate::{Evaluator, Samples};
 use graphlathe_ir::verify::Diagnostic;
 use graphlathe_ir::{Model, Type};
-use graphlathe_passes::check::{Checker, Comparison, generate_inputs};
+use graphlathe_passes::check::{Checker, Comparison, Tolerance, Tolerances, generate_inputs};
 use graphlathe_passes::manager::{PassManager, Registry};
 use graphlathe_passes::{self as passes, Context, Target};
 
+use crate::compiler::EXACT_TOLERANCE;
 use crate::{Error, LowPrecision};
 
 /// What is wrong with a model.
@@ -85,8 +86,8 @@ fn known(declared: &Type) -> Type {
 pub fn validate(
     evaluator: &dyn Evaluator,
     (reference, candidate): (&Model, &Model),
-    samples: Option<&[Feeds]>,
-    tolerance: Option<f64>,
+    samples: Option<&dyn Samples>,
+    tolerances: &[Tolerance],
 ) -> Result<Comparison, Error> {
     let mut models = [reference.clone(), candidate.clone()];
     models.iter_mut().try_for_each(|model| run(model, "infer-shapes{outputs=false}").map(drop))?;
@@ -97,8 +98,9 @@ pub fn validate(
         })
     };
     let narrowest = [LowPrecision::Bf16, LowPrecision::Fp16].into_iter().find(holds);
-    let tolerance = tolerance.unwrap_or(
-        narrowest.map_or(crate::compiler::EXACT_TOLERANCE, LowPrecision::default_tolerance),
+    let tolerances = Tolerances::new(
+        narrowest.map_or(EXACT_TOLERANCE, LowPrecision::default_tolerance),
+        tolerances,
     );
     // Either may have fixed dimensions that the other leaves open.
     let fixed = |model: &&Model| {
@@ -111,11 +113,13 @@ pub fn validate(
             .count()
     };
     let stricter = std::cmp::max_by_key(candidate, reference, fixed);
-    let generated = samples.map_or_else(
-        || generate_inputs(&stricter.graph).map(|feeds| vec![feeds]),
-        |_| Ok(Vec::new()),
-    )?;
-    let comparison = Checker::new(evaluator, reference, samples.unwrap_or(&generated))
-        .compare(candidate, tolerance)?;
-    Ok(comparison)
+    let generated;
+    let samples = match samples {
+        Some(samples) => samples,
+        None => {
+            generated = generate_inputs(&stricter.graph)?;
+            &generated
+        }
+    };
+    Ok(Checker::new(evaluator, reference, samples).compare(candidate, &tolerances)?)
 }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use graphlathe_ir::Model;
 use graphlathe_passes::Findings;
-use graphlathe_passes::check::Comparison;
+use graphlathe_passes::check::{Comparison, OutputError};
 use graphlathe_passes::manager::{PassRecord, Size};
 use graphlathe_passes::precision::PrecisionReport;
 use itertools::Itertools;
@@ -23,8 +23,8 @@ pub struct Report {
     pub findings: Findings,
     /// `None` if the model was not run.
     pub check: Option<Comparison>,
-    /// Whether the check ran on made-up inputs.
-    pub generated_inputs: bool,
+    /// If a plan was applied: whether its precisions are the ones that were checked.
+    pub plan_is_unedited: Option<bool>,
 }
 
 /// A model in a few numbers.
@@ -110,7 +110,23 @@ impl fmt::Display for Report {
         self.findings.last_rewrite.iter().try_for_each(|rewrite| row(f, "last", rewrite))?;
         self.findings.precision.iter().try_for_each(|precision| write_precision(f, precision))?;
         match &self.check {
-            Some(check) => row(f, "checked", describe_check(check, self.generated_inputs))?,
+            Some(check) => {
+                row(f, "checked", describe_check(check))?;
+                check
+                    .worst()
+                    .map(describe_rows)
+                    .iter()
+                    .filter(|rows| !rows.is_empty())
+                    .try_for_each(|rows| row(f, "", rows))?;
+            }
+            None if self.plan_is_unedited == Some(true) => {
+                row(f, "checked", "when the plan was saved, on a model with this one's hash")?
+            }
+            None if self.plan_is_unedited.is_some() => row(
+                f,
+                "checked",
+                "NOT RUN: the plan has been edited since its check; add --calibration to check it",
+            )?,
             None if self.passes.is_empty() => row(f, "checked", "by the verifier")?,
             None => row(
                 f,
@@ -142,6 +158,9 @@ fn write_precision(f: &mut fmt::Formatter<'_>, report: &PrecisionReport) -> fmt:
             ),
         )?,
     }
+    if low > 0 && report.low_weight_share.is_some_and(|share| share < 0.25) {
+        row(f, "", "LITTLE was converted: most of the work is still done in fp32")?;
+    }
     let wide = report
         .decisions
         .iter()
@@ -165,20 +184,34 @@ fn write_precision(f: &mut fmt::Formatter<'_>, report: &PrecisionReport) -> fmt:
 }
 
 /// One line on what was compared, and how it came out.
-pub fn describe_check(check: &Comparison, generated: bool) -> String {
+pub fn describe_check(check: &Comparison) -> String {
     let Some(worst) = check.worst() else {
         return "by the verifier only: custom operators keep all of the model from running".into();
     };
     format!(
         "error {:.1e} (tolerance {}) on {:?}, in {} on {} {}{}{}{}",
         worst.error,
-        check.tolerance,
+        worst.tolerance,
         worst.name,
         check.evaluator,
         check.batches,
-        if generated { "generated " } else { "" },
+        if check.generated_inputs { "generated " } else { "" },
         if check.batches == 1 { "batch" } else { "batches" },
         if check.emulated { ", with true rounding" } else { "" },
         if check.partial { "; ONLY the part before custom operators could run" } else { "" },
     )
+}
+
+/// What is known of an output beyond its error; empty if nothing.
+pub fn describe_rows(output: &OutputError) -> String {
+    match (&output.problem, output.centred_error, output.worst_row, output.top1_agreement) {
+        (Some(problem), ..) => problem.clone(),
+        (_, Some(centred), Some(worst), Some(agreement)) => {
+            format!(
+                "{centred:.1e} without each row's mean, {worst:.1e} in the worst row, top-1 agreement {:.1}%",
+                100.0 * agreement
+            )
+        }
+        _ => String::new(),
+    }
 }

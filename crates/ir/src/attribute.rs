@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use crate::{BlockId, DType, Name, SparseTensor, Tensor, Type};
+use crate::{BlockId, DType, Name, Notes, SparseTensor, Tensor, Type};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Attribute {
     pub name: Name,
     pub value: AttrValue,
-    pub doc: Option<Box<Bytes>>,
+    /// For an attribute that holds types, the denotations of one after the other.
+    pub notes: Option<Box<Notes>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -83,7 +84,7 @@ kinds! {
 
 impl Attribute {
     pub fn new(name: impl Into<Name>, value: impl Into<AttrValue>) -> Attribute {
-        Attribute { name: name.into(), value: value.into(), doc: None }
+        Attribute { name: name.into(), value: value.into(), notes: None }
     }
 }
 

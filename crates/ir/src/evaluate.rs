@@ -16,9 +16,37 @@ pub enum Datum {
 /// Values for a model's inputs, by name.
 pub type Feeds = Vec<(Name, Tensor)>;
 
+pub type Batches<'a> = Box<dyn Iterator<Item = Result<Feeds, EvalError>> + 'a>;
+
+/// Sample inputs. They are gone through several times, and need not all be in memory.
+pub trait Samples: Sync {
+    fn batches(&self) -> Batches<'_>;
+
+    /// Whether they were made up, not taken from real use.
+    fn are_generated(&self) -> bool {
+        false
+    }
+}
+
+impl Samples for Vec<Feeds> {
+    fn batches(&self) -> Batches<'_> {
+        Box::new(self.iter().cloned().map(Ok))
+    }
+}
+
+impl Datum {
+    pub fn byte_len(&self) -> usize {
+        match self {
+            Datum::Tensor(tensor) | Datum::Map(_, tensor) => tensor.byte_len(),
+            Datum::Sequence(elements) => elements.iter().map(Datum::byte_len).sum(),
+            Datum::Absent => 0,
+        }
+    }
+}
+
 #[derive(Debug, thiserror::Error)]
 pub enum EvalError {
-    /// The runtime itself is missing or unusable; no model would run.
+    /// The runtime or the samples are missing or unusable; no model would run.
     #[error("{0}")]
     Unavailable(String),
     #[error("the runtime cannot load it: {0}")]

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::Target;
 use crate::check::Checker;
-use crate::precision::{PrecisionReport, PrecisionRule};
+use crate::precision::{Plan, PrecisionReport, PrecisionRule};
 
 pub struct Context<'a> {
     pub target: Target,
@@ -13,6 +13,10 @@ pub struct Context<'a> {
     pub checker: Option<Checker<'a>>,
     /// A caller's own rules. They come before the built-in ones.
     pub precision_rules: Vec<Arc<dyn PrecisionRule>>,
+    /// Takes the place of calibration and of the rules.
+    pub plan: Option<&'a Plan>,
+    /// The share of the tolerance that an earlier run's result used, if that is to be repaired.
+    pub repair: Option<f64>,
     /// How many more optional rewrites may be made, for bisecting a bad one.
     pub rewrites_left: Option<usize>,
     /// Passes and rules that are left out.
@@ -56,6 +60,8 @@ impl Context<'_> {
             target,
             checker: None,
             precision_rules: Vec::new(),
+            plan: None,
+            repair: None,
             rewrites_left: None,
             skip: Vec::new(),
             trace: false,

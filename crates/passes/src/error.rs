@@ -24,8 +24,8 @@ pub enum Error {
     Evaluation { model: &'static str, error: EvalError },
     #[error(transparent)]
     Runtime(EvalError),
-    #[error("{}", .0.describe_misses())]
-    Miss(Box<Comparison>),
+    #[error("{}{}", .check.describe_misses(), .advice.iter().map(|line| format!("\nNote: {line}.")).collect::<String>())]
+    Miss { check: Box<Comparison>, advice: Vec<String> },
 }
 
 impl Error {

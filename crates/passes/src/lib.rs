@@ -21,7 +21,7 @@ pub use context::{Context, Findings};
 pub use error::Error;
 pub use sanitize::custom_operators;
 pub use sanitize::ir_version::newest_opset_at;
-pub use target::Target;
+pub use target::{Target, TargetKind};
 
 #[doc(hidden)]
 pub use graphlathe_ir as ir;

@@ -15,6 +15,8 @@ pub struct Target {
     pub max_opset: i64,
     /// Operators that are worth a higher opset.
     pub preferred: Vec<&'static str>,
+    /// Operators that rules may make although the target lacks them, since `legalize` spells them out well.
+    pub spelled_out: Vec<&'static str>,
     /// Standard operators that the target lacks, for one element type or for all.
     pub missing: Vec<(&'static str, Option<DType>)>,
     /// What last raised the opset.
@@ -29,6 +31,7 @@ impl Target {
             opset: model.opset().or_else(imports).unwrap_or(DEFAULT_OPSET),
             max_opset: NEWEST_OPSET,
             preferred: vec!["LayerNormalization"],
+            spelled_out: Vec::new(),
             missing: Vec::new(),
             raised_for: None,
         }
@@ -41,8 +44,10 @@ impl Target {
 
     /// Whether the result may hold the standard operator `op` on tensors of `dtype`.
     pub fn allows(&self, op: &str, dtype: DType) -> bool {
-        self.opset_for(op, dtype)
-            .is_some_and(|opset| opset == self.opset || self.preferred.contains(&op))
+        self.spelled_out.contains(&op)
+            || self
+                .opset_for(op, dtype)
+                .is_some_and(|opset| opset == self.opset || self.preferred.contains(&op))
     }
 
     /// The lowest opset that the result may have and at which `op` takes `dtype`.
@@ -89,5 +94,26 @@ impl Target {
     pub(crate) fn schema(&self, op: &str) -> Option<&'static Schema> {
         let lacks = self.missing.contains(&(op, None));
         dialect::schema(STANDARD, op, self.opset).filter(|schema| !schema.deprecated && !lacks)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TargetKind {
+    Onnx,
+}
+impl TargetKind {
+    pub fn for_model(self, model: &Model, _: Option<i64>) -> Target {
+        Target::onnx(model)
+    }
+}
+impl std::str::FromStr for TargetKind {
+    type Err = &'static str;
+    fn from_str(_: &str) -> Result<Self, &'static str> {
+        Ok(TargetKind::Onnx)
+    }
+}
+impl std::fmt::Display for TargetKind {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("onnx")
     }
 }

@@ -21,6 +21,8 @@ pub enum Provider {
     Cpu,
     /// With the number of the device.
     Cuda(u16),
+    /// With CUDA for the nodes that TensorRT does not take.
+    TensorRt,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -29,6 +31,10 @@ pub struct RuntimeOptions {
     /// The shared library. Without it, `ORT_DYLIB_PATH` is tried, then an installed Python package,
     /// graphlathe's cache and the system, and at last the library is fetched into the cache.
     pub library: Option<PathBuf>,
+    /// Shared libraries of custom operators.
+    pub operator_libraries: Vec<PathBuf>,
+    /// Libraries of TensorRT plugins, for [`Provider::TensorRt`].
+    pub trt_plugins: Vec<PathBuf>,
     /// Forbids fetching.
     pub offline: bool,
     /// Called with a message before a fetch starts.
@@ -63,13 +69,43 @@ impl OnnxRuntime {
                 .with_log_level(LogLevel::Fatal)?)
         };
         let mut builder = configure().map_err(|error| EvalError::Unavailable(error.to_string()))?;
-        if let Provider::Cuda(device) = self.options.provider {
-            // TF32 would make the fp32 reference as coarse as what it is to judge.
-            let cuda = ort::ep::CUDA::default().with_device_id(device.into()).with_tf32(false);
-            builder = builder.with_execution_providers([cuda.build().error_on_failure()]).map_err(|error| {
-                EvalError::Unavailable(format!("the CUDA provider cannot be used; it needs the onnxruntime-gpu package and a GPU: {error}"))
-            })?;
+        let unavailable = |what: String| {
+            move |error: ort::Error<_>| EvalError::Unavailable(format!("{what}: {error}"))
+        };
+        for library in &self.options.operator_libraries {
+            builder = builder
+                .with_operator_library(library)
+                .map_err(unavailable(format!("{} cannot be loaded", library.display())))?;
         }
+        // TF32 would make the fp32 reference as coarse as what it is to judge.
+        let cuda = |device: u16| {
+            ort::ep::CUDA::default().with_device_id(device.into()).with_tf32(false).build()
+        };
+        let providers = match self.options.provider {
+            Provider::Cpu => Vec::new(),
+            Provider::Cuda(device) => vec![cuda(device)],
+            Provider::TensorRt => {
+                let plugins: Vec<_> = self
+                    .options
+                    .trt_plugins
+                    .iter()
+                    .map(|path| path.display().to_string())
+                    .collect();
+                vec![
+                    ort::ep::TensorRT::default()
+                        .with_extra_plugin_lib_paths(plugins.join(";"))
+                        .build(),
+                    cuda(0),
+                ]
+            }
+        };
+        let needs = format!(
+            "the provider {} cannot be used; it needs the onnxruntime-gpu package and a CUDA GPU",
+            self.options.provider
+        );
+        let providers: Vec<_> =
+            providers.into_iter().map(|provider| provider.error_on_failure()).collect();
+        builder = builder.with_execution_providers(providers).map_err(unavailable(needs))?;
         let bytes = graphlathe_backend_onnx::to_bytes(model)
             .map_err(|error| EvalError::Load(error.to_string()))?;
         builder.commit_from_memory(&bytes).map_err(|error| EvalError::Load(error.to_string()))
@@ -144,7 +180,8 @@ impl FromStr for Provider {
         match text {
             "cpu" => Ok(Provider::Cpu),
             "cuda" => Ok(Provider::Cuda(0)),
-            _ => device().map(Provider::Cuda).ok_or("expected cpu, cuda or cuda:N"),
+            "trt" => Ok(Provider::TensorRt),
+            _ => device().map(Provider::Cuda).ok_or("expected cpu, cuda, cuda:N or trt"),
         }
     }
 }
@@ -153,6 +190,7 @@ impl fmt::Display for Provider {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Provider::Cpu => f.write_str("cpu"),
+            Provider::TensorRt => f.write_str("trt"),
             Provider::Cuda(device) => write!(f, "cuda:{device}"),
         }
     }

@@ -8,4 +8,4 @@ mod values;
 mod weights;
 
 pub use evaluator::{OnnxRuntime, Provider, RuntimeOptions};
-pub use samples::{SampleError, read_samples};
+pub use samples::{SampleError, SampleFiles, read_samples};

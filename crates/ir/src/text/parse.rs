@@ -220,13 +220,9 @@ impl Parser<'_, '_> {
             return Ok(Vec::new());
         }
         list(self, "{}", |parser| {
-            let (name, doc) = (parser.cursor.name()?, parser.cursor.remarks()?.notes.doc);
+            let (name, notes) = (parser.cursor.name()?, parser.cursor.remarks()?.notes.boxed());
             parser.cursor.expect("=")?;
-            Ok(Attribute {
-                name,
-                value: parser.attribute()?,
-                doc: (!doc.is_empty()).then(|| Box::new(doc)),
-            })
+            Ok(Attribute { name, value: parser.attribute()?, notes })
         })
     }
 

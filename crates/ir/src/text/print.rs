@@ -204,9 +204,7 @@ impl Printer<'_> {
         }
         separated(f, (" {", "}"), attributes, |f, attribute| {
             Word(&attribute.name).fmt(f)?;
-            let doc =
-                attribute.doc.as_deref().map(|doc| Notes { doc: doc.clone(), ..Notes::default() });
-            self.notes(f, doc.as_ref())?;
+            self.notes(f, attribute.notes.as_deref())?;
             f.write_str(" = ")?;
             self.attribute(f, &attribute.value, depth)
         })

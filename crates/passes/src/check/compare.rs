@@ -1,12 +1,27 @@
-//! How far one model's outputs are from another's.
+//! The verdict on each output, over all batches.
 
+use std::str::FromStr;
+
+use graphlathe_ir::Name;
 use graphlathe_ir::evaluate::Datum;
-use graphlathe_ir::{Name, Tensor};
 use itertools::Itertools;
-use rayon::prelude::*;
 
-use super::Outputs;
+use super::distance::distance;
 use crate::Error;
+
+/// The largest error that each output may have.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Tolerances {
+    pub default: f64,
+    pub by_output: Vec<(Name, f64)>,
+}
+
+/// `0.01` for all outputs, or `NAME=0.01` for one.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Tolerance {
+    pub output: Option<Name>,
+    pub limit: f64,
+}
 
 #[derive(Clone, Debug, serde::Serialize)]
 pub struct Comparison {
@@ -14,170 +29,204 @@ pub struct Comparison {
     /// Whether fp16 or bf16 values were rounded by added casts, since the evaluator computes them in fp32.
     pub emulated: bool,
     pub batches: usize,
+    pub generated_inputs: bool,
     /// Whether only the values that precede custom operators were compared.
     pub partial: bool,
-    pub tolerance: f64,
     pub outputs: Vec<OutputError>,
 }
 
+/// Each error is that of the worst batch. JSON shows an infinite one as null.
 #[derive(Clone, Debug, serde::Serialize)]
 pub struct OutputError {
     pub name: Name,
-    /// On the worst batch: the relative L2 error of floats, or the share of other elements that differ.
-    /// Infinite, which JSON shows as null, if there is a `problem`.
+    pub tolerance: f64,
+    /// The relative L2 error of floats, or the share of other elements that differ.
     pub error: f64,
+    /// The same with each row's mean removed, since an offset that all logits share hides their errors.
+    pub centred_error: Option<f64>,
+    /// The relative L2 error of the worst row. It is reported, not held against the tolerance.
+    pub worst_row: Option<f64>,
+    /// The share of rows whose largest element is the same.
+    pub top1_agreement: Option<f64>,
+    /// What makes the two incomparable, such as another shape or NaN.
     pub problem: Option<String>,
+}
+
+impl Tolerances {
+    pub fn new(default: f64, given: &[Tolerance]) -> Tolerances {
+        let for_all = given.iter().rfind(|tolerance| tolerance.output.is_none());
+        let by_output = given
+            .iter()
+            .filter_map(|tolerance| Some((tolerance.output.clone()?, tolerance.limit)))
+            .collect();
+        Tolerances { default: for_all.map_or(default, |tolerance| tolerance.limit), by_output }
+    }
+}
+
+impl FromStr for Tolerance {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Tolerance, &'static str> {
+        let (output, limit) =
+            text.rsplit_once('=').map_or((None, text), |(name, limit)| (Some(name.into()), limit));
+        let limit = limit.parse().ok().filter(|limit| (0.0..f64::INFINITY).contains(limit));
+        Ok(Tolerance {
+            output,
+            limit: limit.ok_or("expected a number from 0 up, or OUTPUT=NUMBER")?,
+        })
+    }
+}
+
+impl std::fmt::Display for Tolerance {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.output.iter().try_for_each(|name| write!(f, "{name}="))?;
+        self.limit.fmt(f)
+    }
+}
+
+impl OutputError {
+    /// The larger of the two errors that count.
+    pub fn judged(&self) -> f64 {
+        self.error.max(self.centred_error.unwrap_or(0.0))
+    }
+
+    /// That as a share of the tolerance.
+    pub fn share(&self) -> f64 {
+        if self.judged() == 0.0 { 0.0 } else { self.judged() / self.tolerance }
+    }
+
+    pub fn passed(&self) -> bool {
+        self.judged() <= self.tolerance
+    }
 }
 
 impl Comparison {
     pub fn worst(&self) -> Option<&OutputError> {
-        self.outputs.iter().max_by(|a, b| a.error.total_cmp(&b.error))
+        self.outputs.iter().max_by(|a, b| a.share().total_cmp(&b.share()))
     }
 
-    pub fn misses(&self) -> impl Iterator<Item = &OutputError> {
-        self.outputs.iter().filter(|output| output.error > self.tolerance)
+    /// The share of its tolerance that the worst output uses.
+    pub fn share(&self) -> f64 {
+        self.worst().map_or(0.0, OutputError::share)
     }
 
     pub fn passed(&self) -> bool {
-        self.misses().next().is_none()
+        self.outputs.iter().all(OutputError::passed)
     }
 
     pub fn describe_misses(&self) -> String {
-        let miss = |OutputError { name, error, problem }: &OutputError| match problem {
-            Some(problem) => format!("output {name:?} {problem}"),
-            None => format!("output {name:?} has error {error:.2e}"),
+        let miss = |output: &OutputError| {
+            let how = match &output.problem {
+                Some(problem) => problem.clone(),
+                None if output.error > output.tolerance => {
+                    format!("has error {:.2e}", output.error)
+                }
+                None => {
+                    format!("has error {:.2e} once each row's mean is removed", output.judged())
+                }
+            };
+            format!("output {:?} {how} (tolerance {})", output.name, output.tolerance)
         };
         format!(
-            "the result misses the tolerance of {}: {}",
-            self.tolerance,
-            self.misses().map(miss).join("; ")
+            "the result misses the tolerance: {}",
+            self.outputs.iter().filter(|output| !output.passed()).map(miss).join("; ")
         )
     }
 }
 
-/// If `partial`, the two may have been cut at different values, and the shared ones are compared.
-pub(super) fn errors(
-    reference: &Outputs,
-    result: &Outputs,
-    partial: bool,
-) -> Result<Vec<OutputError>, Error> {
-    let mut errors = Vec::new();
-    for (index, name) in reference.names.iter().enumerate() {
-        let position = result.names.iter().position(|other| other == name);
-        let Some(position) = position else {
-            errors.extend((!partial).then(|| OutputError {
+pub(super) struct Tally(Vec<Entry>);
+
+struct Entry {
+    /// Among the reference's outputs and among the result's.
+    positions: (usize, Option<usize>),
+    error: OutputError,
+    rows: usize,
+    agreeing_rows: usize,
+}
+
+impl Tally {
+    /// If `partial`, the two may have been cut at different values, and the shared ones are compared.
+    pub fn new(
+        reference: &[Name],
+        result: &[Name],
+        tolerances: &Tolerances,
+        partial: bool,
+    ) -> Result<Tally, Error> {
+        if let Some((name, _)) =
+            tolerances.by_output.iter().find(|(name, _)| !reference.contains(name) && !partial)
+        {
+            return Err(Error::Refused(format!(
+                "a tolerance is given for {name:?}, but the outputs are {reference:?}"
+            )));
+        }
+        let entry = |(index, name): (usize, &Name)| {
+            let tolerance = tolerances
+                .by_output
+                .iter()
+                .rfind(|(output, _)| output == name)
+                .map_or(tolerances.default, |own| own.1);
+            let error = OutputError {
                 name: name.clone(),
-                error: f64::INFINITY,
-                problem: Some("is missing".into()),
-            }));
-            continue;
+                tolerance,
+                error: 0.0,
+                centred_error: None,
+                worst_row: None,
+                top1_agreement: None,
+                problem: None,
+            };
+            Entry {
+                positions: (index, result.iter().position(|other| other == name)),
+                error,
+                rows: 0,
+                agreeing_rows: 0,
+            }
         };
-        let mut worst = OutputError { name: name.clone(), error: 0.0, problem: None };
-        for (wanted, got) in reference.batches.iter().zip(&result.batches) {
-            match distance(&wanted[index], &got[position]) {
-                Ok(sums) if sums.not_numbers > 0 && sums.not_numbers == sums.count => {
+        Ok(Tally(
+            reference
+                .iter()
+                .enumerate()
+                .map(entry)
+                .filter(|entry| entry.positions.1.is_some() || !partial)
+                .collect(),
+        ))
+    }
+
+    pub fn add(&mut self, wanted: &[Datum], got: &[Datum]) -> Result<(), Error> {
+        for Entry { positions, error, rows, agreeing_rows } in &mut self.0 {
+            let worse =
+                |old: Option<f64>, new: Option<f64>| old.into_iter().chain(new).reduce(f64::max);
+            match positions
+                .1
+                .ok_or("is missing".into())
+                .and_then(|position| distance(&wanted[positions.0], &got[position]))
+            {
+                Ok(sums) if sums.is_all_nan() => {
+                    let name = &error.name;
                     return Err(Error::Refused(format!(
-                        "the original model's output {name:?} is all NaN on the given inputs, so nothing can be checked"
+                        "the original model's output {name:?} is all NaN on the sample inputs, so nothing can be checked"
                     )));
                 }
-                Ok(sums) => worst.error = worst.error.max(sums.error()),
-                Err(problem) => (worst.error, worst.problem) = (f64::INFINITY, Some(problem)),
+                Ok(sums) => {
+                    error.error = error.error.max(sums.error());
+                    error.centred_error = worse(error.centred_error, sums.centred_error());
+                    error.worst_row =
+                        worse(error.worst_row, (sums.rows > 0).then_some(sums.worst_row));
+                    (*rows, *agreeing_rows) =
+                        (*rows + sums.rows, *agreeing_rows + sums.agreeing_rows);
+                }
+                Err(problem) => (error.error, error.problem) = (f64::INFINITY, Some(problem)),
             }
         }
-        errors.push(worst);
-    }
-    Ok(errors)
-}
-
-#[derive(Clone, Copy, Default)]
-struct Sums {
-    squared_error: f64,
-    squared_reference: f64,
-    count: usize,
-    /// Elements that are NaN in the reference.
-    not_numbers: usize,
-    /// Elements that differ and are not finite floats.
-    unequal: usize,
-}
-
-impl Sums {
-    fn add(self, other: Sums) -> Sums {
-        Sums {
-            squared_error: self.squared_error + other.squared_error,
-            squared_reference: self.squared_reference + other.squared_reference,
-            count: self.count + other.count,
-            not_numbers: self.not_numbers + other.not_numbers,
-            unequal: self.unequal + other.unequal,
-        }
+        Ok(())
     }
 
-    fn error(self) -> f64 {
-        let scale = if self.squared_reference > 0.0 { self.squared_reference } else { 1.0 };
-        (self.squared_error / scale).sqrt().max(self.unequal as f64 / self.count.max(1) as f64)
-    }
-}
-
-fn distance(wanted: &Datum, got: &Datum) -> Result<Sums, String> {
-    match (wanted, got) {
-        (Datum::Tensor(wanted), Datum::Tensor(got)) => tensor_distance(wanted, got),
-        (Datum::Sequence(wanted), Datum::Sequence(got)) if wanted.len() == got.len() => wanted
-            .iter()
-            .zip(got)
-            .try_fold(Sums::default(), |sums, (wanted, got)| Ok(sums.add(distance(wanted, got)?))),
-        (Datum::Sequence(wanted), Datum::Sequence(got)) => {
-            Err(format!("has {} elements, not {}", got.len(), wanted.len()))
-        }
-        (Datum::Map(keys, wanted), Datum::Map(other_keys, got)) if keys == other_keys => {
-            tensor_distance(wanted, got)
-        }
-        (Datum::Absent, Datum::Absent) => Ok(Sums::default()),
-        _ => Err("has another structure".into()),
-    }
-}
-
-fn tensor_distance(wanted: &Tensor, got: &Tensor) -> Result<Sums, String> {
-    if wanted.shape() != got.shape() {
-        return Err(format!("has the shape {:?}, not {:?}", got.shape(), wanted.shape()));
-    }
-    let floats = wanted.dtype().is_float() && got.dtype().is_float();
-    if !floats && wanted.dtype() != got.dtype() {
-        return Err(format!("is {}, not {}", got.dtype(), wanted.dtype()));
-    }
-    if !floats {
-        let width = wanted.dtype().bits().div_ceil(8);
-        let unequal = match wanted.strings().zip(got.strings()) {
-            Some((wanted, got)) => wanted.iter().zip(got).filter(|(a, b)| a != b).count(),
-            None => wanted
-                .bytes()
-                .chunks(width)
-                .zip(got.bytes().chunks(width))
-                .filter(|(a, b)| a != b)
-                .count(),
+    pub fn finish(self) -> Vec<OutputError> {
+        let agreement = |entry: &Entry| {
+            (entry.rows > 0).then(|| entry.agreeing_rows as f64 / entry.rows as f64)
         };
-        return Ok(Sums { count: wanted.len(), unequal, ..Sums::default() });
-    }
-    let chunk_sums = |chunk: std::ops::Range<usize>| {
-        let [wanted, got] =
-            [wanted, got].map(|tensor| tensor.read_f64s(chunk.clone()).unwrap_or_default());
-        let mut sums = Sums { count: wanted.len(), ..Sums::default() };
-        for (wanted, got) in wanted.into_iter().zip(got) {
-            if wanted.is_finite() && got.is_finite() {
-                sums.squared_error += (got - wanted).powi(2);
-                sums.squared_reference += wanted.powi(2);
-            } else {
-                sums.not_numbers += usize::from(wanted.is_nan());
-                sums.unequal += usize::from(wanted != got && !(wanted.is_nan() && got.is_nan()));
-            }
-        }
-        sums
-    };
-    // Summed in order, so that the figure is the same on every run.
-    let parts: Vec<Sums> = wanted.chunks().collect_vec().into_par_iter().map(chunk_sums).collect();
-    match parts.into_iter().fold(Sums::default(), Sums::add) {
-        sums if sums.unequal == 0 => Ok(sums),
-        sums => Err(format!(
-            "differs by NaN or infinity in {} of {} elements",
-            sums.unequal, sums.count
-        )),
+        self.0
+            .into_iter()
+            .map(|entry| OutputError { top1_agreement: agreement(&entry), ..entry.error })
+            .collect()
     }
 }

@@ -1,57 +1,155 @@
-//! Inputs for a check.
+//! Inputs for a check: made-up ones, and given ones in a model's own types.
 
-use graphlathe_ir::evaluate::Feeds;
-use graphlathe_ir::{Dim, Graph, Name, Tensor};
+use fastrand::Rng;
+use graphlathe_ir::evaluate::{Batches, Feeds, Samples};
+use graphlathe_ir::{DType, Dim, Graph, Name, NodeId, Tensor, ValueId};
 
-use crate::Error;
+use crate::{Error, families};
 
 /// The most elements of a generated input.
 const MAX_ELEMENTS: usize = 1 << 28;
+/// For each batch: the size of the first dynamic axis, that of the others, and the spread of floats.
+const BATCHES: [(usize, usize, f64); 2] = [(3, 64, 1.0), (1, 32, 3.0)];
+/// Tables keep their special entries, such as the end of a text, among the first and the last rows.
+const EDGE: i64 = 4;
 
-/// Seeded inputs for when the user gives none: normal floats, and integers that are valid as masks
-/// and as indices. Each dynamic axis has a small size of its own.
-pub fn generate_inputs(graph: &Graph) -> Result<Feeds, Error> {
-    let mut random = fastrand::Rng::with_seed(0);
-    let mut symbols: Vec<Name> = Vec::new();
-    let mut feeds = Feeds::new();
-    for port in graph.inputs().iter().filter(|port| graph[port.value()].weight.is_none()) {
-        let name = &graph[port.value()].name;
-        let size = |dim: &Dim| match (
-            dim.fixed().and_then(|size| usize::try_from(size).ok()),
-            dim.as_symbol(),
-        ) {
-            (Some(size), _) => size,
-            (None, Some(symbol)) => {
-                if !symbols.contains(symbol) {
-                    symbols.push(symbol.clone());
-                }
-                if symbols[0] == *symbol { 2 } else { 32 }
-            }
-            (None, None) => 2,
-        };
-        let shape: Option<Vec<usize>> =
-            port.declared.shape().map(|shape| shape.iter().map(size).collect());
-        let generated = port.declared.dtype().zip(shape).and_then(|(dtype, shape)| {
-            let count = shape
-                .iter()
-                .try_fold(1usize, |count, &size| count.checked_mul(size))
-                .filter(|&count| count <= MAX_ELEMENTS)?;
-            let normal =
-                |random: &mut fastrand::Rng| (0..12).map(|_| random.f64()).sum::<f64>() - 6.0;
-            let element = |_| {
-                if dtype.is_float() { normal(&mut random) } else { f64::from(random.f64() < 0.8) }
-            };
-            Tensor::from_f64s(dtype, &shape, (0..count).map(element))
-        });
-        let refusal = || {
-            Error::Refused(format!(
-                "no data can be made up for the input {name:?}, which is {}; give sample inputs",
-                port.declared
-            ))
-        };
-        feeds.push((name.clone(), generated.ok_or_else(refusal)?));
+/// Seeded inputs for when the user gives none.
+pub struct GeneratedInputs(Vec<Feeds>);
+
+impl Samples for GeneratedInputs {
+    fn batches(&self) -> Batches<'_> {
+        self.0.batches()
     }
-    Ok(feeds)
+
+    fn are_generated(&self) -> bool {
+        true
+    }
+}
+
+/// What an input is for, as far as the graph and its name tell.
+#[derive(Clone, Copy)]
+enum Domain {
+    Real,
+    /// Rows of a table of this size.
+    Indices(i64),
+    Positions,
+    Mask,
+    Length,
+    /// 0 and 1 are valid for nearly anything.
+    Bits,
+}
+
+pub fn generate_inputs(graph: &Graph) -> Result<GeneratedInputs, Error> {
+    let mut random = Rng::with_seed(0);
+    let inputs = graph.inputs().iter().filter(|port| graph[port.value()].weight.is_none());
+    let batch_axis = inputs
+        .clone()
+        .flat_map(|port| port.declared.leaf_dims().first())
+        .find(|dim| dim.as_symbol().is_some());
+    let mut batches = Vec::new();
+    for (rows, length, spread) in BATCHES {
+        let mut feeds = Feeds::new();
+        for port in inputs.clone() {
+            let name = &graph[port.value()].name;
+            let size = |(axis, dim): (usize, &Dim)| match dim
+                .fixed()
+                .and_then(|size| usize::try_from(size).ok())
+            {
+                Some(size) => size,
+                None if Some(dim) == batch_axis || (axis == 0 && dim.as_symbol().is_none()) => rows,
+                None => length,
+            };
+            let shape: Option<Vec<usize>> =
+                port.declared.shape().map(|shape| shape.iter().enumerate().map(size).collect());
+            let generated = port.declared.dtype().zip(shape).and_then(|(dtype, shape)| {
+                let count = shape
+                    .iter()
+                    .try_fold(1usize, |count, &size| count.checked_mul(size))
+                    .filter(|&count| count <= MAX_ELEMENTS)?;
+                let (domain, width) = (
+                    domain(graph, port.value(), name, dtype),
+                    shape.last().map_or(1, |&width| width.max(1)),
+                );
+                let element = |index: usize| {
+                    domain.element(
+                        index / width,
+                        index % width,
+                        width,
+                        (length, spread),
+                        &mut random,
+                    )
+                };
+                Tensor::from_f64s(dtype, &shape, (0..count).map(element))
+            });
+            let refusal = || {
+                Error::Refused(format!(
+                    "no data can be made up for the input {name:?}, which is {}; give sample inputs",
+                    port.declared
+                ))
+            };
+            feeds.push((name.clone(), generated.ok_or_else(refusal)?));
+        }
+        batches.push(feeds);
+    }
+    Ok(GeneratedInputs(batches))
+}
+
+fn domain(graph: &Graph, input: ValueId, name: &Name, dtype: DType) -> Domain {
+    let name = name.to_lowercase();
+    match table_size(graph, input, 4) {
+        _ if name.contains("mask") => Domain::Mask,
+        _ if dtype.is_float() => Domain::Real,
+        _ if name.contains("position") => Domain::Positions,
+        Some(size) => Domain::Indices(size),
+        None if name.contains("len") => Domain::Length,
+        None if dtype == DType::U8 => Domain::Indices(256),
+        None => Domain::Bits,
+    }
+}
+
+/// The size of the smallest table that `value` indexes.
+fn table_size(graph: &Graph, value: ValueId, depth: usize) -> Option<i64> {
+    let size = |user: NodeId| {
+        let node = &graph[user];
+        match node.op.standard_name() {
+            "Gather" if node.input(1) == Some(value) => graph[node.input(0)?]
+                .ty
+                .shape()?
+                .get(usize::try_from(node.int("axis")?).ok()?)?
+                .fixed(),
+            op if depth > 0 && (op == "Cast" || families::moves_data(op)) => {
+                table_size(graph, node.output(0)?, depth - 1)
+            }
+            _ => None,
+        }
+    };
+    graph.consumers(value).filter_map(size).filter(|&size| size > 0).min()
+}
+
+impl Domain {
+    fn element(
+        self,
+        row: usize,
+        column: usize,
+        width: usize,
+        (length, spread): (usize, f64),
+        random: &mut Rng,
+    ) -> f64 {
+        match self {
+            Domain::Real => spread * ((0..12).map(|_| random.f64()).sum::<f64>() - 6.0),
+            Domain::Indices(size) if column % 4 == 0 => {
+                ((column / 4 + row) as i64 % (2 * EDGE) - EDGE).rem_euclid(size) as f64
+            }
+            Domain::Indices(size) => random.i64(0..size) as f64,
+            Domain::Positions => column as f64,
+            // The first row is whole, the second padded on the right, and the third on the left.
+            Domain::Mask => {
+                f64::from([true, column < width - width / 4, column >= width / 4][row % 3])
+            }
+            Domain::Length => length as f64,
+            Domain::Bits => f64::from(random.f64() < 0.8),
+        }
+    }
 }
 
 /// `feeds` for the inputs that `graph` has, in its float types: the two models of a check may differ there.

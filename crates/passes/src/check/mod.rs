@@ -1,47 +1,97 @@
 //! Runs models on sample inputs: to measure their values, and to hold a result against the original.
 
 mod compare;
+mod distance;
 mod emulate;
 mod inputs;
 mod probe;
 mod runnable;
 
-use graphlathe_ir::evaluate::{Datum, EvalError, Evaluator, Feeds};
-use graphlathe_ir::{Graph, Model, Name, ValueId};
+use graphlathe_ir::evaluate::{Datum, EvalError, Evaluator, Feeds, Samples, Session};
+use graphlathe_ir::{Model, Name, ValueId};
 
 use crate::Error;
-pub use compare::{Comparison, OutputError};
+use compare::Tally;
+pub use compare::{Comparison, OutputError, Tolerance, Tolerances};
 pub use emulate::round_everywhere;
-pub use inputs::generate_inputs;
+pub use inputs::{GeneratedInputs, generate_inputs};
 pub(crate) use runnable::behind_custom_operators;
 use runnable::prepare;
 
 const ORIGINAL: &str = "the original model";
 const RESULT: &str = "the result";
-
-/// The outputs of a model: their names, and their values for each batch.
-struct Outputs {
-    names: Vec<Name>,
-    batches: Vec<Vec<Datum>>,
-}
+/// The original's outputs are kept up to this many bytes. Beyond it they are computed again when needed.
+const REFERENCE_BUDGET: usize = 512 << 20;
 
 /// Holds a model as it was read, and sample inputs for it.
 pub struct Checker<'a> {
     evaluator: &'a dyn Evaluator,
-    batches: &'a [Feeds],
+    samples: &'a dyn Samples,
     original: Model,
     /// Whether custom operators keep the model from running, so that only what precedes them is run.
     partial: Option<bool>,
-    reference: Option<Outputs>,
+    reference: Option<Reference>,
+    /// The last answer of [`Checker::peaks`], which a repair asks for again.
+    measured: Option<(Vec<ValueId>, Vec<Option<f32>>)>,
+}
+
+/// The original's outputs on the first batches.
+struct Reference {
+    names: Vec<Name>,
+    batches: Vec<Vec<Datum>>,
+    /// Of all batches so far, kept or not.
+    bytes: usize,
+}
+
+impl Reference {
+    fn offer(&mut self, outputs: Vec<Datum>) {
+        self.bytes += outputs.iter().map(Datum::byte_len).sum::<usize>();
+        self.batches.extend((self.bytes <= REFERENCE_BUDGET).then_some(outputs));
+    }
+}
+
+/// A model that is ready to run.
+struct Loaded<'a> {
+    role: &'static str,
+    model: Model,
+    session: Option<Box<dyn Session + 'a>>,
+}
+
+impl Loaded<'_> {
+    fn names(&self) -> Vec<Name> {
+        self.model
+            .graph
+            .outputs()
+            .iter()
+            .map(|port| self.model.graph[port.value()].name.clone())
+            .collect()
+    }
+
+    fn run(&mut self, feeds: &Feeds) -> Result<Vec<Datum>, Error> {
+        let Some(session) = &mut self.session else { return Ok(Vec::new()) };
+        session.run(&inputs::fitted(&self.model.graph, feeds)).map_err(Error::evaluating(self.role))
+    }
 }
 
 impl<'a> Checker<'a> {
     pub fn new(
         evaluator: &'a dyn Evaluator,
         original: &Model,
-        batches: &'a [Feeds],
+        samples: &'a dyn Samples,
     ) -> Checker<'a> {
-        Checker { evaluator, batches, original: original.clone(), partial: None, reference: None }
+        Checker {
+            evaluator,
+            samples,
+            original: original.clone(),
+            partial: None,
+            reference: None,
+            measured: None,
+        }
+    }
+
+    /// Whether the samples were made up, and so say little about real inputs.
+    pub fn has_generated_inputs(&self) -> bool {
+        self.samples.are_generated()
     }
 
     pub(crate) fn is_partial(&mut self) -> Result<bool, Error> {
@@ -64,75 +114,121 @@ impl<'a> Checker<'a> {
         Ok(prepared)
     }
 
+    fn load(&self, model: Model, role: &'static str) -> Result<Loaded<'a>, Error> {
+        let evaluator = self.evaluator;
+        // A runtime may lack kernels for a new opset that it has for the same operators at an older one.
+        let at_older_opset = |error: EvalError| match &error {
+            EvalError::Load(_) if !evaluator.rounds_natively() => runnable::at_older_opset(&model)
+                .and_then(|older| evaluator.load(&older).ok())
+                .ok_or(error),
+            _ => Err(error),
+        };
+        let session = (!model.graph.outputs().is_empty())
+            .then(|| evaluator.load(&model).or_else(at_older_opset));
+        Ok(Loaded { role, session: session.transpose().map_err(Error::evaluating(role))?, model })
+    }
+
+    fn batches(&self) -> impl Iterator<Item = Result<Feeds, Error>> + use<'a> {
+        self.samples.batches().map(|batch| batch.map_err(Error::Runtime))
+    }
+
     /// The largest magnitude that each of `values` reaches on the samples; `None` if it was never
-    /// computed. `model` must be an edited clone of the original, and `legal` makes it runnable.
+    /// computed. They belong to an edited clone of the original, which `legal` gives in runnable form.
     pub(crate) fn peaks(
         &mut self,
         values: &[ValueId],
         legal: impl FnOnce() -> Result<Model, Error>,
     ) -> Result<Vec<Option<f32>>, Error> {
+        if let Some((_, peaks)) = self.measured.as_ref().filter(|(measured, _)| measured == values)
+        {
+            return Ok(peaks.clone());
+        }
         // Ids keep their meaning, so if the original has all the values, one run serves as the reference too.
         let in_original = values.iter().all(|&value| self.original.graph.has_value(value));
         let source = if in_original { self.original.clone() } else { legal()? };
         let mut model = self.prepared(&source)?;
         let count = model.graph.outputs().len();
         let probed = probe::add_probes(&mut model, values);
-        let mut outputs = self.run(&model).map_err(Error::evaluating(ORIGINAL))?;
+        let mut loaded = self.load(model, ORIGINAL)?;
+        let mut reference =
+            Reference { names: loaded.names()[..count].to_vec(), batches: Vec::new(), bytes: 0 };
         let mut peaks = vec![None; values.len()];
-        for batch in &mut outputs.batches {
-            for (&index, datum) in probed.iter().zip(batch.split_off(count)) {
-                peaks[index] = probe::merge(peaks[index], &datum);
+        for feeds in self.batches() {
+            let mut outputs = loaded.run(&feeds?)?;
+            for (&index, reading) in probed.iter().zip(outputs.split_off(count)) {
+                peaks[index] = probe::merge(peaks[index], &reading);
             }
+            reference.offer(outputs);
         }
-        if in_original {
-            outputs.names.truncate(count);
-            self.reference = Some(outputs);
-        }
+        self.reference = in_original.then_some(reference).or(self.reference.take());
+        self.measured = Some((values.to_vec(), peaks.clone()));
         Ok(peaks)
     }
 
-    /// Runs `result`, which must be legal, and measures how far each output is from the original's.
-    pub fn compare(&mut self, result: &Model, tolerance: f64) -> Result<Comparison, Error> {
-        let reference = match self.reference.take() {
-            Some(reference) => reference,
-            None => {
-                let original = self.prepared(&self.original.clone())?;
-                self.run(&original).map_err(Error::evaluating(ORIGINAL))?
+    fn load_original(&mut self) -> Result<Loaded<'a>, Error> {
+        let original = self.prepared(&self.original.clone())?;
+        self.load(original, ORIGINAL)
+    }
+
+    /// Runs the original on as many batches as are kept, and lets go of it before anything else is loaded.
+    fn run_reference(&mut self) -> Result<Reference, Error> {
+        let mut original = self.load_original()?;
+        let mut reference = Reference { names: original.names(), batches: Vec::new(), bytes: 0 };
+        for feeds in self.batches() {
+            if reference.bytes <= REFERENCE_BUDGET {
+                reference.offer(original.run(&feeds?)?);
             }
-        };
-        let (partial, native) = (self.is_partial()?, self.evaluator.rounds_natively());
+        }
+        Ok(reference)
+    }
+
+    /// Holds `result`, which must be legal, against the original. It must also load as it is.
+    pub fn compare(
+        &mut self,
+        result: &Model,
+        tolerances: &Tolerances,
+    ) -> Result<Comparison, Error> {
+        let comparison = self.measure(result, tolerances)?;
         // Emulation hides type errors. The CPU provider has too few bf16 kernels to be asked.
-        if !native && emulate::has_half_type(&result.graph) && !emulate::has_bf16(&result.graph) {
+        if comparison.emulated && !emulate::has_bf16(&result.graph) {
             self.evaluator
-                .accepts(&prepare(result, partial, false)?)
+                .accepts(&prepare(result, comparison.partial, false)?)
                 .map_err(Error::evaluating(RESULT))?;
         }
-        let candidate = self.prepared(result)?;
-        let outputs = self.run(&candidate).map_err(Error::evaluating(RESULT))?;
-        let comparison = Comparison {
-            evaluator: self.evaluator.describe(),
-            emulated: !native && emulate::has_half_type(&result.graph),
-            batches: self.batches.len(),
-            partial,
-            tolerance,
-            outputs: compare::errors(&reference, &outputs, partial)?,
-        };
-        self.reference = Some(reference);
         Ok(comparison)
     }
 
-    fn run(&self, model: &Model) -> Result<Outputs, EvalError> {
-        let graph = &model.graph;
-        let names: Vec<_> = graph[Graph::MAIN]
-            .outputs()
-            .iter()
-            .map(|port| graph[port.value()].name.clone())
-            .collect();
-        if names.is_empty() {
-            return Ok(Outputs { names, batches: Vec::new() });
+    /// How far each output of `result` is from the original's.
+    pub(crate) fn measure(
+        &mut self,
+        result: &Model,
+        tolerances: &Tolerances,
+    ) -> Result<Comparison, Error> {
+        let reference = self.reference.take().map_or_else(|| self.run_reference(), Ok)?;
+        let (partial, candidate) = (self.is_partial()?, self.prepared(result)?);
+        let (mut candidate, mut original) = (self.load(candidate, RESULT)?, None);
+        let mut tally = Tally::new(&reference.names, &candidate.names(), tolerances, partial)?;
+        let mut batches = 0;
+        for feeds in self.batches() {
+            let feeds = feeds?;
+            let wanted = match reference.batches.get(batches) {
+                Some(kept) => kept.clone(),
+                None => {
+                    let loaded = original.take().map_or_else(|| self.load_original(), Ok)?;
+                    original.insert(loaded).run(&feeds)?
+                }
+            };
+            tally.add(&wanted, &candidate.run(&feeds)?)?;
+            batches += 1;
         }
-        let mut session = self.evaluator.load(model)?;
-        let batches = self.batches.iter().map(|feeds| session.run(&inputs::fitted(graph, feeds)));
-        Ok(Outputs { names, batches: batches.collect::<Result<_, _>>()? })
+        self.reference = Some(reference);
+        Ok(Comparison {
+            evaluator: self.evaluator.describe(),
+            emulated: !self.evaluator.rounds_natively() && emulate::has_half_type(&result.graph),
+            batches,
+            generated_inputs: self.has_generated_inputs(),
+            partial,
+            outputs: tally.finish(),
+        })
     }
 }

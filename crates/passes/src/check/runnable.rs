@@ -5,7 +5,7 @@ use itertools::Itertools;
 
 use super::emulate;
 use crate::sanitize::{constants, dead_code, inline, ir_version, names, structure};
-use crate::{Context, Error, Target, families, shapes};
+use crate::{Context, Error, Target, families, opset, shapes};
 
 pub(super) fn has_unknown_operators(model: &Model) -> bool {
     model.graphs().any(|graph| {
@@ -107,4 +107,15 @@ fn cut_at_custom_operators(graph: &mut Graph) {
             graph.add_output(Graph::MAIN, value, Type::Unknown);
         }
     }
+}
+
+/// The model at the last opset before bf16 came to most operators, if it is past that and can go back.
+pub(super) fn at_older_opset(model: &Model) -> Option<Model> {
+    const OLDER: i64 = 21;
+    let (mut model, target) = (model.clone(), Target::onnx(model).at_opset(OLDER));
+    (model.opset()? > OLDER).then_some(())?;
+    opset::canonicalize(&mut model, &mut Context::new(target.clone())).ok()?;
+    let mut older = opset::legalized(model, &target).ok()?;
+    older.info.ir_version = ir_version::needed(&older).0.max(4);
+    Some(older)
 }

@@ -10,7 +10,7 @@ use graphlathe_ir::{Attribute, DType, Graph, NodeId, ValueId, attrs};
 use itertools::Itertools;
 
 use super::statistics::plain_number;
-use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, ensure};
+use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule};
 use crate::simplify::arithmetic::clamp;
 
 pub const RULES: &[Rule] = &[Rule {
@@ -276,7 +276,7 @@ fn rewrite(patch: &mut Patch<'_>, root: NodeId) -> Rewrite {
     };
     let (x, (op, attributes), nodes) =
         candidates(patch, root).into_iter().find_map(recognise).or_no_match()?;
-    ensure(patch.target.allows(op, dtype), "the opset does not have the fused operator")?;
+    patch.require(op, dtype)?;
     nodes.into_iter().for_each(|node| patch.absorb(node));
     let fused = patch.emit(op, vec![x.into()], attributes);
     patch.finish(fused)

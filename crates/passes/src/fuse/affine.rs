@@ -42,7 +42,7 @@ impl Norm {
         }
         let dtype = patch.dtype(result)?;
         ensure(dtype == DType::F32 || dtype.is_half(), "the fused operator would compute in f32")?;
-        ensure(patch.target.allows(self.op, dtype), "the opset does not have the fused operator")?;
+        patch.require(self.op, dtype)?;
 
         let sizes = patch[self.x]
             .ty

@@ -5,9 +5,14 @@ use graphlathe_ir::{DType, Dim, Graph, NodeId, ValueId, attrs};
 use super::attention_mask::{self, Term};
 use super::statistics::{attempt, take, times_number};
 use crate::op;
-use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, ensure};
+use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, ensure, matches};
+use crate::simplify::layout::{swap_last, transposed};
+use crate::simplify::reshape::regrouped;
 
-pub const RULES: &[Rule] = &[Rule { name: "attention", roots: &["MatMul"], rewrite }];
+pub const RULES: &[Rule] = &[
+    Rule { name: "attention", roots: &["MatMul"], rewrite },
+    Rule { name: "attention-zero-sizes", roots: &["Reshape"], rewrite: zero_sizes },
+];
 
 /// The most steps between the product of queries and keys, and the Softmax.
 const MAX_STEPS: usize = 8;
@@ -66,6 +71,10 @@ fn scores(
                 Term::Selected { condition: node.input(0)?, keeps: kept == 1, fill },
             ))
         }),
+        "Reshape" | "Squeeze" | "Unsqueeze" => {
+            let (x, shape) = with_other_batch_axes(graph, value)?;
+            Some(with(below(x, factor, inner)?, Term::Regrouped(shape)))
+        }
         "Tanh" => {
             let plain = below(node.input(0)?, factor, inner)
                 .filter(|plain| plain.terms.is_empty() && plain.cap.is_none())?;
@@ -75,11 +84,84 @@ fn scores(
     }
 }
 
+/// What `value` was reshaped from, and its shape, if that left the last two axes alone.
+fn with_other_batch_axes(graph: &Graph, value: ValueId) -> Option<(ValueId, Vec<Dim>)> {
+    let x = regrouped(graph, graph.producer(value)?)?;
+    let (from, to) = (graph[x].ty.shape()?, graph[value].ty.shape()?);
+    (from.last_chunk::<2>()? == to.last_chunk::<2>()?).then(|| (x, to.to_vec()))
+}
+
+/// Whether a Softmax is a few steps away, along the operators that attention is spelled with.
+fn is_near_softmax(graph: &Graph, node: NodeId, steps: usize, forwards: bool) -> bool {
+    let spells = |node: NodeId| {
+        matches!(
+            graph[node].kind(),
+            "Add"
+                | "Cast"
+                | "Concat"
+                | "Div"
+                | "Expand"
+                | "MatMul"
+                | "Mul"
+                | "Reshape"
+                | "RotaryEmbedding"
+                | "Transpose"
+                | "Unsqueeze"
+                | "Where"
+        )
+    };
+    let multiplies_weights = |node: NodeId| {
+        graph[node].kind() == "MatMul"
+            && graph[node].operands().any(|x| graph.constant(x).is_some())
+    };
+    let near = |next: NodeId| {
+        let turns_back =
+            forwards && graph[next].kind() == "MatMul" && is_near_softmax(graph, next, 3, false);
+        matches!(graph[next].kind(), "Attention" | "Softmax")
+            || (steps > 0
+                && spells(next)
+                && !multiplies_weights(next)
+                && (turns_back || is_near_softmax(graph, next, steps - 1, forwards)))
+    };
+    match forwards {
+        true => graph[node].results().flat_map(|value| graph.consumers(value)).any(near),
+        false => graph[node].operands().filter_map(|value| graph.producer(value)).any(near),
+    }
+}
+
+/// A computed size that turns out to be 0 makes Reshape copy an unrelated one, which hides that the
+/// heads are only split or merged. Around an attention such a 0 is taken as 0. That changes nothing
+/// unless the tensor is empty, where the original fails or gives an arbitrary shape.
+fn zero_sizes(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
+    let [x, shape] = patch.operands(node)?;
+    matches(!patch[node].flag("allowzero") && patch.target.allows("Attention", patch.dtype(x)?))?;
+    let (sizes, source) = patch.elements(shape).zip(patch[x].ty.shape()).or_no_match()?;
+    let copies = sizes
+        .iter()
+        .zip(source)
+        .filter(|(size, own)| !size.nonzero_or(own).same_as(size))
+        .map(|(size, _)| size)
+        .collect::<Vec<_>>();
+    let count = Dim::product(source);
+    matches(
+        !copies.is_empty()
+            && !sizes.iter().any(|size| size.is(0))
+            && copies.iter().all(|size| size.nonzero_or(&count).same_as(size)),
+    )?;
+    matches([true, false].into_iter().any(|forwards| {
+        is_near_softmax(patch, node, if forwards { MAX_STEPS } else { 4 }, forwards)
+    }))?;
+    let literal = patch.emit_like(node, &[], attrs![allowzero = 1]);
+    patch.finish(literal)
+}
+
 /// The Softmax behind the weights of the values, past casts and a guard that turns NaN into 0.
 fn softmax(graph: &Graph, weights: ValueId, inner: &mut Vec<NodeId>) -> Option<NodeId> {
     let uncast =
         |value, inner: &mut Vec<NodeId>| take(graph, value, "Cast", inner).map_or(value, |[x]| x);
-    let weights = uncast(weights, inner);
+    let regrouped =
+        with_other_batch_axes(graph, weights).inspect(|_| inner.extend(graph.producer(weights)));
+    let weights = uncast(regrouped.map_or(weights, |(x, _)| x), inner);
     let guarded = attempt(inner, |inner| {
         let [is_nan, zero, weights] = take(graph, weights, "Where", inner)?;
         (take(graph, is_nan, "IsNaN", inner)? == [weights] && graph.item(zero)? == 0.0)
@@ -91,28 +173,37 @@ fn softmax(graph: &Graph, weights: ValueId, inner: &mut Vec<NodeId>) -> Option<N
 }
 
 fn rewrite(patch: &mut Patch<'_>, root: NodeId) -> Rewrite {
-    let ([weights, v], mut inner) = (patch.operands(root)?, Vec::new());
+    let ([left, right], mut inner) = (patch.operands(root)?, Vec::new());
+    // With channels first, the whole product is transposed: `v · weights'`.
+    let flipped = transposed(patch, right).filter(|(_, order)| *order == swap_last(order.len()));
+    let flipped = flipped.filter(|(weights, _)| patch.made_by(*weights, "Softmax").is_some());
+    inner.extend(flipped.as_ref().and_then(|_| patch.producer(right)));
+    let weights = flipped.as_ref().map_or(left, |(weights, _)| *weights);
     let softmax = softmax(patch, weights, &mut inner).or_no_match()?;
+    let v = flipped
+        .as_ref()
+        .map_or(right, |(_, order)| op!(patch, Transpose(left; perm = order.clone())));
     let [masked] = patch.operands(softmax)?;
-    let (rank, dtype) = (patch.rank(masked)?, patch.dtype(v)?);
+    let (rank, dtype) = (patch.rank(weights)?, patch.dtype(v)?);
     ensure(
-        patch.axis(masked, patch[softmax].int("axis").or_no_match()?)? == rank - 1,
+        patch.axis(masked, patch[softmax].int("axis").or_no_match()?)? == patch.rank(masked)? - 1,
         "its Softmax is not over the keys",
     )?;
     let Scores { q, keys, scale, cap, terms } =
         scores(patch, masked, 1.0, MAX_STEPS, &mut inner)
             .or_decline("its scores are not a scaled and masked product")?;
     ensure(
-        dtype != DType::F64 && patch.dtype(q)? == dtype && patch.target.allows("Attention", dtype),
-        "the opset does not have the fused operator",
+        dtype != DType::F64 && patch.dtype(q)? == dtype,
+        "runtimes have no Attention for its types",
     )?;
+    patch.require("Attention", dtype)?;
     ensure(
         scale > 0.0 && (scale as f32).is_normal() && cap.is_none_or(|cap| cap > 0.0),
         "its scale is not positive",
     )?;
     ensure([q, keys, v].iter().any(|&x| patch.constant(x).is_none()), "it is constant")?;
     let [q_shape, k_shape, v_shape, all] =
-        [patch.shape(q)?, patch.shape(keys)?, patch.shape(v)?, patch.shape(masked)?];
+        [patch.shape(q)?, patch.shape(keys)?, patch.shape(v)?, patch.shape(weights)?];
     ensure(
         matches!(rank, 3 | 4)
             && [&q_shape, &k_shape, &v_shape].iter().all(|shape| shape.len() == all.len()),
@@ -131,7 +222,7 @@ fn rewrite(patch: &mut Patch<'_>, root: NodeId) -> Rewrite {
     )?;
 
     inner.into_iter().for_each(|node| patch.absorb(node));
-    let k = op!(patch, Transpose(keys; perm = if rank == 3 { vec![0, 2, 1] } else { vec![0, 1, 3, 2] }));
+    let k = op!(patch, Transpose(keys; perm = swap_last(all.len())));
     let (q, mask) = attention_mask::build(patch, &terms, q, k)?;
     let mut attributes = attrs![scale = scale as f32];
     attributes.extend(cap.into_iter().flat_map(|cap| attrs![softcap = cap as f32]));
@@ -140,6 +231,7 @@ fn rewrite(patch: &mut Patch<'_>, root: NodeId) -> Rewrite {
     }
     let fused =
         patch.emit("Attention", vec![q.into(), k.into(), v.into(), mask.into()], attributes);
+    let fused = flipped.map_or(fused, |(_, order)| op!(patch, Transpose(fused; perm = order)));
     patch.finish(fused)
 }
 

@@ -9,11 +9,14 @@ use graphlathe_ir::{DType, Dim, Graph, Source, ValueId};
 use super::statistics::take;
 use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, ensure};
 use crate::simplify::arithmetic::uniform;
+use crate::simplify::reshape::reshape_to;
 use crate::{families, op};
 
 /// A step that is applied to the scores.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub enum Term {
+    /// The later terms see the scores in this shape, which has other batch axes.
+    Regrouped(Vec<Dim>),
     Added {
         bias: ValueId,
         factor: f64,
@@ -35,9 +38,9 @@ fn swallows(dtype: DType) -> f64 {
 const OUTWEIGHED: f64 = -1e9;
 
 /// Reads an added `where(condition, 0, huge)` as a selection.
-fn as_selection(graph: &Graph, term: Term, dtype: DType) -> Term {
+fn as_selection(graph: &Graph, term: &Term, dtype: DType) -> Term {
     let selection = || {
-        let Term::Added { bias, factor } = term else { return None };
+        let Term::Added { bias, factor } = term.clone() else { return None };
         let [condition, when, otherwise] = take(graph, bias, "Where", &mut Vec::new())?;
         let (when, otherwise) =
             (uniform(graph, when)? * factor, uniform(graph, otherwise)? * factor);
@@ -48,7 +51,7 @@ fn as_selection(graph: &Graph, term: Term, dtype: DType) -> Term {
             fill,
         })
     };
-    selection().unwrap_or(term)
+    selection().unwrap_or_else(|| term.clone())
 }
 
 /// Whether `bias` may hold numbers that swallow.
@@ -76,7 +79,8 @@ pub fn build(
     k: ValueId,
 ) -> Rewrite<(ValueId, Option<ValueId>)> {
     let (dtype, rank) = (patch.dtype(q)?, patch.rank(q)?);
-    let terms: Vec<Term> = terms.iter().map(|&term| as_selection(patch, term, dtype)).collect();
+    let mut terms: Vec<Term> = terms.iter().map(|term| as_selection(patch, term, dtype)).collect();
+    while terms.pop_if(|term| matches!(term, Term::Regrouped(_))).is_some() {}
     let (mask, alive) = match *terms.as_slice() {
         [] => return Ok((q, None)),
         [Term::Selected { condition, keeps, fill }] => {
@@ -91,7 +95,7 @@ pub fn build(
             (alive.map_or(keep, |alive| op!(patch, Or(keep, op!(patch, Not(alive))))), alive)
         }
         _ => {
-            let bias = sum(patch, &terms, dtype)?;
+            let bias = sum(patch, &terms, q)?;
             let bias = with_rank(patch, bias, rank)?;
             if may_swallow(patch, bias, swallows(dtype), 12) {
                 revive(patch, bias, dtype)
@@ -117,30 +121,65 @@ fn with_rank(patch: &mut Patch<'_>, mask: ValueId, rank: i64) -> Rewrite<ValueId
     Ok(if missing.is_empty() { mask } else { op!(patch, Unsqueeze(mask, missing)) })
 }
 
-fn sum(patch: &mut Patch<'_>, terms: &[Term], dtype: DType) -> Rewrite<ValueId> {
-    let mut total = None;
-    for &term in terms {
-        total = Some(match term {
+/// The sum of all terms, with the batch axes of `q`.
+fn sum(patch: &mut Patch<'_>, terms: &[Term], q: ValueId) -> Rewrite<ValueId> {
+    let dtype = patch.dtype(q)?;
+    let (mut total, mut frame) = (None, None);
+    for term in terms {
+        let addend = match *term {
+            Term::Regrouped(ref shape) => {
+                frame = Some(shape);
+                continue;
+            }
             Term::Added { bias, factor } => {
                 let bias = patch.cast(bias, dtype);
-                let bias = if factor == 1.0 { bias } else { op!(patch, Mul(bias, factor)) };
-                total.map_or(bias, |total| op!(patch, Add(total, bias)))
+                if factor == 1.0 { bias } else { op!(patch, Mul(bias, factor)) }
             }
             Term::Selected { condition, keeps, fill } => {
                 ensure(
                     fill <= swallows(dtype),
                     "its masked scores are not low enough to be added instead",
                 )?;
-                let kept = total.unwrap_or_else(|| patch.number(Some(dtype), 0.0));
+                // A selection hides the earlier terms, where adding could overflow.
+                let kept = total
+                    .take_if(|_| frame.is_none())
+                    .unwrap_or_else(|| patch.number(Some(dtype), 0.0));
+                ensure(total.is_none(), "it selects after its batch axes were regrouped")?;
                 if keeps {
                     op!(patch, Where(condition, kept, fill))
                 } else {
                     op!(patch, Where(condition, fill, kept))
                 }
             }
-        });
+        };
+        let addend =
+            frame.map_or(Ok(addend), |frame| with_batch_axes_of(patch, addend, frame, q))?;
+        total = Some(total.map_or(addend, |total| op!(patch, Add(total, addend))));
     }
     total.or_no_match()
+}
+
+/// A bias that broadcasts to `frame`, for the batch axes of `q`, which hold as many elements.
+fn with_batch_axes_of(
+    patch: &mut Patch<'_>,
+    bias: ValueId,
+    frame: &[Dim],
+    q: ValueId,
+) -> Rewrite<ValueId> {
+    let (own, lead) = (patch.shape(bias)?, &frame[..frame.len() - 2]);
+    let fits = own
+        .iter()
+        .rev()
+        .zip(frame.iter().rev())
+        .skip(2)
+        .all(|(own, size)| own.is(1) || own.same_as(size));
+    ensure(fits && own.len() <= frame.len(), "its mask may broadcast the scores")?;
+    let batch = op!(patch, Slice(op!(patch, Shape(q)), [0], [-2]));
+    let zeros = op!(patch, Expand(patch.number(patch[q].ty.dtype(), 0.0), batch));
+    let zeros = reshape_to(patch, zeros, &[lead, &[Dim::ONE, Dim::ONE]].concat())?;
+    let spread = op!(patch, Add(bias, zeros));
+    let shape = op!(patch, Concat(batch, op!(patch, Slice(op!(patch, Shape(spread)), [-2], [i64::MAX])); axis = 0));
+    Ok(op!(patch, Reshape(spread, shape; allowzero = 1)))
 }
 
 /// Lifts each dead row by its maximum. A row of minus infinity stays what it is.

@@ -24,11 +24,8 @@ fn rewrite(patch: &mut Patch<'_>, root: NodeId) -> Rewrite {
         shape[0].same_as(&groups[0]) && channels % count == 0 && patch.same_shape(x, result),
         "the reshapes do not group channels",
     )?;
-    ensure(
-        (dtype == DType::F32 || dtype.is_half())
-            && patch.target.allows("GroupNormalization", dtype),
-        "the opset does not have the fused operator",
-    )?;
+    ensure(dtype != DType::F64, "the fused operator would compute in f32")?;
+    patch.require("GroupNormalization", dtype)?;
     let per_channel = |value| {
         let numbers = patch.constant(value)?.to_f64s().filter(|numbers| numbers.len() == count)?;
         Some(

@@ -141,10 +141,7 @@ fn fuse(
     inner: Vec<NodeId>,
 ) -> Rewrite {
     let shape = patch.shape(x)?;
-    ensure(
-        patch.target.allows("RotaryEmbedding", patch.dtype(x)?),
-        "the opset does not have the fused operator",
-    )?;
+    patch.require("RotaryEmbedding", patch.dtype(x)?)?;
     ensure(patch.same_shape(x, patch.result(root)?), "its tables may broadcast the result")?;
     let padded = |table: ValueId| {
         patch

@@ -165,6 +165,13 @@ pub fn scaled_inverse_root(
     inner: &mut Vec<NodeId>,
 ) -> Option<(ValueId, Option<ValueId>)> {
     inverse_root(graph, value, inner).map(|radicand| (radicand, None)).or_else(|| {
+        let divided = attempt(inner, |inner| {
+            let [scale, deviation] = take(graph, value, "Div", inner)?;
+            Some((root(graph, deviation, inner)?, Some(scale)))
+        });
+        if divided.is_some() {
+            return divided;
+        }
         let node = graph.made_by(value, "Mul")?;
         let found = graph
             .commuted(node)

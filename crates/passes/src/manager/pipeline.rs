@@ -35,11 +35,16 @@ impl Pipeline {
         self.0.push(Step::Pass(Invocation { name: name.into(), options }));
     }
 
-    /// Whether the pass `name` occurs anywhere.
-    pub fn contains(&self, name: &str) -> bool {
-        self.0.iter().any(|step| match step {
-            Step::Pass(call) => call.name == name,
-            Step::Fixpoint(group) => group.contains(name),
+    /// Adds the steps that `text` spells.
+    pub fn append(&mut self, text: &str) -> Result<(), Error> {
+        text.parse().map(|Pipeline(steps)| self.0.extend(steps))
+    }
+
+    /// The last call of the pass `name`.
+    pub fn find(&self, name: &str) -> Option<&Invocation> {
+        self.0.iter().rev().find_map(|step| match step {
+            Step::Pass(call) => (call.name == name).then_some(call),
+            Step::Fixpoint(group) => group.find(name),
         })
     }
 }

@@ -52,6 +52,7 @@ fn one_node(graph: &Graph, id: NodeId, old: &Schema) -> Option<Draft> {
                 draft.take_attribute("spatial").is_none_or(|spatial| spatial == AttrValue::Int(1));
             (spatial && node.outputs().len() == 1).then_some(())?;
         }
+        ("Dropout", ..12) if graph.uses_result(id, 1) => return None,
         ("GridSample", ..20) => {
             draft.set_attribute("mode", node.string("mode")?.trim_start_matches("bi"))
         }

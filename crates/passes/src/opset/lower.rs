@@ -172,6 +172,7 @@ fn keep_meaning(graph: &Graph, id: NodeId, draft: &mut Draft) -> Result<(), Stri
         ("Dropout", ..12) => {
             let training = draft.take_input(2).map_or(Some(0.0), |mode| graph.item(mode));
             need(training == Some(0.0), "has no training mode")?;
+            need(!graph.uses_result(id, 1), "has another mask in runtimes")?;
         }
         ("Gemm", ..29) => need(rank(0).is_none_or(|rank| rank == 2), "takes matrices only")?,
         ("GridSample", ..20) => {

@@ -52,7 +52,7 @@ pub(crate) fn passes() -> Vec<PassInfo> {
     ]
 }
 
-fn canonicalize(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
+pub(crate) fn canonicalize(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
     if context.form == Form::Canonical {
         return Ok(());
     }
@@ -131,4 +131,9 @@ fn legalize(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
 /// Whether the target has one node for a canonical node.
 pub(crate) fn is_native(graph: &Graph, node: NodeId, target: &Target) -> bool {
     lower::lower(graph, node, target).is_ok()
+}
+
+/// A canonical model, made legal on the side.
+pub(crate) fn legalized(mut model: Model, target: &Target) -> Result<Model, Error> {
+    legalize(&mut model, &mut Context::new(target.clone())).map(|()| model)
 }

@@ -3,7 +3,7 @@
 use graphlathe_ir::{DType, Graph, Op, Origin, Tensor, Use, ValueId, Weight, attrs, name};
 
 use super::flow::{Flow, Slot, is_f32};
-use super::options::FP16_MAX;
+use super::options::{FP16_MAX, PrecisionOptions};
 use super::ranges::Ranges;
 
 /// Returns the number of casts that it inserted.
@@ -12,13 +12,17 @@ pub(super) fn apply(
     flow: &Flow,
     ranges: &Ranges,
     is_low: &[bool],
-    low: DType,
+    options: &PrecisionOptions,
 ) -> usize {
+    let low = options.precision.dtype();
     let follows_low =
         |place: Option<(usize, Slot)>| matches!(place, Some((unit, Slot::Follows)) if is_low[unit]);
     let mut casts = 0;
     for value in graph.values().filter(|&value| is_f32(graph, value)).collect::<Vec<_>>() {
-        let constant = graph.constant(value).filter(|_| graph.producer(value).is_none());
+        let constant = graph.constant(value).filter(|tensor| {
+            graph.producer(value).is_none()
+                && options.weight_bytes_max.is_none_or(|most| tensor.byte_len() <= most)
+        });
         let indifferent =
             |used: &Use| constant.is_none() && matches!(flow.reader(*used), Some((_, Slot::Any)));
         let uses = graph[value].uses().iter().copied().filter(|used| !indifferent(used));

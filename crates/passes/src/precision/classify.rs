@@ -6,9 +6,10 @@ use graphlathe_ir::{Graph, NodeId, Source, ValueId};
 
 use super::flow::{Flow, Role, Unit, is_heavy, reduction_depth};
 use super::hazards::{self, is_limit};
-use super::options::{NodeFacts, PrecisionOptions, PrecisionRule, Selector, Verdict};
+use super::options::PrecisionOptions;
 use super::ranges::Ranges;
 use super::report::Reason;
+use super::selector::{NodeFacts, PrecisionRule, Selector, Verdict};
 use crate::families;
 use crate::rewrite::Matching;
 
@@ -96,7 +97,17 @@ impl Classifier<'_> {
                 Some(Pin { low: true, reason: Reason::CallersRule, detail: Some(why) })
             }
         };
-        by(&self.options.force, true).or_else(|| by(&self.options.keep, false)).or_else(by_rule)
+        let given =
+            self.options.custom.iter().find(|given| given.is_for(&self.graph[unit.node].op));
+        let given = given.map(|given| Pin {
+            low: true,
+            reason: Reason::Requested,
+            detail: Some(given.to_string()),
+        });
+        given
+            .or_else(|| by(&self.options.force, true))
+            .or_else(|| by(&self.options.keep, false))
+            .or_else(by_rule)
     }
 
     fn by_nature(&self, unit: &Unit) -> Option<Pin> {
@@ -120,7 +131,10 @@ impl Classifier<'_> {
         let scales = is_heavy(graph, unit.node)
             && graph[unit.node].inputs().iter().take(2).any(|&input| input == Some(value));
         let matters = !is_weight || scales || matches!(unit.op(graph), "Div" | "Mul");
-        let reason = if peak > limit {
+        // Headroom is for the unknown, so a value that the weights bound needs none.
+        let is_proved =
+            self.options.activation_max.is_none() && !is_weight && self.ranges.always_fits(value);
+        let reason = if peak > limit && !is_proved {
             match (is_weight, peak.is_finite() || self.ranges.is_measured(value)) {
                 (true, _) if is_limit(graph, unit.node, value) => return None,
                 (true, _) => Reason::WeightRange,

@@ -8,6 +8,7 @@ use graphlathe_ir::{BlockId, DType, Dim, Graph, NodeId, Use, ValueId};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
+use super::{CustomPrecision, PrecisionOptions};
 use crate::Target;
 
 /// How a unit reads or writes one f32 value.
@@ -47,6 +48,14 @@ pub(super) struct Flow {
 
 pub(super) fn is_f32(graph: &Graph, value: ValueId) -> bool {
     graph[value].ty.leaf_dtype() == Some(DType::F32)
+}
+
+/// The f32 ones among a node's inputs or outputs, with their positions.
+fn floats(graph: &Graph, values: &[Option<ValueId>]) -> impl Iterator<Item = (usize, ValueId)> {
+    values
+        .iter()
+        .enumerate()
+        .filter_map(|(index, value)| Some((index, value.filter(|&value| is_f32(graph, value))?)))
 }
 
 /// Whether a node multiplies matrices: where the time goes, and what the low type is for.
@@ -118,7 +127,8 @@ pub(super) fn reduction_depth(graph: &Graph, id: NodeId) -> Option<i64> {
 }
 
 impl Flow {
-    pub fn new(graph: &Graph, target: &Target, low: DType) -> Flow {
+    pub fn new(graph: &Graph, target: &Target, options: &PrecisionOptions) -> Flow {
+        let low = options.precision.dtype();
         let mut flow = Flow {
             units: Vec::new(),
             writer: vec![None; graph.value_capacity()],
@@ -135,6 +145,10 @@ impl Flow {
             };
             if graph[node].blocks().next().is_some() {
                 flow.control_flow(graph, node, schema, low);
+            } else if let Some(given) =
+                options.custom.iter().find(|given| given.is_for(&graph[node].op))
+            {
+                flow.custom(graph, node, given);
             } else {
                 flow.node(graph, node, schema, low);
             }
@@ -174,11 +188,6 @@ impl Flow {
     fn node(&mut self, graph: &Graph, id: NodeId, schema: Option<&Schema>, low: DType) {
         let node = &graph[id];
         let op = node.kind();
-        let floats = |values: &[Option<ValueId>]| {
-            let present =
-                values.iter().enumerate().filter_map(|(index, value)| Some((index, (*value)?)));
-            present.filter(|&(_, value)| is_f32(graph, value)).collect::<SmallVec<[_; 4]>>()
-        };
         let typed = node
             .operands()
             .chain(node.results())
@@ -204,7 +213,7 @@ impl Flow {
                 slot(formal(index), value, index > 0 && matches!(op, "Dropout" | "Resize")),
             ),
         };
-        let reads: SmallVec<[_; 3]> = floats(node.inputs()).into_iter().map(read).collect();
+        let reads: SmallVec<[_; 3]> = floats(graph, node.inputs()).map(read).collect();
         let write = |(index, value): (usize, ValueId)| {
             (
                 value,
@@ -215,18 +224,36 @@ impl Flow {
                 ),
             )
         };
-        let writes: SmallVec<[_; 1]> = floats(node.outputs()).into_iter().map(write).collect();
+        let writes: SmallVec<[_; 1]> = floats(graph, node.outputs()).map(write).collect();
         // A result's type must follow from an operand's, or from an attribute that `apply` can set.
         let driven = reads.iter().any(|read| read.2 == Slot::Follows)
             || matches!(op, "Cast" | "ConstantOfShape" | "SequenceEmpty");
-        let by_attribute = op != "SequenceEmpty"
-            && ["dtype", "output_dtype", "type"].iter().any(|name| node.given(name).is_some());
+        let names_its_type = ["dtype", "output_datatype", "output_dtype", "to", "type"]
+            .iter()
+            .any(|name| node.attribute(name).is_some());
+        let by_attribute = names_its_type && !matches!(op, "Cast" | "SequenceEmpty");
         let possible = possible && !by_attribute && (driven || writes.is_empty());
         self.push(Unit {
             node: id,
             reads,
             writes,
             role: if possible { Role::Node } else { Role::WideOnly },
+        });
+    }
+
+    fn custom(&mut self, graph: &Graph, node: NodeId, given: &CustomPrecision) {
+        let slot = |is_output, index| {
+            if given.is_low(is_output, index) { Slot::Follows } else { Slot::Fixed }
+        };
+        let reads = floats(graph, graph[node].inputs())
+            .map(|(index, value)| (Use::by_node(node, index), value, slot(false, index)));
+        let writes =
+            floats(graph, graph[node].outputs()).map(|(index, value)| (value, slot(true, index)));
+        self.push(Unit {
+            node,
+            reads: reads.collect(),
+            writes: writes.collect(),
+            role: Role::Node,
         });
     }
 

@@ -31,6 +31,7 @@ pub(super) fn find(
         search.forward(Reason::Epsilon, |search, unit| search.guards_with_epsilon(unit, precision));
         search.forward(Reason::Mask, |search, unit| search.makes_a_mask(unit));
     }
+    search.forward(Reason::Mask, |search, unit| search.reads_a_given_mask(unit));
     search.backward();
     search.found
 }
@@ -72,11 +73,16 @@ impl Search<'_> {
             let unit = &flow.units[index];
             let (op, heavy) = (unit.op(graph), is_heavy(graph, unit.node));
             // A mask stays huge whatever is added to it; the others are diluted by data.
-            if heavy && reason != Reason::Mask {
+            let is_bias = op == "Attention"
+                && graph[unit.node].input(3).is_some_and(|bias| marked[bias.index()]);
+            if heavy && reason != Reason::Mask && !is_bias {
                 continue;
             }
             self.found[index].get_or_insert(reason);
+            // A Softmax sees differences, so a large bias costs the scores their precision.
             let undiluted = reason == Reason::Mask
+                || (reason == Reason::Positions
+                    && unit.results().any(|value| biases_scores(graph, value, 4)))
                 || unit
                     .operands()
                     .all(|value| marked[value.index()] || self.from_weights[value.index()]);
@@ -174,6 +180,18 @@ impl Search<'_> {
         }
     }
 
+    /// An input that is added to scores may be a mask, even if the samples hold only zeros.
+    fn reads_a_given_mask(&self, unit: &Unit) -> bool {
+        let is_input = |value: ValueId| {
+            self.graph[value].source() == Source::Input && self.graph[value].block() == Graph::MAIN
+        };
+        unit.operands().any(|value| {
+            is_input(value)
+                && self.graph[value].weight.is_none()
+                && biases_scores(self.graph, value, 6)
+        })
+    }
+
     /// Pins the arithmetic that leads to an operand whose small errors have large effects.
     fn backward(&mut self) {
         let (graph, flow) = (self.graph, self.flow);
@@ -241,6 +259,20 @@ impl Search<'_> {
             }
         }
     }
+}
+
+/// Whether `value` reaches a Softmax or an Attention's mask by sums and copies alone.
+fn biases_scores(graph: &Graph, value: ValueId, steps: usize) -> bool {
+    graph.consumers(value).any(|user| match graph[user].kind() {
+        "Softmax" => true,
+        "Attention" => graph[user].input(3) == Some(value),
+        op => {
+            let passes = matches!(op, "Add" | "Max" | "Sub") || families::moves_data(op);
+            passes
+                && steps > 0
+                && graph[user].results().any(|result| biases_scores(graph, result, steps - 1))
+        }
+    })
 }
 
 /// The operands of a node that set the size of its result.

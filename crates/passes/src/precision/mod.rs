@@ -1,38 +1,49 @@
 //! Mixed precision: moves as much of an fp32 model to fp16 or bf16 as is safe.
 //!
 //! 1. [`ranges`] measures how large each value gets, and bounds those that it cannot measure.
-//! 2. [`masks`] respells added attention masks, so that they survive a narrow type.
+//! 2. [`masks`] and [`rescale`] respell, exactly, what would not fit the low type.
 //! 3. [`classify`] pins nodes to fp32 or to the low type, each for a reason; [`hazards`] supplies
 //!    the reasons that sample data would not show.
 //! 4. [`placement`] decides the rest by a minimum cut, so that the fewest bytes are moved.
-//! 5. [`apply`] retypes values and inserts casts.
+//! 5. If a first result has missed its check, [`repair`] finds the nodes to widen.
+//! 6. [`apply`] retypes values and inserts casts.
 
 mod apply;
 mod classify;
 mod flow;
 mod hazards;
+mod interface;
 mod masks;
 mod max_flow;
 mod options;
 mod placement;
+mod plan;
 mod ranges;
+mod repair;
 mod report;
+mod rescale;
+mod selector;
 
-use graphlathe_ir::{Graph, Model};
+use graphlathe_ir::{DType, Graph, Model};
 
+use crate::check::behind_custom_operators;
 use crate::manager::{Pass, PassInfo};
-use crate::{Context, Error};
+use crate::sanitize::names;
+use crate::{Context, Error, opset};
+use classify::Pin;
 use flow::Flow;
-pub use options::{LowPrecision, NodeFacts, PrecisionOptions, PrecisionRule, Selector, Verdict};
+pub use options::{LowPrecision, PrecisionOptions};
+pub use plan::{Plan, PlannedNode, fingerprint};
 use ranges::Ranges;
 pub use report::{Decision, PrecisionReport, Reason};
+pub use selector::{CustomPrecision, NodeFacts, PrecisionRule, Selector, Verdict};
 
 /// The name of the pass.
 pub const PASS: &str = "mixed-precision";
 
 pub(crate) fn passes() -> Vec<PassInfo> {
     let summary =
-        "Converts to fp16 or bf16 where that is safe. Needs sample inputs; the result is checked.";
+        "Converts to fp16 or bf16 where that is safe; the result is checked on sample inputs.";
     let info =
         PassInfo::with_options(PASS, summary, PrecisionOptions::parse).canonical().essential();
     vec![options::DESCRIPTIONS.iter().fold(info, |info, (name, help)| info.option(name, help))]
@@ -40,32 +51,61 @@ pub(crate) fn passes() -> Vec<PassInfo> {
 
 impl Pass for PrecisionOptions {
     fn run(&self, model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
-        let low = self.precision.dtype();
-        self.check_selectors(&model.graph)?;
+        // Reports and plans refer to nodes and values by name.
+        names::run(model, context)?;
+        selector::check_all_match(&model.graph, self, context)?;
         raise_opset(&model.graph, self, context);
-        let target = context.target.clone();
-        let checker = context.checker.as_mut().ok_or_else(|| {
-            Error::Refused(
-                "a change of precision is checked on sample inputs; give them with --calibration"
-                    .into(),
-            )
-        })?;
-        let unchecked = if checker.is_partial()? {
-            crate::check::behind_custom_operators(&model.graph)
-        } else {
-            Vec::new()
-        };
-        let mut ranges = Ranges::measure(model, checker, &target)?;
-        let graph = &mut model.graph;
-        if self.precision == LowPrecision::Fp16 {
-            masks::select_instead_of_adding(graph, &mut ranges, self, context);
+        context.target.raise_for("Cast", self.precision.dtype());
+        if !context.target.allows("Cast", self.precision.dtype()) {
+            return Err(Error::Refused(format!(
+                "opset {} has no {}; give a higher --opset",
+                context.target.opset, self.precision
+            )));
         }
-        let flow = Flow::new(graph, &context.target, low);
-        let pins =
-            classify::classify(graph, &flow, &ranges, &unchecked, self, &context.precision_rules);
+        let (mut ranges, mut options, mut unchecked) =
+            (Ranges::of_weights(&model.graph), self.clone(), Vec::new());
+        match (context.plan, &mut context.checker) {
+            (Some(plan), _) => plan.restore(&model.graph, &mut ranges, &mut options),
+            (None, Some(checker)) => {
+                if checker.is_partial()? {
+                    unchecked = behind_custom_operators(&model.graph);
+                }
+                ranges.measure(model, checker, &context.target)?;
+                options.distrusts_samples = checker.has_generated_inputs();
+            }
+            (None, None) => {
+                return Err(Error::Refused(format!("{PASS} needs sample inputs or a plan")));
+            }
+        }
+        let graph = &mut model.graph;
+        let peaks = ranges.measurements(graph);
+        ranges.bound_the_rest(graph);
+        if options.precision == LowPrecision::Fp16 {
+            masks::select_instead_of_adding(graph, &mut ranges, &options, context);
+            rescale::shrink_streams(graph, &mut ranges, &options, context);
+        }
+        interface::narrow(graph, &mut ranges, &options)?;
+        names::name_nodes(graph, true);
+
+        let flow = Flow::new(graph, &context.target, &options);
+        let mut pins = match context.plan {
+            Some(plan) => plan.pins(graph, &flow)?,
+            None => classify::classify(
+                graph,
+                &flow,
+                &ranges,
+                &unchecked,
+                &options,
+                &context.precision_rules,
+            ),
+        };
+        if let Some(missed) = context.repair {
+            pins = repair_pins(model, (&flow, &ranges), pins, missed, &options, context)?;
+        }
+        let graph = &mut model.graph;
         let is_low = placement::place(graph, &flow, &pins);
-        let mut report = PrecisionReport::new(graph, &flow, pins, &is_low, self);
-        report.casts = apply::apply(graph, &flow, &ranges, &is_low, low);
+        let mut report = PrecisionReport::new(graph, &flow, pins, &is_low, &options, peaks);
+        report.casts = apply::apply(graph, &flow, &ranges, &is_low, &options);
         context.count(PASS, report.low_nodes);
         context.findings.precision = Some(report);
         Ok(())
@@ -75,9 +115,7 @@ impl Pass for PrecisionOptions {
 /// Raises the opset as far as the operators that do the real work need for the low type.
 fn raise_opset(graph: &Graph, options: &PrecisionOptions, context: &mut Context<'_>) {
     for node in graph.walk() {
-        let is_f32 = graph[node]
-            .results()
-            .any(|value| graph[value].ty.dtype() == Some(graphlathe_ir::DType::F32));
+        let is_f32 = graph[node].results().any(|value| graph[value].ty.dtype() == Some(DType::F32));
         if is_f32
             && flow::is_heavy(graph, node)
             && !options.keep.iter().any(|selector| selector.matches(graph, node))
@@ -85,4 +123,36 @@ fn raise_opset(graph: &Graph, options: &PrecisionOptions, context: &mut Context<
             context.target.raise_for(graph[node].kind(), options.precision.dtype());
         }
     }
+}
+
+/// `missed` is the share of the tolerance that the result of `pins` has used.
+fn repair_pins(
+    model: &Model,
+    (flow, ranges): (&Flow, &Ranges),
+    pins: Vec<Option<Pin>>,
+    missed: f64,
+    options: &PrecisionOptions,
+    context: &mut Context<'_>,
+) -> Result<Vec<Option<Pin>>, Error> {
+    let (Some(checker), target) = (&mut context.checker, &context.target) else { return Ok(pins) };
+    let mut runs = 0;
+    let mut trial = |pins: &[Option<Pin>]| {
+        let mut candidate = model.clone();
+        apply::apply(
+            &mut candidate.graph,
+            flow,
+            ranges,
+            &placement::place(&model.graph, flow, pins),
+            options,
+        );
+        runs += 1;
+        match checker.measure(&opset::legalized(candidate, target)?, &options.tolerances()) {
+            Err(Error::Evaluation { .. }) => Ok(f64::INFINITY),
+            measured => Ok(measured?.share()),
+        }
+    };
+    let repaired =
+        repair::repair(&model.graph, flow, &pins, missed, options.precision.aim(), &mut trial)?;
+    context.note(format!("the first result used {:.0}% of the tolerance, and {runs} more runs found the nodes to keep in fp32", 100.0 * missed.min(1e4)));
+    Ok(repaired)
 }

@@ -3,82 +3,68 @@
 use std::fmt;
 use std::str::FromStr;
 
-use graphlathe_ir::{DType, Graph, NodeId, ValueId};
-use regex::Regex;
+use graphlathe_ir::DType;
 
-use super::ranges::Ranges;
+use super::selector::{CustomPrecision, Selector};
 use crate::Error;
+use crate::check::{Tolerance, Tolerances};
 use crate::manager::Options;
 
-pub(super) const DESCRIPTIONS: [(&str, &str); 7] = [
+pub(super) const DESCRIPTIONS: [(&str, &str); 11] = [
     ("type", "fp16 or bf16"),
-    ("tolerance", "the largest relative L2 error of any output; 0.01 for fp16, 0.05 for bf16"),
+    (
+        "tolerance",
+        "the largest error of any output, or \"NAME=X\" of one; 0.01 for fp16, 0.05 for bf16; repeatable",
+    ),
     (
         "keep",
         "an operator type, or a pattern for the start of node names, that stays fp32; repeatable",
     ),
     ("force", "likewise, for nodes that are converted whatever other rules say; repeatable"),
+    (
+        "low-io",
+        "a pattern for the start of the names of inputs and outputs that get the low type; repeatable",
+    ),
+    (
+        "custom",
+        "the precisions that a custom operator takes, as Op:fp16 or \"Op:[fp16,fp32]:[fp16]\"; repeatable",
+    ),
     ("weight-max", "nodes with a larger weight stay fp32; 65504 for fp16"),
-    ("activation-max", "nodes with a larger input or output stay fp32; 16384 for fp16"),
+    (
+        "activation-max",
+        "nodes with a larger input or output stay fp32; 16384 for fp16, 4096 on generated inputs",
+    ),
     ("depth-max", "nodes that sum more terms stay fp32; no limit by default"),
+    ("weight-bytes-max", "larger weights are stored as fp32, and cast when the model runs"),
+    ("lenient", "true makes a pattern that matches nothing a note, not an error"),
 ];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+/// The largest finite value of fp16.
+pub(super) const FP16_MAX: f32 = 65504.0;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum LowPrecision {
     Fp16,
     Bf16,
 }
 
+/// The options of the pass `mixed-precision`, which `graphlathe passes` describes.
 #[derive(Clone, Debug)]
 pub struct PrecisionOptions {
     pub precision: LowPrecision,
-    pub tolerance: Option<f64>,
+    pub tolerance: Vec<Tolerance>,
     pub keep: Vec<Selector>,
     pub force: Vec<Selector>,
+    pub low_io: Vec<Selector>,
+    pub custom: Vec<CustomPrecision>,
     pub weight_max: Option<f32>,
     pub activation_max: Option<f32>,
     pub depth_max: Option<i64>,
-}
-
-/// Picks nodes by operator type, or by a regular expression for the start of their names. A fused
-/// node answers to the names of the nodes that it was made from.
-#[derive(Clone, Debug)]
-pub struct Selector {
-    text: String,
-    pattern: Regex,
-}
-
-/// A caller's own say in which nodes are converted.
-pub trait PrecisionRule: Send + Sync {
-    /// `None` leaves the node to the other rules.
-    fn decide(&self, node: &NodeFacts<'_>) -> Option<Verdict>;
-}
-
-/// A decision, with the reason that the report shows.
-pub enum Verdict {
-    KeepFp32(String),
-    Convert(String),
-}
-
-/// A node in canonical form, and what calibration found.
-pub struct NodeFacts<'a> {
-    pub graph: &'a Graph,
-    pub node: NodeId,
-    pub(super) ranges: &'a Ranges,
-}
-
-impl NodeFacts<'_> {
-    /// The largest magnitude of an f32 value on the samples, or a bound on it; infinite if unknown.
-    pub fn peak(&self, value: ValueId) -> f32 {
-        self.ranges.peak(value)
-    }
-}
-
-impl<F: Fn(&NodeFacts<'_>) -> Option<Verdict> + Send + Sync> PrecisionRule for F {
-    fn decide(&self, node: &NodeFacts<'_>) -> Option<Verdict> {
-        self(node)
-    }
+    pub weight_bytes_max: Option<usize>,
+    pub lenient: bool,
+    /// Whether the samples were made up, so that real inputs need more headroom.
+    pub(super) distrusts_samples: bool,
 }
 
 impl LowPrecision {
@@ -96,6 +82,15 @@ impl LowPrecision {
         }
     }
 
+    /// The share of the tolerance that a result should stay under. In fp16, inputs that
+    /// calibration has not seen give up to a few times its error.
+    pub fn aim(self) -> f64 {
+        match self {
+            LowPrecision::Fp16 => 0.5,
+            LowPrecision::Bf16 => 1.0,
+        }
+    }
+
     /// The smallest magnitude that keeps the type's full precision.
     pub(super) fn smallest(self) -> f32 {
         match self {
@@ -105,24 +100,29 @@ impl LowPrecision {
     }
 }
 
-/// The largest finite value of fp16.
-pub(super) const FP16_MAX: f32 = 65504.0;
-
 impl PrecisionOptions {
     pub fn new(precision: LowPrecision) -> PrecisionOptions {
+        let (tolerance, keep, force, low_io, custom) = Default::default();
+        let (weight_max, activation_max, depth_max, weight_bytes_max, lenient, distrusts_samples) =
+            Default::default();
         PrecisionOptions {
             precision,
-            tolerance: None,
-            keep: Vec::new(),
-            force: Vec::new(),
-            weight_max: None,
-            activation_max: None,
-            depth_max: None,
+            tolerance,
+            keep,
+            force,
+            low_io,
+            custom,
+            weight_max,
+            activation_max,
+            depth_max,
+            weight_bytes_max,
+            lenient,
+            distrusts_samples,
         }
     }
 
-    pub fn tolerance(&self) -> f64 {
-        self.tolerance.unwrap_or(self.precision.default_tolerance())
+    pub fn tolerances(&self) -> Tolerances {
+        Tolerances::new(self.precision.default_tolerance(), &self.tolerance)
     }
 
     pub(super) fn weight_limit(&self) -> f32 {
@@ -133,84 +133,56 @@ impl PrecisionOptions {
         })
     }
 
-    /// A quarter of fp16's range, which leaves room for inputs that calibration has not seen.
+    /// A part of fp16's range, which leaves room for inputs that calibration has not seen.
     pub(super) fn activation_limit(&self) -> f32 {
-        self.activation_max.unwrap_or(if self.precision == LowPrecision::Fp16 {
-            16384.0
-        } else {
-            f32::INFINITY
+        self.activation_max.unwrap_or(match self.precision {
+            LowPrecision::Fp16 if self.distrusts_samples => 4096.0,
+            LowPrecision::Fp16 => 16384.0,
+            LowPrecision::Bf16 => f32::INFINITY,
         })
     }
 
-    pub(super) fn parse(options: &Options) -> Result<PrecisionOptions, Error> {
+    /// The peak to which a residual stream is scaled down. That costs nothing, so made-up inputs,
+    /// which have shown a two-hundredth of the real peak, get far more headroom here.
+    pub(super) fn stream_limit(&self) -> f32 {
+        self.activation_limit().min(if self.distrusts_samples { 256.0 } else { 16384.0 })
+    }
+
+    pub fn parse(options: &Options) -> Result<PrecisionOptions, Error> {
         let parsed = PrecisionOptions {
             precision: options.required("type")?,
-            tolerance: options.get("tolerance")?,
+            tolerance: options.all("tolerance")?,
             keep: options.all("keep")?,
             force: options.all("force")?,
+            low_io: options.all("low-io")?,
+            custom: options.all("custom")?,
             weight_max: options.get("weight-max")?,
             activation_max: options.get("activation-max")?,
             depth_max: options.get("depth-max")?,
+            weight_bytes_max: options.get("weight-bytes-max")?,
+            lenient: options.get("lenient")?.unwrap_or(false),
+            distrusts_samples: false,
         };
-        let limits =
-            [parsed.tolerance(), parsed.weight_limit().into(), parsed.activation_limit().into()];
-        if limits.iter().all(|limit| *limit >= 0.0) && parsed.tolerance().is_finite() {
+        if parsed.weight_limit() > 0.0 && parsed.activation_limit() > 0.0 {
             return Ok(parsed);
         }
-        Err(Error::Pipeline("the tolerance and the limits must be numbers from 0 up".into()))
+        Err(Error::Pipeline("weight-max and activation-max must be numbers above 0".into()))
     }
 
     /// These options as a pipeline spells them.
     pub fn to_options(&self) -> Options {
         Options::default()
             .with("type", [self.precision])
-            .with("tolerance", self.tolerance)
+            .with("tolerance", &self.tolerance)
             .with("keep", &self.keep)
             .with("force", &self.force)
+            .with("low-io", &self.low_io)
+            .with("custom", &self.custom)
             .with("weight-max", self.weight_max)
             .with("activation-max", self.activation_max)
             .with("depth-max", self.depth_max)
-    }
-
-    /// A misspelt name must not pass for a node that was kept.
-    pub(super) fn check_selectors(&self, graph: &Graph) -> Result<(), Error> {
-        let nodes =
-            if self.keep.is_empty() && self.force.is_empty() { Vec::new() } else { graph.walk() };
-        let is_operator =
-            |selector: &Selector| graphlathe_ir::Op::standard(&selector.text).schema().is_some();
-        let idle = |selector: &&Selector| {
-            !is_operator(selector) && !nodes.iter().any(|&node| selector.matches(graph, node))
-        };
-        match self.keep.iter().chain(&self.force).find(idle) {
-            Some(selector) => Err(Error::Refused(format!(
-                "{:?} is no operator type, and no node's name starts with it",
-                selector.text
-            ))),
-            None => Ok(()),
-        }
-    }
-}
-
-impl Selector {
-    pub(super) fn matches(&self, graph: &Graph, node: NodeId) -> bool {
-        let sources = graph[node].origin.iter().flat_map(|origin| &origin.sources);
-        let mut names = std::iter::once(graph.label(node)).chain(sources);
-        graph[node].op.name() == self.text
-            || names.any(|name| *name == self.text || self.pattern.is_match(name))
-    }
-}
-
-impl FromStr for Selector {
-    type Err = regex::Error;
-
-    fn from_str(text: &str) -> Result<Selector, regex::Error> {
-        Ok(Selector { text: text.into(), pattern: Regex::new(&format!("^(?:{text})"))? })
-    }
-}
-
-impl fmt::Display for Selector {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.text)
+            .with("weight-bytes-max", self.weight_bytes_max)
+            .with("lenient", self.lenient.then_some(true))
     }
 }
 

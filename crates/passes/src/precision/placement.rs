@@ -3,11 +3,11 @@
 //! This is a minimum cut. The source is fp32 and the sink is the low type. A value costs one cast
 //! if its writer and readers are not all on one side, and an fp32 unit costs its wider traffic.
 
-use graphlathe_ir::{Graph, Source, ValueId};
+use graphlathe_ir::{Graph, NodeId, Source, ValueId};
 use itertools::Itertools;
 
 use super::classify::Pin;
-use super::flow::{Flow, Slot, is_f32};
+use super::flow::{Flow, Slot, is_f32, is_heavy};
 use super::max_flow::{Network, UNBOUNDED};
 
 /// A cast reads 4 bytes and writes 2, where an fp32 result only takes 2 more than a low one.
@@ -88,8 +88,16 @@ pub(super) fn place(graph: &Graph, flow: &Flow, pins: &[Option<Pin>]) -> Vec<boo
     vertices.into_iter().map(|vertex| !is_wide[vertex]).collect()
 }
 
+/// How many weights a node multiplies by, if it is a matrix product or convolution.
+pub(super) fn multiplied_weights(graph: &Graph, node: NodeId) -> f64 {
+    let weights = graph[node].input(1).filter(|_| is_heavy(graph, node));
+    weights.map_or(0.0, |weights| {
+        graph[weights].ty.fixed_shape().map_or(1.0, |_| elements(graph, weights) as f64)
+    })
+}
+
 /// An estimate of how many elements a value has.
-pub(super) fn elements(graph: &Graph, value: ValueId) -> i64 {
+fn elements(graph: &Graph, value: ValueId) -> i64 {
     let Some(shape) = graph[value].ty.leaf().and_then(|leaf| leaf.shape.as_ref()) else {
         return UNKNOWN_ELEMENTS;
     };

@@ -1,16 +1,18 @@
 //! Which precision each node got, and why.
 
-use graphlathe_ir::{Graph, Name};
+use std::collections::BTreeMap;
+
+use graphlathe_ir::{Graph, Name, name};
+use itertools::{Itertools, izip};
 
 use super::classify::Pin;
-use super::flow::{Flow, is_heavy};
+use super::flow::Flow;
 use super::options::{LowPrecision, PrecisionOptions};
-use super::placement::elements;
+use super::placement::multiplied_weights;
 
 #[derive(Clone, Debug, serde::Serialize)]
 pub struct PrecisionReport {
     pub precision: LowPrecision,
-    pub tolerance: f64,
     /// Of the nodes that computed in fp32, how many now compute in the low type.
     pub low_nodes: usize,
     /// The share of the weights of matrix products and convolutions that are multiplied in the low type.
@@ -18,6 +20,10 @@ pub struct PrecisionReport {
     pub casts: usize,
     /// One for each node that computed in fp32. If, Loop and Scan have one for each value they pass.
     pub decisions: Vec<Decision>,
+    #[serde(skip)]
+    pub(super) peaks: BTreeMap<Name, f32>,
+    #[serde(skip)]
+    pub(super) distrusts_samples: bool,
 }
 
 #[derive(Clone, Debug, serde::Serialize)]
@@ -69,8 +75,24 @@ reasons! {
     Underflow => "a value is too small",
     Unreached => "the samples do not reach it",
     ReductionDepth => "the sum is too long",
+    Repair => "its rounding cost too much of the tolerance",
+    Plan => "the plan says so",
     Heavy => "a matrix product or convolution",
     Placement => "fewest bytes moved, given its neighbours",
+}
+
+/// The label of each unit's node; the further units of an If, Loop or Scan get `#1`, `#2` and so on.
+pub(super) fn unit_names(graph: &Graph, flow: &Flow) -> Vec<Name> {
+    let numbered = |(count, node)| {
+        (0..count).map(move |index| {
+            if index == 0 {
+                graph.label(node).clone()
+            } else {
+                name!("{}#{index}", graph.label(node))
+            }
+        })
+    };
+    flow.units.iter().map(|unit| unit.node).dedup_with_count().flat_map(numbered).collect()
 }
 
 impl PrecisionReport {
@@ -80,26 +102,26 @@ impl PrecisionReport {
         pins: Vec<Option<Pin>>,
         is_low: &[bool],
         options: &PrecisionOptions,
+        peaks: BTreeMap<Name, f32>,
     ) -> PrecisionReport {
         let (mut decisions, mut weights) = (Vec::new(), [0.0; 2]);
-        for ((unit, pin), &low) in flow.units.iter().zip(pins).zip(is_low) {
+        for (unit, node, pin, &low) in izip!(&flow.units, unit_names(graph, flow), pins, is_low) {
             if unit.operands().chain(unit.results()).next().is_none() {
                 continue;
             }
-            if let Some(weight) = graph[unit.node].input(1).filter(|_| is_heavy(graph, unit.node)) {
-                weights[usize::from(low)] += if graph[weight].ty.fixed_shape().is_some() {
-                    elements(graph, weight) as f64
-                } else {
-                    1.0
-                };
-            }
+            weights[usize::from(low)] += multiplied_weights(graph, unit.node);
             let (reason, detail) = pin
                 .filter(|pin| pin.low == low)
                 .map_or((Reason::Placement, None), |pin| (pin.reason, pin.detail));
-            let why = detail
-                .map_or(reason.phrase().into(), |detail| format!("{}: {detail}", reason.phrase()));
+            let why = detail.map_or(reason.phrase().into(), |detail| {
+                if reason == Reason::Plan {
+                    detail
+                } else {
+                    format!("{}: {detail}", reason.phrase())
+                }
+            });
             decisions.push(Decision {
-                node: graph.label(unit.node).clone(),
+                node,
                 op: graph[unit.node].op.to_string(),
                 low,
                 reason,
@@ -109,11 +131,17 @@ impl PrecisionReport {
         let total = weights[0] + weights[1];
         PrecisionReport {
             precision: options.precision,
-            tolerance: options.tolerance(),
             low_nodes: decisions.iter().filter(|decision| decision.low).count(),
             low_weight_share: (total > 0.0).then(|| weights[1] / total),
             casts: 0,
             decisions,
+            peaks,
+            distrusts_samples: options.distrusts_samples,
         }
+    }
+
+    /// Whether none of the work that the low type speeds up is done in it.
+    pub fn gains_nothing(&self) -> bool {
+        self.low_nodes == 0 || self.low_weight_share == Some(0.0)
     }
 }

@@ -17,6 +17,9 @@ pub(crate) use commit::Edit;
 pub use matching::Matching;
 pub use patch::{Operand, Patch};
 
+/// Rules that go on for longer than this are going round in circles.
+const MAX_REWRITES_PER_NODE: usize = 200;
+
 /// One rewrite, on canonical nodes.
 #[derive(Clone, Copy)]
 pub struct Rule {
@@ -74,10 +77,13 @@ impl Pass for Rules {
             let graph = &model.graph;
             let standing =
                 graph.walk().into_iter().filter_map(|node| Some((node, declined.get(&node)?)));
-            for (node, (rule, reason)) in standing {
-                let line = format!("{rule} declined {}: {reason}", graph.describe(node));
-                context.findings.trace.push(line);
-            }
+            // What these rules declined in an earlier round is out of date.
+            context.findings.trace.retain(|line| {
+                !self.0.iter().any(|rule| line.starts_with(&format!("{} declined ", rule.name)))
+            });
+            context.findings.trace.extend(standing.map(|(node, (rule, reason))| {
+                format!("{rule} declined {}: {reason}", graph.describe(node))
+            }));
         }
         Ok(())
     }
@@ -106,6 +112,7 @@ pub(crate) fn apply(
     graph.walk().into_iter().for_each(|node| work.push(node));
     let mut by_operator = FxHashMap::<_, Vec<&Rule>>::default();
     let mut declines = Declines::default();
+    let mut allowance = MAX_REWRITES_PER_NODE * (work.queue.len() + 100);
     while let Some(node) = work.pop() {
         let op = &graph[node].op;
         let canonical = op.schema().is_some_and(|schema| schema.is_newest());
@@ -127,6 +134,12 @@ pub(crate) fn apply(
             match (rule.rewrite)(&mut patch, node).and_then(|()| patch.check()) {
                 Ok(()) => {
                     let edit = patch.into_edit();
+                    allowance -= 1;
+                    if allowance == 0 {
+                        edit.undo(graph);
+                        context.note(format!("rewriting was stopped at the rule {}, since rules seem to undo each other", rule.name));
+                        return declines;
+                    }
                     match need {
                         Need::Optional => drop(context.permit(rule.name, || graph.describe(node))),
                         Need::Essential | Need::Count => context.count(rule.name, 1),

@@ -79,6 +79,20 @@ impl<'a> Patch<'a> {
         });
     }
 
+    /// Declines unless the target has the standard operator `op` for `dtype`.
+    pub fn require(&self, op: &str, dtype: DType) -> Rewrite {
+        let since = Op::standard(op)
+            .schema()
+            .and_then(|schema| schema.versions().iter().find(|version| !version.deprecated));
+        match since.map(|schema| schema.since) {
+            _ if self.target.allows(op, dtype) => Ok(()),
+            Some(since) if since > self.target.opset => {
+                Err(Declined::Because(format!("{op} needs opset {since}").into()))
+            }
+            _ => Err(Declined::Because(format!("the target has no {op} for {dtype}").into())),
+        }
+    }
+
     /// Says that the patch takes over the work of `node`. It is declined if one of that node's
     /// results would still be needed.
     pub fn absorb(&mut self, node: NodeId) {

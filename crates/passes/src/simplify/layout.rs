@@ -50,6 +50,12 @@ pub fn transposed(graph: &Graph, value: ValueId) -> Option<(ValueId, Vec<i64>)> 
     Some((graph[node].input(0)?, permutation(graph, node)?))
 }
 
+/// The order that swaps the last two of `rank` axes.
+pub fn swap_last(rank: usize) -> Vec<i64> {
+    let kept = rank.saturating_sub(2) as i64;
+    (0..kept).chain((kept..rank as i64).rev()).collect()
+}
+
 /// `first`, then `second`.
 pub fn compose(first: &[i64], second: &[i64]) -> Vec<i64> {
     second.iter().filter_map(|&axis| first.get(axis as usize).copied()).collect()

@@ -3,7 +3,7 @@
 use graphlathe_ir::{Dim, Graph, NodeId, ValueId};
 use itertools::Itertools;
 
-use super::layout::{permutation, transposed};
+use super::layout::{permutation, swap_last, transposed};
 use crate::op;
 use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, ensure, matches};
 
@@ -119,21 +119,13 @@ fn reshaped_transpose(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let (from, middle, mut to) =
         (patch.shape(x)?, patch.shape(merged)?, patch.shape(patch.result(node)?)?);
     let (rank, inner) = (from.len(), order.len());
-    matches(
-        rank >= 2
-            && to.len() == rank
-            && inner >= 2
-            && order[..inner - 2].is_sorted()
-            && order[inner - 2..] == [inner as i64 - 1, inner as i64 - 2],
-    )?;
+    matches(rank >= 2 && to.len() == rank && inner >= 2 && order == swap_last(inner))?;
     to.swap(rank - 2, rank - 1);
     ensure(
         from == to && from[rank - 2..] == middle[inner - 2..],
         "the axes are not provably the same",
     )?;
-    let mut order = (0..rank as i64).collect_vec();
-    order.swap(rank - 2, rank - 1);
-    let direct = op!(patch, Transpose(x; perm = order));
+    let direct = op!(patch, Transpose(x; perm = swap_last(rank)));
     patch.finish(direct)
 }
 

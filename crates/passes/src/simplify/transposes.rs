@@ -98,8 +98,8 @@ struct Region<'a> {
     graph: &'a Graph,
     terms: EGraph<Term, ()>,
     nodes: Vec<NodeId>,
-    /// The nodes that only move data.
-    moves: usize,
+    /// The region as it stands.
+    given: RecExpr<Term>,
 }
 
 impl Region<'_> {
@@ -109,16 +109,15 @@ impl Region<'_> {
             is_root || (self.nodes.len() < MAX_REGION && parent(graph, value).is_some())
         });
         let Some((node, head)) = inside.and_then(|node| Some((node, head(graph, node)?))) else {
-            return self.terms.add(Term { head: Head::Leaf(value), children: smallvec![] });
+            return self.given.add(Term { head: Head::Leaf(value), children: smallvec![] });
         };
         self.nodes.push(node);
         let operands = if let Head::Map(_) = head { usize::MAX } else { 1 };
-        self.moves += usize::from(operands == 1);
         let children = tensor_operands(graph, node)
             .take(operands)
             .map(|(_, operand)| self.add(operand, false))
             .collect();
-        self.terms.add(Term { head, children })
+        self.given.add(Term { head, children })
     }
 
     /// The terms that equal `term` by one step.
@@ -253,11 +252,17 @@ fn rewrite(patch: &mut Patch<'_>, root: NodeId) -> Rewrite {
             && parent(patch, result).is_none()
             && has_two_moves(patch, root),
     )?;
-    let mut region = Region { graph: patch, terms: EGraph::default(), nodes: Vec::new(), moves: 0 };
-    let top = region.add(result, true);
+    let mut region = Region {
+        graph: patch,
+        terms: EGraph::default(),
+        nodes: Vec::new(),
+        given: RecExpr::default(),
+    };
+    region.add(result, true);
+    let (top, given) = (region.terms.add_expr(&region.given), Moves(patch).cost_rec(&region.given));
     region.saturate();
     let (cost, best) = Extractor::new(&region.terms, Moves(patch)).find_best(top);
-    ensure(cost.moves < region.moves, "no arrangement has fewer transposes and reshapes")?;
+    ensure(cost.moves < given.moves, "no arrangement has fewer transposes and reshapes")?;
     region.nodes.into_iter().for_each(|node| patch.absorb(node));
     let built = build(patch, &best)?;
     patch.finish(built)

@@ -10,8 +10,8 @@ use std::io::BufReader;
 use std::path::{Path, PathBuf};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use graphlathe_ir::evaluate::Feeds;
-use graphlathe_ir::{Graph, Name, Tensor};
+use graphlathe_ir::evaluate::{Batches, EvalError, Feeds, Samples};
+use graphlathe_ir::{Graph, Name, Port, Tensor, Type};
 
 type Problem = Box<dyn Error + Send + Sync>;
 
@@ -22,21 +22,57 @@ pub struct SampleError {
     problem: Problem,
 }
 
-/// Reads batches of inputs for `graph`, in its types and shapes. Arrays that are no input are ignored.
-pub fn read_samples(path: &Path, graph: &Graph) -> Result<Vec<Feeds>, SampleError> {
-    let at = |path: &Path| {
-        let path = path.to_path_buf();
-        move |problem: Problem| SampleError { path, problem }
+/// Files of sample inputs. Only one is held at a time, so a folder can be of any size.
+pub struct SampleFiles {
+    files: Vec<PathBuf>,
+    inputs: Vec<Input>,
+    /// The batches of an only file.
+    kept: Option<Vec<Feeds>>,
+}
+
+struct Input {
+    name: Name,
+    ty: Type,
+    required: bool,
+}
+
+/// Checks that `path` holds inputs for `graph`. Arrays that are no input are ignored.
+pub fn read_samples(path: &Path, graph: &Graph) -> Result<SampleFiles, SampleError> {
+    let at = |problem: Problem| SampleError { path: path.into(), problem };
+    let input = |port: &Port| Input {
+        name: graph[port.value()].name.clone(),
+        ty: port.declared.clone(),
+        required: graph[port.value()].weight.is_none(),
     };
-    let files = if path.is_dir() { files_in(path).map_err(at(path))? } else { vec![path.into()] };
-    let mut batches = Vec::new();
-    for file in &files {
-        batches.extend(read_file(file, graph).map_err(at(file))?);
+    let files = if path.is_dir() { files_in(path).map_err(at)? } else { vec![path.into()] };
+    let mut samples =
+        SampleFiles { files, inputs: graph.inputs().iter().map(input).collect(), kept: None };
+    let mut count = 0;
+    for file in &samples.files {
+        let batches = samples.read(file)?;
+        count += batches.len();
+        samples.kept = (samples.files.len() == 1).then_some(batches);
     }
-    if batches.is_empty() {
-        return Err(at(path)("it holds no samples".into()));
+    if count == 0 { Err(at("it holds no samples".into())) } else { Ok(samples) }
+}
+
+impl SampleFiles {
+    fn read(&self, file: &Path) -> Result<Vec<Feeds>, SampleError> {
+        read_file(file, &self.inputs).map_err(|problem| SampleError { path: file.into(), problem })
     }
-    Ok(batches)
+}
+
+impl Samples for SampleFiles {
+    fn batches(&self) -> Batches<'_> {
+        let read = |file: &PathBuf| match self.read(file) {
+            Ok(batches) => batches.into_iter().map(Ok).collect(),
+            Err(error) => vec![Err(EvalError::Unavailable(error.to_string()))],
+        };
+        self.kept.as_ref().map_or_else(
+            || Box::new(self.files.iter().flat_map(read)) as Batches<'_>,
+            Samples::batches,
+        )
+    }
 }
 
 fn extension(path: &Path) -> String {
@@ -54,12 +90,14 @@ fn files_in(folder: &Path) -> Result<Vec<PathBuf>, Problem> {
     Ok(files)
 }
 
-fn read_file(path: &Path, graph: &Graph) -> Result<Vec<Feeds>, Problem> {
+fn read_file(path: &Path, inputs: &[Input]) -> Result<Vec<Feeds>, Problem> {
     let file = BufReader::new(File::open(path)?);
     match extension(path).as_str() {
         "npy" => {
             let mut file = Some(file);
-            batches(graph, &["arr_0".into()], |_| npy::read(file.take().ok_or("it is read twice")?))
+            batches(inputs, &["arr_0".into()], |_| {
+                npy::read(file.take().ok_or("it is read twice")?)
+            })
         }
         "npz" => {
             let mut archive = zip::ZipArchive::new(file)
@@ -69,16 +107,16 @@ fn read_file(path: &Path, graph: &Graph) -> Result<Vec<Feeds>, Problem> {
             let names = names.collect::<Result<Vec<String>, Problem>>()?;
             let keys: Vec<Name> =
                 names.iter().map(|name| name.strip_suffix(".npy").unwrap_or(name).into()).collect();
-            batches(graph, &keys, |index| npy::read(archive.by_index(index)?))
+            batches(inputs, &keys, |index| npy::read(archive.by_index(index)?))
         }
-        "json" => polygraphy(file, graph),
+        "json" => polygraphy(file, inputs),
         _ => {
             Err("sample inputs must be .npz, .npy, .json, or a folder of .npz or .npy files".into())
         }
     }
 }
 
-fn polygraphy(file: BufReader<File>, graph: &Graph) -> Result<Vec<Feeds>, Problem> {
+fn polygraphy(file: BufReader<File>, inputs: &[Input]) -> Result<Vec<Feeds>, Problem> {
     #[derive(serde::Deserialize)]
     struct Array {
         /// An npy file.
@@ -89,40 +127,37 @@ fn polygraphy(file: BufReader<File>, graph: &Graph) -> Result<Vec<Feeds>, Proble
     let mut all = Vec::new();
     for sample in samples {
         let (keys, arrays): (Vec<Name>, Vec<Array>) = sample.into_iter().unzip();
-        all.extend(batches(graph, &keys, |index| {
+        all.extend(batches(inputs, &keys, |index| {
             npy::read(BASE64_STANDARD.decode(&arrays[index].array)?.as_slice())
         })?);
     }
     Ok(all)
 }
 
-/// Reads the arrays among `keys` that the graph takes.
+/// Reads the arrays among `keys` that are inputs.
 fn batches(
-    graph: &Graph,
+    inputs: &[Input],
     keys: &[Name],
     mut read: impl FnMut(usize) -> Result<Tensor, Problem>,
 ) -> Result<Vec<Feeds>, Problem> {
-    let required =
-        graph.inputs().iter().filter(|port| graph[port.value()].weight.is_none()).count();
+    let required = inputs.iter().filter(|input| input.required).count();
     let mut arrays = Vec::new();
-    for port in graph.inputs() {
-        let input = &graph[port.value()];
+    for input in inputs {
         let named = keys.iter().position(|key| *key == input.name);
         // With one input and one array, the name does not matter.
-        let index = match named
-            .or((required == 1 && keys.len() == 1 && input.weight.is_none()).then_some(0))
-        {
-            Some(index) => index,
-            None if input.weight.is_some() => continue,
-            None => {
-                return Err(format!(
-                    "there is no array for the input {:?}; there are {keys:?}",
-                    input.name
-                )
-                .into());
-            }
-        };
-        let array = read(index).and_then(|array| fit::fit(array, &port.declared));
+        let index =
+            match named.or((required == 1 && keys.len() == 1 && input.required).then_some(0)) {
+                Some(index) => index,
+                None if !input.required => continue,
+                None => {
+                    return Err(format!(
+                        "there is no array for the input {:?}; there are {keys:?}",
+                        input.name
+                    )
+                    .into());
+                }
+            };
+        let array = read(index).and_then(|array| fit::fit(array, &input.ty));
         arrays.push((
             input.name.clone(),
             array.map_err(|problem| format!("the array for {:?}: {problem}", input.name))?,

@@ -31,7 +31,16 @@ pub fn reshape(site: &mut Site<'_>) -> Outcome {
     let doubtful: Vec<usize> =
         target.iter().positions(|size| size.fixed().is_none() && !size.is_non_negative()).collect();
     match (open.first(), doubtful.as_slice()) {
-        (Some(&axis), _) | (None, &[axis]) => shape[axis] = rest(&shape, axis),
+        (Some(&axis), _) => shape[axis] = rest(&shape, axis),
+        // With no other size that may be 0, the number of elements leaves it no choice.
+        (None, &[axis])
+            if shape
+                .iter()
+                .enumerate()
+                .all(|(other, size)| other == axis || size.bounds().0 > 0) =>
+        {
+            shape[axis] = rest(&shape, axis)
+        }
         (None, _) => {
             let total = source.map(Dim::product);
             if !total.is_some_and(|total| total.same_as(&Dim::product(&shape))) {

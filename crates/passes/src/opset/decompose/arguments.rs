@@ -6,6 +6,7 @@ use itertools::Itertools;
 use super::as_scalar;
 use crate::op;
 use crate::rewrite::{Matching, Operand, OrDecline, Patch, Rewrite, ensure, matches};
+use crate::simplify::layout::swap_last;
 
 pub fn shape_range(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let [x] = patch.operands(node)?;
@@ -151,12 +152,8 @@ pub fn resize_axes(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
 pub fn gemm(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
     let ([a, b], node) = (patch.operands(id)?, patch[id].clone());
     let mut operand = |x: ValueId, flag: &str| {
-        let mut order = (0..patch.rank(x)?).collect_vec();
-        let Some(last) = order.len().checked_sub(2).filter(|_| node.flag(flag)) else {
-            return Ok(x);
-        };
-        order.swap(last, last + 1);
-        Ok(op!(patch, Transpose(x; perm = order)))
+        let order = swap_last(patch.rank(x)? as usize);
+        Ok(if node.flag(flag) { op!(patch, Transpose(x; perm = order)) } else { x })
     };
     let (a, b) = (operand(a, "transA")?, operand(b, "transB")?);
     let scaled =

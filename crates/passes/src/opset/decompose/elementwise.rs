@@ -173,3 +173,14 @@ pub fn wide_scales(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
     let y = patch.emit("QLinearMatMul", inputs, Vec::new());
     patch.finish(y)
 }
+
+/// Outside training nothing is dropped, and the mask is all true.
+pub fn inactive_dropout(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
+    let [x] = patch.operands(node)?;
+    ensure(
+        patch[node].input(2).is_none_or(|training| patch.item(training) == Some(0.0)),
+        "it may be in training mode",
+    )?;
+    let mask = op!(patch, Expand(patch.number(Some(DType::Bool), 1.0), op!(patch, Shape(x))));
+    patch.finish_all(&[Some(x), Some(mask)])
+}

@@ -44,6 +44,7 @@ pub(crate) fn spell_out(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
         "Identity" => {
             |patch: &mut Patch<'_>, node| patch.operands(node).and_then(|[x]| patch.finish(x))
         }
+        "Dropout" => elementwise::inactive_dropout,
         "CastLike" => elementwise::cast_like,
         "GreaterOrEqual" | "LessOrEqual" => elementwise::or_equal,
         "Clip" | "Max" | "Min" | "Relu" => elementwise::by_selection,

@@ -1,0 +1,138 @@
+//! The flags and defaults of `python -m modelopt.onnx.autocast`, as those of `optimize`.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use clap::Args;
+use graphlathe::passes::precision::{CustomPrecision, Selector};
+use graphlathe::runtime::Provider;
+use graphlathe::{LowPrecision, PrecisionOptions};
+
+use crate::args::Common;
+use crate::failure::Failure;
+
+/// argparse allows short flags of several letters, and clap does not.
+const LONG_SHORTS: [(&str, &str); 4] = [
+    ("-ne", "--nodes_to_exclude"),
+    ("-ope", "--op_types_to_exclude"),
+    ("-ni", "--nodes_to_include"),
+    ("-opi", "--op_types_to_include"),
+];
+
+#[derive(Args)]
+#[command(rename_all = "snake_case")]
+pub struct AutocastArgs {
+    /// The fp32 model
+    #[arg(long)]
+    onnx_path: PathBuf,
+    /// Where to write the result [default: NAME.fp16.onnx]
+    #[arg(long)]
+    output_path: Option<PathBuf>,
+    #[arg(long, short = 't', value_name = "fp16|bf16", default_value = "fp16")]
+    low_precision_type: LowPrecision,
+    /// .npz, a folder of them, or Polygraphy's .json; without it, inputs are generated
+    #[arg(long, short = 'd')]
+    calibration_data: Option<PathBuf>,
+    /// Patterns for the start of the names of nodes that stay fp32 (also -ne)
+    #[arg(long, num_args = 0..)]
+    nodes_to_exclude: Vec<String>,
+    /// Operator types that stay fp32 (also -ope)
+    #[arg(long, num_args = 0..)]
+    op_types_to_exclude: Vec<String>,
+    /// Patterns for nodes that are converted whatever other rules say (also -ni)
+    #[arg(long, num_args = 0..)]
+    nodes_to_include: Vec<String>,
+    /// Operator types that are converted whatever other rules say (also -opi)
+    #[arg(long, num_args = 0..)]
+    op_types_to_include: Vec<String>,
+    /// Nodes with a larger input or output stay fp32
+    #[arg(long, default_value_t = 512.0)]
+    data_max: f32,
+    /// Nodes with a larger weight stay fp32
+    #[arg(long, default_value_t = 65504.0)]
+    init_max: f32,
+    /// Larger weights are stored as fp32, and cast when the model runs
+    #[arg(long)]
+    init_conversion_max_bytes: Option<f64>,
+    /// Nodes that sum more terms stay fp32
+    #[arg(long)]
+    max_depth_of_reduction: Option<i64>,
+    /// Keep the inputs and outputs in fp32
+    #[arg(long)]
+    keep_io_types: bool,
+    /// The lowest opset of the result [default: 13; 19 with Q/DQ nodes; 22 for bf16]
+    #[arg(long)]
+    opset: Option<i64>,
+    /// cpu, cuda:N or trt; the first is used
+    #[arg(long, num_args = 1.., default_value = "cpu")]
+    providers: Vec<Provider>,
+    /// TensorRT plugin libraries
+    #[arg(long, num_args = 0..)]
+    trt_plugins: Vec<PathBuf>,
+    /// OP:fp16, or OP:[fp16,fp32]:[fp16] for each input and output of a plugin
+    #[arg(long, num_args = 0..)]
+    trt_plugins_precision: Vec<CustomPrecision>,
+    /// Accepted; calibration never holds whole activations
+    #[arg(long)]
+    calibrate_per_node: bool,
+    /// Accepted; there is only one type inference
+    #[arg(long)]
+    use_standalone_type_inference: bool,
+    /// DEBUG shows each node's precision; WARNING and ERROR leave out the summary
+    #[arg(long, default_value = "INFO", value_parser = ["DEBUG", "INFO", "WARNING", "ERROR"], ignore_case = true)]
+    log_level: String,
+}
+
+/// The process's arguments, with AutoCast's short flags spelled out.
+pub fn arguments() -> impl Iterator<Item = OsString> {
+    let is_autocast = std::env::args_os().any(|argument| argument == "autocast");
+    std::env::args_os().map(move |argument| {
+        LONG_SHORTS
+            .iter()
+            .find(|(short, _)| is_autocast && argument == *short)
+            .map_or(argument, |(_, long)| long.into())
+    })
+}
+
+fn selectors(patterns: &[String], types: &[String]) -> Result<Vec<Selector>, Failure> {
+    // The group keeps a pattern such as `Add` from being read as an operator type.
+    let texts =
+        patterns.iter().map(|pattern| format!("(?:{pattern})")).chain(types.iter().cloned());
+    texts
+        .map(|text| {
+            text.parse()
+                .map_err(|error| Failure::Usage(format!("{text:?} is not a pattern: {error}")))
+        })
+        .collect()
+}
+
+impl AutocastArgs {
+    pub fn is_quiet(&self) -> bool {
+        ["WARNING", "ERROR"].iter().any(|level| self.log_level.eq_ignore_ascii_case(level))
+    }
+
+    pub fn translate(self) -> Result<(Common, PrecisionOptions), Failure> {
+        let low = self.low_precision_type;
+        let mut options = PrecisionOptions::new(low);
+        options.keep = selectors(&self.nodes_to_exclude, &self.op_types_to_exclude)?;
+        options.force = selectors(&self.nodes_to_include, &self.op_types_to_include)?;
+        options.low_io =
+            selectors(&if self.keep_io_types { vec![] } else { vec![String::new()] }, &[])?;
+        (options.activation_max, options.weight_max) = (Some(self.data_max), Some(self.init_max));
+        options.weight_bytes_max = self.init_conversion_max_bytes.map(|bytes| bytes as usize);
+        (options.depth_max, options.custom, options.lenient) =
+            (self.max_depth_of_reduction, self.trt_plugins_precision, true);
+
+        let mut common = Common::default();
+        common.output = self
+            .output_path
+            .unwrap_or_else(|| self.onnx_path.with_extension(format!("{low}.onnx")));
+        (common.input, common.calibration) = (self.onnx_path, self.calibration_data);
+        common.min_opset =
+            Some(self.opset.unwrap_or(0).max(if low == LowPrecision::Bf16 { 22 } else { 13 }));
+        (common.runtime.provider, common.runtime.trt_plugins) =
+            (self.providers[0], self.trt_plugins);
+        common.debug.explain = self.log_level.eq_ignore_ascii_case("DEBUG");
+        Ok((common, options))
+    }
+}

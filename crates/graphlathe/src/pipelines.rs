@@ -1,0 +1,105 @@
+//! The standard pipelines, and the settings that shape any pipeline.
+
+use graphlathe_ir::Model;
+use graphlathe_passes::manager::{Options, Pipeline};
+use graphlathe_passes::precision::{self, PrecisionOptions};
+use graphlathe_passes::{Error, Target, TargetKind, newest_opset_at};
+
+/// Fusions come before `share`, which could tie two of their patterns together, and before
+/// `fold-linear`, which could take their constants.
+const CLEAN: &str = "canonicalize,remove-dead,standardize-contrib,\
+    fixpoint(simplify,resolve-control-flow,fuse-layer-norm,fuse,share,infer-shapes{outputs=false}),\
+    fixpoint(fold-linear,move-transposes,simplify,share),remove-dead,suggest-opset";
+const FINISH: &str = "legalize,report-custom-ops,unique-names";
+
+/// The choices that all pipelines share.
+#[derive(Clone, Debug, Default)]
+pub struct Settings {
+    /// What the result is for. Without one, standard ONNX; com.microsoft operators then stay as they are.
+    pub target: Option<TargetKind>,
+    /// The opset of the result. By default it rises only as far as a fusion or the precision needs.
+    pub opset: Option<i64>,
+    /// Without `opset`: raises a lower opset to this, and to 19 if the model has Q/DQ nodes, as AutoCast does.
+    pub min_opset: Option<i64>,
+    pub max_ir_version: Option<i64>,
+    /// `NAME=1,3,224,224` for each input whose shape is fixed.
+    pub input_shapes: Vec<String>,
+    /// `batch=1` or `batch=N` for each dimension that is fixed or renamed.
+    pub dims: Vec<String>,
+    /// Runs the result against the original even if the precision stays.
+    pub verify: bool,
+    /// Runs the verifier after every pass.
+    pub verify_each: bool,
+    /// Makes no optional rewrite after this many.
+    pub stop_after: Option<usize>,
+    /// Passes and rules to leave out.
+    pub skip: Vec<String>,
+    /// Records why rules decline.
+    pub trace: bool,
+}
+
+impl Settings {
+    pub(crate) fn optimize(&self, precision: Option<&PrecisionOptions>) -> Result<Pipeline, Error> {
+        let mut pipeline = self.fix_shapes();
+        pipeline.append(CLEAN)?;
+        if let Some(options) = precision {
+            pipeline.push(precision::PASS, options.to_options());
+            pipeline.append("simplify")?;
+        }
+        if self.target.is_some_and(|target| target != TargetKind::Onnx) {
+            pipeline.append("lower-to-target,fixpoint(simplify,share)")?;
+        }
+        pipeline.append(FINISH)?;
+        Ok(self.with_ir_version(pipeline))
+    }
+
+    /// `passes`, with what the settings ask for around them.
+    pub(crate) fn transform(&self, passes: Pipeline) -> Result<Pipeline, Error> {
+        let converts = self.opset.is_some() || self.target.is_some();
+        let legalizes = converts || (!passes.0.is_empty() && self.max_ir_version.is_some());
+        let sets_ir_version =
+            converts || self.max_ir_version.is_some() || passes.find("convert-opset").is_some();
+        let mut pipeline = self.fix_shapes();
+        pipeline.0.extend(passes.0);
+        if legalizes {
+            pipeline.append("legalize")?;
+        }
+        Ok(if sets_ir_version { self.with_ir_version(pipeline) } else { pipeline })
+    }
+
+    pub(crate) fn fix_shapes(&self) -> Pipeline {
+        let mut pipeline = Pipeline::default();
+        if !self.input_shapes.is_empty() || !self.dims.is_empty() {
+            pipeline.push(
+                "fix-shapes",
+                Options::default().with("input", &self.input_shapes).with("dim", &self.dims),
+            );
+        }
+        pipeline
+    }
+
+    fn with_ir_version(&self, mut pipeline: Pipeline) -> Pipeline {
+        pipeline.push("set-ir-version", Options::default().with("max", self.max_ir_version));
+        pipeline
+    }
+
+    pub(crate) fn target_for(&self, model: &Model) -> Target {
+        let max_opset = self.max_ir_version.and_then(newest_opset_at);
+        let mut target = self
+            .target
+            .map_or_else(|| Target::onnx(model), |kind| kind.for_model(model, max_opset));
+        target.max_opset = max_opset.unwrap_or(target.max_opset);
+        if let Some(lowest) = self.min_opset {
+            let quantized = model
+                .graph
+                .walk()
+                .iter()
+                .any(|&node| model.graph[node].op.standard_name() == "DequantizeLinear");
+            target.opset = target.opset.max(lowest).max(if quantized { 19 } else { 0 });
+        }
+        match self.opset {
+            Some(opset) => target.at_opset(opset),
+            None => target,
+        }
+    }
+}

@@ -1,0 +1,202 @@
+//! A checked choice of precisions, which can be saved, edited, and applied with no runtime.
+
+use std::collections::BTreeMap;
+
+use graphlathe_ir::{AttrValue, Graph, Model, Name, Tensor, Weight};
+use rustc_hash::FxHashMap;
+use xxhash_rust::xxh3::Xxh3;
+
+use super::classify::Pin;
+use super::flow::{Flow, Role};
+use super::options::{LowPrecision, PrecisionOptions};
+use super::ranges::Ranges;
+use super::report::{PrecisionReport, Reason, unit_names};
+use crate::Error;
+
+/// `docs/precision.md` describes the file.
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Plan {
+    pub plan_version: u32,
+    /// The [`fingerprint`] of the model that it was checked on.
+    pub model: String,
+    /// The pipeline that made it, which is run again to apply it.
+    pub pipeline: String,
+    pub target: Option<String>,
+    pub opset: Option<i64>,
+    pub precision: LowPrecision,
+    pub generated_inputs: bool,
+    /// A hash of the precisions as they were checked, which shows whether they have been edited.
+    pub checked: String,
+    pub nodes: Vec<PlannedNode>,
+    /// The largest magnitudes that calibration saw, from which masks and rescaling are worked out again.
+    pub peaks: BTreeMap<Name, f32>,
+}
+
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct PlannedNode {
+    pub node: Name,
+    #[serde(default)]
+    pub op: String,
+    /// `fp32`, or the plan's low precision.
+    pub precision: String,
+    #[serde(default)]
+    pub reason: String,
+}
+
+impl Plan {
+    pub const VERSION: u32 = 1;
+
+    /// The caller fills in what only it knows: `model`, `pipeline`, `target` and `opset`.
+    pub fn of(report: &PrecisionReport) -> Plan {
+        let node = |decision: &super::Decision| PlannedNode {
+            node: decision.node.clone(),
+            op: decision.op.clone(),
+            precision: if decision.low { report.precision.to_string() } else { "fp32".into() },
+            reason: decision.why.clone(),
+        };
+        let mut plan = Plan {
+            plan_version: Plan::VERSION,
+            model: String::new(),
+            pipeline: String::new(),
+            target: None,
+            opset: None,
+            precision: report.precision,
+            generated_inputs: report.distrusts_samples,
+            checked: String::new(),
+            nodes: report.decisions.iter().map(node).collect(),
+            peaks: report.peaks.clone(),
+        };
+        plan.checked = plan.choices();
+        plan
+    }
+
+    pub fn is_edited(&self) -> bool {
+        self.checked != self.choices()
+    }
+
+    fn choices(&self) -> String {
+        let mut hash = Xxh3::new();
+        let low: std::collections::BTreeSet<_> = self
+            .nodes
+            .iter()
+            .filter(|node| node.precision != "fp32")
+            .map(|node| &node.node)
+            .collect();
+        low.into_iter().for_each(|name| text(&mut hash, name));
+        format!("{:016x}", hash.digest())
+    }
+
+    pub(super) fn restore(
+        &self,
+        graph: &Graph,
+        ranges: &mut Ranges,
+        options: &mut PrecisionOptions,
+    ) {
+        options.distrusts_samples = self.generated_inputs;
+        for value in graph.values() {
+            self.peaks
+                .get(&graph[value].name)
+                .into_iter()
+                .for_each(|&peak| ranges.set_measured(value, peak));
+        }
+    }
+
+    /// A node that the plan does not list stays fp32.
+    pub(super) fn pins(&self, graph: &Graph, flow: &Flow) -> Result<Vec<Option<Pin>>, Error> {
+        let refuse = |node: &Name, problem: &str| {
+            Err(Error::Refused(format!("the plan's node {node:?} {problem}")))
+        };
+        let units: FxHashMap<Name, usize> = unit_names(graph, flow).into_iter().zip(0..).collect();
+        let mut pins = vec![None; flow.units.len()];
+        for PlannedNode { node, precision, reason, .. } in &self.nodes {
+            let low = *precision == self.precision.to_string();
+            match units.get(node) {
+                None => return refuse(node, "is not in the model"),
+                Some(_) if !low && precision != "fp32" => {
+                    return refuse(
+                        node,
+                        &format!("has the precision {precision:?}, not fp32 or {}", self.precision),
+                    );
+                }
+                Some(&unit) if pins[unit].is_some() => return refuse(node, "is listed twice"),
+                Some(&unit) if low && flow.units[unit].role == Role::WideOnly => {
+                    return refuse(node, &format!("has no {} form", self.precision));
+                }
+                Some(&unit) => {
+                    pins[unit] = Some(Pin {
+                        low,
+                        reason: Reason::Plan,
+                        detail: Some(reason.clone()).filter(|text| !text.is_empty()),
+                    })
+                }
+            }
+        }
+        Ok(pins
+            .into_iter()
+            .map(|pin| pin.or(Some(Pin { low: false, reason: Reason::Plan, detail: None })))
+            .collect())
+    }
+}
+
+fn text(hash: &mut Xxh3, text: &str) {
+    hash.update(text.as_bytes());
+    hash.update(&[0]);
+}
+
+fn tensor(hash: &mut Xxh3, tensor: &Tensor) {
+    text(hash, &tensor.ty().to_string());
+    tensor.strings().into_iter().flatten().for_each(|string| hash.update(string));
+    for chunk in tensor.chunks() {
+        hash.update(&tensor.read(chunk.clone()));
+        tensor.release(chunk);
+    }
+}
+
+/// A hash of what a model computes: its nodes, their wiring and its weights, however those are stored.
+/// Plans hold it, so it must stay the same in every release.
+pub fn fingerprint(model: &Model) -> String {
+    let hash = &mut Xxh3::new();
+    for graph in model.graphs() {
+        for block in graph.blocks() {
+            for port in graph[block].inputs().iter().chain(graph[block].outputs()) {
+                [graph[port.value()].name.as_str(), &port.declared.to_string()]
+                    .iter()
+                    .for_each(|part| text(hash, part));
+            }
+            for (value, weight) in graph.weights(block) {
+                text(hash, &graph[value].name);
+                match weight {
+                    Weight::Dense(dense) => tensor(hash, dense),
+                    Weight::Sparse(sparse) => {
+                        [&sparse.values, &sparse.indices].iter().for_each(|part| tensor(hash, part))
+                    }
+                }
+            }
+        }
+        for node in graph.walk().into_iter().map(|node| &graph[node]) {
+            text(
+                hash,
+                &format!("{}@{}", node.op, node.op.schema().map_or(0, |schema| schema.since)),
+            );
+            node.inputs()
+                .iter()
+                .chain(node.outputs())
+                .for_each(|value| text(hash, value.map_or("", |value| &graph[value].name)));
+            for attribute in node.attributes() {
+                text(hash, &attribute.name);
+                match &attribute.value {
+                    AttrValue::Float(x) => hash.update(&x.to_le_bytes()),
+                    AttrValue::Int(x) => hash.update(&x.to_le_bytes()),
+                    AttrValue::String(x) => hash.update(x),
+                    AttrValue::Floats(x) => tensor(hash, &Tensor::vector(x)),
+                    AttrValue::Ints(x) => tensor(hash, &Tensor::vector(x)),
+                    AttrValue::Strings(x) => x.iter().for_each(|string| hash.update(string)),
+                    other => other.tensors().into_iter().for_each(|part| tensor(hash, part)),
+                }
+            }
+        }
+    }
+    format!("{:032x}", hash.digest128())
+}

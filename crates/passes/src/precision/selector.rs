@@ -1,0 +1,156 @@
+//! The ways in which a user picks nodes and decides their precision.
+
+use std::fmt;
+use std::str::FromStr;
+
+use graphlathe_ir::{Graph, NodeId, Op, ValueId};
+use regex::Regex;
+
+use super::options::PrecisionOptions;
+use super::ranges::Ranges;
+use crate::{Context, Error};
+
+/// Picks nodes by operator type, or by a regular expression for the start of their names. A fused
+/// node answers to the names of the nodes that it was made from.
+#[derive(Clone, Debug)]
+pub struct Selector {
+    text: String,
+    /// `None` for the type of a standard operator.
+    pattern: Option<Regex>,
+}
+
+/// The precisions that a custom operator takes: `Op:fp16`, or `Op:[fp16,fp32]:[fp16]` for each input and output.
+#[derive(Clone, Debug)]
+pub struct CustomPrecision {
+    text: String,
+    op: String,
+    /// Whether each input and each output is low. One entry stands for all.
+    sides: [Vec<bool>; 2],
+}
+
+/// A caller's own say in which nodes are converted.
+pub trait PrecisionRule: Send + Sync {
+    /// `None` leaves the node to the other rules.
+    fn decide(&self, node: &NodeFacts<'_>) -> Option<Verdict>;
+}
+
+/// A decision, with the reason that the report shows.
+pub enum Verdict {
+    KeepFp32(String),
+    Convert(String),
+}
+
+/// A node in canonical form, and what calibration found.
+pub struct NodeFacts<'a> {
+    pub graph: &'a Graph,
+    pub node: NodeId,
+    pub(super) ranges: &'a Ranges,
+}
+
+impl NodeFacts<'_> {
+    /// The largest magnitude of an f32 value on the samples, or a bound on it; infinite if unknown.
+    pub fn peak(&self, value: ValueId) -> f32 {
+        self.ranges.peak(value)
+    }
+}
+
+impl<F: Fn(&NodeFacts<'_>) -> Option<Verdict> + Send + Sync> PrecisionRule for F {
+    fn decide(&self, node: &NodeFacts<'_>) -> Option<Verdict> {
+        self(node)
+    }
+}
+
+/// A misspelt name must not pass for a node that was kept.
+pub(super) fn check_all_match(
+    graph: &Graph,
+    options: &PrecisionOptions,
+    context: &mut Context<'_>,
+) -> Result<(), Error> {
+    let idle = |selector: &&Selector| {
+        selector.pattern.is_some()
+            && !graph.walk().iter().any(|&node| selector.matches(graph, node))
+    };
+    for selector in options.keep.iter().chain(&options.force).filter(idle) {
+        let message =
+            format!("{:?} is no operator type, and no node's name starts with it", selector.text);
+        if !options.lenient {
+            return Err(Error::Refused(message));
+        }
+        context.note(message);
+    }
+    Ok(())
+}
+
+impl Selector {
+    pub(super) fn matches(&self, graph: &Graph, node: NodeId) -> bool {
+        let sources = graph[node].origin.iter().flat_map(|origin| &origin.sources);
+        let mut names = std::iter::once(graph.label(node)).chain(sources);
+        graph[node].op.name() == self.text
+            || (self.pattern.is_some() && names.any(|name| self.matches_name(name)))
+    }
+
+    pub(super) fn matches_name(&self, name: &str) -> bool {
+        name == self.text || self.pattern.as_ref().is_some_and(|pattern| pattern.is_match(name))
+    }
+}
+
+impl FromStr for Selector {
+    type Err = regex::Error;
+
+    fn from_str(text: &str) -> Result<Selector, regex::Error> {
+        let pattern =
+            Op::standard(text).schema().is_none().then(|| Regex::new(&format!("^(?:{text})")));
+        Ok(Selector { text: text.into(), pattern: pattern.transpose()? })
+    }
+}
+
+impl fmt::Display for Selector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.text)
+    }
+}
+
+impl CustomPrecision {
+    pub(super) fn is_for(&self, op: &Op) -> bool {
+        op.schema().is_none() && op.name() == self.op
+    }
+
+    pub(super) fn is_low(&self, is_output: bool, index: usize) -> bool {
+        match self.sides[usize::from(is_output)].as_slice() {
+            [all] => *all,
+            each => each.get(index) == Some(&true),
+        }
+    }
+}
+
+impl FromStr for CustomPrecision {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<CustomPrecision, &'static str> {
+        let side = |list: &str| {
+            let low = |word: &str| {
+                ["fp32", "int8", "fp16", "bf16"]
+                    .iter()
+                    .position(|known| *known == word.trim())
+                    .map(|index| index >= 2)
+            };
+            list.trim_matches(['[', ']']).split(',').map(low).collect::<Option<Vec<bool>>>()
+        };
+        let parsed = match *text.split(':').collect::<Vec<_>>() {
+            [op, all] => side(all).map(|all| (op, [all.clone(), all])),
+            [op, inputs, outputs] => {
+                side(inputs).zip(side(outputs)).map(|sides| (op, sides.into()))
+            }
+            _ => None,
+        };
+        let (op, sides) =
+            parsed.ok_or("expected OP:fp16, or OP:[fp16,fp32]:[fp16] for each input and output")?;
+        Ok(CustomPrecision { text: text.into(), op: op.into(), sides })
+    }
+}
+
+impl fmt::Display for CustomPrecision {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.text)
+    }
+}
