@@ -35,8 +35,8 @@ pub fn validate(args: &ValidateArgs, json: bool, out: &mut impl Write) -> Result
     let compare = || -> Result<_, Error> {
         let ((reference, _), (candidate, _)) =
             (graphlathe::load(&args.reference)?, graphlathe::load(&args.candidate)?);
-        let samples =
-            args.inputs.as_ref().map(|path| read_samples(path, &reference.graph)).transpose()?;
+        let graph = &graphlathe::stricter(&reference, &candidate).graph;
+        let samples = args.inputs.as_ref().map(|path| read_samples(path, graph)).transpose()?;
         let progress = Progress::start(true);
         progress.show("running both models");
         graphlathe::validate(

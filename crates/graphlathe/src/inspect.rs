@@ -81,6 +81,14 @@ fn known(declared: &Type) -> Type {
     )
 }
 
+/// The model whose inputs samples for both must fit, as either may fix dimensions that the other leaves open.
+pub fn stricter<'a>(reference: &'a Model, candidate: &'a Model) -> &'a Model {
+    std::cmp::max_by_key(candidate, reference, |model| {
+        let dims = model.graph.inputs().iter().flat_map(|port| port.declared.leaf_dims());
+        dims.filter(|dim| dim.fixed() >= Some(0)).count()
+    })
+}
+
 /// Runs two models on the same inputs, which are generated if none are given, and compares the
 /// second's outputs with the first's. The default tolerance is that of the narrowest float type in either.
 pub fn validate(
@@ -102,22 +110,11 @@ pub fn validate(
         narrowest.map_or(EXACT_TOLERANCE, LowPrecision::default_tolerance),
         tolerances,
     );
-    // Either may have fixed dimensions that the other leaves open.
-    let fixed = |model: &&Model| {
-        model
-            .graph
-            .inputs()
-            .iter()
-            .flat_map(|port| port.declared.leaf_dims())
-            .filter(|dim| dim.fixed() >= Some(0))
-            .count()
-    };
-    let stricter = std::cmp::max_by_key(candidate, reference, fixed);
     let generated;
     let samples = match samples {
         Some(samples) => samples,
         None => {
-            generated = generate_inputs(&stricter.graph)?;
+            generated = generate_inputs(&stricter(reference, candidate).graph)?;
             &generated
         }
     };

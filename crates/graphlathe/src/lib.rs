@@ -33,7 +33,7 @@ pub use graphlathe_passes as passes;
 pub use graphlathe_passes::check::Comparison;
 pub use graphlathe_passes::precision::{LowPrecision, PrecisionOptions};
 pub use graphlathe_runtime as runtime;
-pub use inspect::{CheckReport, check, validate, with_types};
+pub use inspect::{CheckReport, check, stricter, validate, with_types};
 pub use pipelines::Settings;
 pub use plan_file::{StagedPlan, load_plan, stage_plan};
 pub use report::{ByteCount, Report, Summary, describe_check, describe_rows};

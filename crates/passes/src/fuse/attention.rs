@@ -9,10 +9,10 @@ use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, ensure, matches}
 use crate::simplify::layout::{swap_last, transposed};
 use crate::simplify::reshape::regrouped;
 
-pub const RULES: &[Rule] = &[
-    Rule { name: "attention", roots: &["MatMul"], rewrite },
-    Rule { name: "attention-zero-sizes", roots: &["Reshape"], rewrite: zero_sizes },
-];
+pub const RULES: &[Rule] = &[Rule { name: "attention", roots: &["MatMul"], rewrite }];
+/// These fuse nothing, but clear the way.
+pub const PREPARATIONS: &[Rule] =
+    &[Rule { name: "attention-zero-sizes", roots: &["Reshape"], rewrite: zero_sizes }];
 
 /// The most steps between the product of queries and keys, and the Softmax.
 const MAX_STEPS: usize = 8;
@@ -139,7 +139,7 @@ fn zero_sizes(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let copies = sizes
         .iter()
         .zip(source)
-        .filter(|(size, own)| !size.nonzero_or(own).same_as(size))
+        .filter(|(size, own)| size.fixed().is_none() && !size.nonzero_or(own).same_as(size))
         .map(|(size, _)| size)
         .collect::<Vec<_>>();
     let count = Dim::product(source);

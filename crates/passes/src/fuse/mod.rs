@@ -36,7 +36,7 @@ pub(crate) fn passes() -> Vec<PassInfo> {
         PassInfo::of_rules(
             "fuse",
             "Fuses activations, RMS and group normalisation, rotary embeddings and attention.",
-            [&rules(), attention_inputs::RULES].concat(),
+            [&rules(), attention::PREPARATIONS, attention_inputs::RULES].concat(),
         ),
         PassInfo::new(
             "suggest-opset",

@@ -14,9 +14,7 @@ pub const OLD_HAMMING: [(&str, f32); 2] = [("alpha", 25.0 / 46.0), ("beta", 21.0
 pub fn lift(graph: &mut Graph, node: NodeId, target: &Target) -> bool {
     let Some(old) = graph[node].op.schema() else { return false };
     let spell_out: Option<fn(&mut Patch<'_>, NodeId) -> Rewrite> = match (old.name, old.since) {
-        ("Softmax" | "LogSoftmax" | "Hardmax", ..13) if !spans_last_axis(graph, node) => {
-            Some(flattened_softmax)
-        }
+        _ if flattens(graph, node) => Some(flattened_softmax),
         ("GroupNormalization", ..21) => Some(per_group_parameters),
         ("Resize", ..11)
             if graph[node].string("mode") == Some("nearest") && rounding(graph, node).is_none() =>
@@ -118,11 +116,18 @@ pub fn spans_last_axis(graph: &Graph, node: NodeId) -> bool {
     graph[node].int("axis") == Some(-1) || later_are_ones() == Some(true)
 }
 
+/// Whether this is an old Softmax over several axes, which takes four nodes from opset 13 on.
+pub fn flattens(graph: &Graph, node: NodeId) -> bool {
+    let is_old =
+        |old: &Schema| matches!(old.name, "Softmax" | "LogSoftmax" | "Hardmax") && old.since < 13;
+    graph[node].op.schema().is_some_and(is_old) && !spans_last_axis(graph, node)
+}
+
 fn flattened_softmax(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let ([x], name) = (patch.operands(node)?, patch[node].op.standard_name());
     let rows = op!(patch, Flatten(x; axis = patch[node].int("axis").or_no_match()?));
     let normalised = patch.emit(name, vec![rows.into()], Vec::new());
-    let result = op!(patch, Reshape(normalised, op!(patch, Shape(x))));
+    let result = op!(patch, Reshape(normalised, op!(patch, Shape(x)); allowzero = 1));
     patch.finish(result)
 }
 

@@ -71,6 +71,10 @@ pub(crate) fn canonicalize(model: &mut Model, context: &mut Context<'_>) -> Resu
                 node,
                 format!("version {} is from before opset {OLDEST}", old.since),
             ));
+        } else if lift::flattens(graph, node)
+            && (old.since..=old.until).contains(&context.target.opset)
+        {
+            // `legalize` lifts it if the opset has risen by then.
         } else if !lift::lift(graph, node, &context.target) {
             // It stays as it is, and so the opset cannot pass its version.
             context.target.max_opset = context.target.max_opset.min(old.until);
@@ -95,6 +99,11 @@ fn legalize(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
         )));
     }
     let graph = &mut model.graph;
+    for node in graph.walk() {
+        if lift::flattens(graph, node) && !is_native(graph, node, &context.target) {
+            lift::lift(graph, node, &context.target);
+        }
+    }
     let declines = rewrite::apply(graph, context, &[decompose::RULE], Need::Essential);
     let mut failures = Vec::new();
     for node in graph.walk() {
