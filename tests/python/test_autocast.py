@@ -1,0 +1,271 @@
+"""The command line of ModelOpt AutoCast: each flag, and its default."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto
+
+from support import judge, rounding
+from support.kit import parse, sketch, weight
+from support.tool import ENCODER, ENCODER_DATA, RESULT, SOURCE, run
+
+F32, F16, BF16 = TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16
+
+
+def chain(opset=17):
+    """Two products, of depths 8 and 32."""
+    text = """(float[B,8] x) => (float[B,8] y) {
+        h = MatMul(x, w)  r = Relu(h)  y = MatMul(r, v) }"""
+    model = parse(opset, text, w=weight("w", 8, 32), v=weight("v", 32, 8))
+    for node, name in zip(model.graph.node, ["first", "middle", "second"], strict=True):
+        node.name = name
+    return model
+
+
+def autocast(model, *flags, **options):
+    onnx.save(model, SOURCE)
+    return run("autocast", "--onnx_path", SOURCE, "--output_path", RESULT, *flags, **options)
+
+
+def converted(model, *flags):
+    autocast(model, *flags)
+    onnx.checker.check_model(RESULT, full_check=True)
+    return onnx.load(RESULT)
+
+
+def wide_nodes(model):
+    """The names of the nodes, casts aside, that compute in fp32."""
+    return {
+        node.name
+        for node, types in judge.typed_nodes(model)
+        if node.op_type != "Cast" and types[node.output[0]].tensor_type.elem_type == F32
+    }
+
+
+def port_types(model):
+    return [v.type.tensor_type.elem_type for v in (*model.graph.input, *model.graph.output)]
+
+
+def samples(peak):
+    """The flags for data that is all ones, but for its first column."""
+    x = np.ones((2, 8), np.float32)
+    x[:, 0] = peak
+    np.savez("data.npz", x=x)
+    return "-d", "data.npz"
+
+
+@pytest.mark.parametrize(
+    ("flags", "name", "low"),
+    [
+        ((), "my.model.fp16.onnx", F16),
+        (("-t", "bf16"), "my.model.bf16.onnx", BF16),
+        (("--low_precision_type=bf16",), "my.model.bf16.onnx", BF16),
+    ],
+)
+def test_defaults(flags, name, low):
+    Path("in").mkdir()
+    onnx.save(chain(), "in/my.model.onnx")
+    run("autocast", "--onnx_path", "in/my.model.onnx", *flags)
+    result = onnx.load(Path("in", name))
+    assert port_types(result) == [low, low]
+    assert [node.op_type for node in result.graph.node] == ["MatMul", "Relu", "MatMul"]
+
+
+def test_keep_io_types():
+    result = converted(chain(), "--keep_io_types")
+    assert port_types(result) == [F32, F32] and not wide_nodes(result)
+
+
+@pytest.mark.parametrize("flag", ["-d", "--calibration_data"])
+def test_encoder_stays_right(flag):
+    model, feeds = onnx.load(ENCODER), dict(np.load(ENCODER_DATA))
+    result = converted(model, flag, ENCODER_DATA)
+    assert port_types(result) == [TensorProto.INT64, TensorProto.INT64, F16]
+    got, want = (rounding.run_as_device(m, feeds)[0] for m in (result, model))
+    assert 0 < judge.relative_error(got, want) < 0.01
+
+
+def test_every_file_of_a_folder_calibrates():
+    Path("data").mkdir()
+    for name, value in [("a", 1), ("b", 600), ("c", 1)]:
+        np.savez(f"data/{name}.npz", x=np.full((2, 8), value, np.float32))
+    assert "first" in wide_nodes(converted(chain(), "-d", "data"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "kept"),
+    [
+        (("-ne", "fir"), {"first"}),
+        (("--nodes_to_exclude", "fir", "sec.*d"), {"first", "second"}),
+        (("-ne", "irst"), set()),
+        (("-ne", "MatMul"), set()),
+        (("-ne",), set()),
+        (("-ope", "MatMul"), {"first", "second"}),
+        (("--op_types_to_exclude", "Conv", "MatMul"), {"first", "second"}),
+        (("-ope", "Mul"), set()),
+        (("-ope", "MatMul", "-ni", "sec"), {"first"}),
+        (("--nodes_to_include", "fir", "-ne", ".*"), {"second"}),
+        (("-ne", ".*", "-opi", "MatMul"), set()),
+        (("--op_types_to_include", "MatMul", "--max_depth_of_reduction", 1), set()),
+        (("--max_depth_of_reduction", 32), set()),
+        (("--max_depth_of_reduction", 31), {"second"}),
+    ],
+    ids=str,
+)
+def test_choice_of_nodes(flags, kept):
+    assert wide_nodes(converted(chain(), *flags)) - {"middle"} == kept
+
+
+def test_pattern_that_matches_nothing_is_a_note():
+    report = json.loads(autocast(chain(), "-ne", "absent", "--json").stdout)
+    assert any("absent" in note for note in report["notes"])
+
+
+def test_depth_of_a_convolution_is_channels_times_kernel():
+    model = sketch(17, "float[1,4,6,6] x", "y = Conv(x, w)", "float[2,4,3,3] w")
+    assert wide_nodes(converted(model, "--max_depth_of_reduction", 35)) == {
+        model.graph.node[0].name
+    }
+    assert not wide_nodes(converted(model, "--max_depth_of_reduction", 36))
+
+
+@pytest.mark.parametrize(
+    ("peak", "flags", "kept"),
+    [
+        (512, (), False),
+        (513, (), True),
+        (513, ("-t", "bf16"), True),
+        (513, ("--data_max", 1000), False),
+        (100, ("--data_max", 99.5), True),
+        (30_000, ("--data_max", "inf"), False),
+    ],
+)
+def test_data_max(peak, flags, kept):
+    assert ("first" in wide_nodes(converted(chain(), *samples(peak), *flags))) == kept
+
+
+@pytest.mark.parametrize(
+    ("largest", "flags", "kept"),
+    [
+        (65504, (), False),
+        (65505, (), True),
+        (65505, ("-t", "bf16"), True),
+        (100, ("--init_max", 99), True),
+    ],
+)
+def test_init_max(largest, flags, kept):
+    w = weight("w", 8, 8)
+    w[0, 0] = largest
+    model = parse(17, "(float[B,8] x) => (float[B,8] y) { y = MatMul(x, w) }", w=w)
+    assert bool(wide_nodes(converted(model, *samples(0), *flags))) == kept
+
+
+@pytest.mark.parametrize(("limit", "stored"), [(1024, F16), ("inf", F16)])
+def test_init_conversion_max_bytes(limit, stored):
+    result = converted(chain(), "--init_conversion_max_bytes", limit)
+    assert {w.data_type for w in result.graph.initializer} == {stored}
+    assert not wide_nodes(result)
+
+
+@pytest.mark.parametrize(
+    ("own", "flags", "opset"),
+    [
+        (11, (), 13),
+        (18, (), 18),
+        (11, ("--opset", 19), 19),
+        (11, ("--opset", 12), 13),
+        (18, ("--opset", 15), 18),
+        (11, ("-t", "bf16"), 22),
+        (11, ("-t", "bf16", "--opset", 17), 22),
+    ],
+)
+def test_opset(own, flags, opset):
+    assert judge.opset_of(converted(chain(own), *flags)) == opset
+
+
+def test_opset_with_quantization():
+    body = "q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)  y = MatMul(d, w)"
+    model = sketch(13, "float[B,8] x", body, "float[8,8] w, float s = {0.125}, int8 z = {0}")
+    assert judge.opset_of(converted(model, "--keep_io_types")) == 19
+
+
+def test_raised_opset_keeps_the_meaning():
+    model = sketch(11, "float[2,3,8] x", "h = MatMul(x, w)  y = Softmax(h)", "float[8,8] w")
+    feeds = {"x": weight("x", 2, 3, 8)}
+    result = converted(model, "--keep_io_types")
+    got, want = (rounding.run_as_device(m, feeds)[0] for m in (result, model))
+    assert judge.relative_error(got, want) < 0.01
+
+
+@pytest.mark.parametrize(
+    ("flags", "inputs"),
+    [
+        ((), [F32, F32]),
+        (("--trt_plugins_precision", "Gate:fp16"), [F16, F16]),
+        (("--trt_plugins_precision", "Other:fp32", "Gate:[fp16,fp32]:[fp16]"), [F16, F32]),
+    ],
+)
+def test_plugin_precision(flags, inputs):
+    text = """(float[B,8] x) => (float[B,8] y) <float[8,8] w> {
+        h = MatMul(x, w)  y = vendor.Gate(h, x) }"""
+    nodes = judge.typed_nodes(converted(parse(17, text, domain="vendor"), *flags))
+    gate, types = next(pair for pair in nodes if pair[0].op_type == "Gate")
+    assert [types[name].tensor_type.elem_type for name in gate.input] == inputs
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ("--calibrate_per_node",),
+        ("--use_standalone_type_inference",),
+        ("--providers", "cpu", "cuda:1", "trt"),
+        ("--trt_plugins",),
+    ],
+    ids=str,
+)
+def test_flag_that_changes_nothing(flags):
+    assert converted(chain(), *flags) == converted(chain())
+
+
+def test_provider_is_used():
+    done = autocast(chain(), "--providers", "cuda:0", status=1)  # the tests' library has no CUDA
+    assert "cuda" in done.stderr.lower() and not RESULT.exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "summary", "reasons"),
+    [
+        ((), True, False),
+        (("--log_level", "DEBUG"), True, True),
+        (("--log_level", "WARNING"), False, False),
+        (("--log_level", "error"), False, False),
+    ],
+)
+def test_log_level(flags, summary, reasons):
+    printed = autocast(chain(), *flags).stdout
+    assert ("checked" in printed, 'MatMul "second"' in printed) == (summary, reasons)
+    assert RESULT.exists()
+
+
+def test_result_that_overflows_is_not_written():
+    done = autocast(chain(), *samples(1e6), "-ni", ".*", "--log_level", "ERROR", status=1)
+    assert "tolerance" in done.stderr and not RESULT.exists()
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ("-t", "int8"),
+        ("-ne", "(open"),
+        ("--data_max", "much"),
+        ("--providers", "tpu"),
+        ("--trt_plugins_precision", "Gate"),
+        ("--log_level", "LOUD"),
+    ],
+    ids=str,
+)
+def test_bad_value_is_named(flags):
+    assert flags[1] in autocast(chain(), *flags, status=2).stderr
