@@ -68,6 +68,11 @@ pub enum Command {
         after_help = "Example:\n  graphlathe validate model.onnx model.fp16.onnx --inputs data.npz"
     )]
     Validate(ValidateArgs),
+    /// Time models on ONNX Runtime, each against the first
+    #[command(
+        after_help = "Example:\n  graphlathe bench model.onnx model.fp16.onnx --inputs data.npz --provider cuda"
+    )]
+    Bench(BenchArgs),
     /// List a model's errors, by node
     #[command(after_help = "Example:\n  graphlathe check model.onnx")]
     Check { model: PathBuf },
@@ -217,6 +222,24 @@ pub struct ValidateArgs {
     /// The largest relative L2 error of any output, or OUTPUT=X of one [default: 1e-4, or 0.01 with fp16 and 0.05 with bf16]
     #[arg(long, value_name = "X")]
     pub tolerance: Vec<Tolerance>,
+    #[command(flatten)]
+    pub runtime: RuntimeArgs,
+}
+
+#[derive(Args)]
+pub struct BenchArgs {
+    /// ONNX files with the same inputs
+    #[arg(required = true)]
+    pub models: Vec<PathBuf>,
+    /// Sample inputs, of which the first batch is used; without them, inputs are generated
+    #[arg(long, value_name = "DATA")]
+    pub inputs: Option<PathBuf>,
+    /// Runs that are not counted
+    #[arg(long, value_name = "N", default_value_t = 5)]
+    pub warmup: usize,
+    /// Runs that are counted
+    #[arg(long, value_name = "N", default_value_t = 50, value_parser = clap::value_parser!(u32).range(1..))]
+    pub runs: u32,
     #[command(flatten)]
     pub runtime: RuntimeArgs,
 }

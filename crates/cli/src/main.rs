@@ -2,6 +2,7 @@
 
 mod args;
 mod autocast;
+mod bench;
 mod compile;
 mod failure;
 mod inspect;
@@ -46,6 +47,7 @@ fn run(Cli { command, json }: Cli, out: &mut impl Write) -> Result<(), Failure> 
         }
         Command::Passes => inspect::passes(json, out),
         Command::Validate(args) => inspect::validate(&args, json, out),
+        Command::Bench(args) => bench::run(&args, json, out),
         Command::Check { model } => inspect::check(&model, json, out),
         Command::Print(args) => inspect::print(&args, json, out),
     }

@@ -10,6 +10,8 @@ use graphlathe_passes::{Error, Target, TargetKind, newest_opset_at};
 const CLEAN: &str = "canonicalize,remove-dead,standardize-contrib,\
     fixpoint(simplify,resolve-control-flow,fuse-layer-norm,fuse,share,infer-shapes{outputs=false}),\
     fixpoint(fold-linear,move-transposes,simplify,share),remove-dead,suggest-opset";
+const LOWER: &str = "pack-projections,branch-on-mask,fixpoint(simplify,resolve-control-flow),\
+    lower-to-target,share,remove-dead";
 const FINISH: &str = "legalize,report-custom-ops,unique-names";
 
 /// The choices that all pipelines share.
@@ -47,7 +49,7 @@ impl Settings {
             pipeline.append("simplify")?;
         }
         if self.target.is_some_and(|target| target != TargetKind::Onnx) {
-            pipeline.append("lower-to-target,fixpoint(simplify,share)")?;
+            pipeline.append(LOWER)?;
         }
         pipeline.append(FINISH)?;
         Ok(self.with_ir_version(pipeline))
@@ -85,9 +87,8 @@ impl Settings {
 
     pub(crate) fn target_for(&self, model: &Model) -> Target {
         let max_opset = self.max_ir_version.and_then(newest_opset_at);
-        let mut target = self
-            .target
-            .map_or_else(|| Target::onnx(model), |kind| kind.for_model(model, max_opset));
+        let mut target =
+            self.target.map_or_else(|| Target::onnx(model), |kind| kind.for_model(model));
         target.max_opset = max_opset.unwrap_or(target.max_opset);
         if let Some(lowest) = self.min_opset {
             let quantized = model

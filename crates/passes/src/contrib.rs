@@ -1,32 +1,47 @@
 //! com.microsoft operators that have a standard twin.
 
-use graphlathe_ir::{Attribute, NodeId, attrs};
+use graphlathe_ir::{Attribute, NodeId, ValueId, attrs};
 
 use crate::manager::PassInfo;
 use crate::rewrite::{Matching, Operand, OrDecline, Patch, Rewrite, Rule, ensure};
 
+pub(crate) const MICROSOFT: &str = "com.microsoft";
+
+const TWINNED: &[&str] = &[
+    "com.microsoft.DequantizeLinear",
+    "com.microsoft.ExpandDims",
+    "com.microsoft.FastGelu",
+    "com.microsoft.GatherND",
+    "com.microsoft.Gelu",
+    "com.microsoft.GridSample",
+    "com.microsoft.QuantizeLinear",
+    "com.microsoft.QuickGelu",
+    "com.microsoft.Range",
+    "com.microsoft.Trilu",
+];
+
 pub(crate) fn passes() -> Vec<PassInfo> {
-    let roots = &[
-        "com.microsoft.DequantizeLinear",
-        "com.microsoft.ExpandDims",
-        "com.microsoft.FastGelu",
-        "com.microsoft.GatherND",
-        "com.microsoft.Gelu",
-        "com.microsoft.GridSample",
-        "com.microsoft.QuantizeLinear",
-        "com.microsoft.QuickGelu",
-        "com.microsoft.Range",
-        "com.microsoft.Trilu",
-    ];
     vec![PassInfo::of_rules(
         "standardize-contrib",
         "Replaces com.microsoft operators by standard ones that mean the same and that the opset has.",
-        vec![Rule { name: "standardize-contrib", roots, rewrite: standardize }],
+        vec![Rule { name: "standardize-contrib", roots: TWINNED, rewrite: standardize }],
     )]
 }
 
 fn standardize(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
+    let result = standard_twin(patch, node)?;
+    let standard = patch.producer(result).or_no_match()?;
+    ensure(
+        crate::opset::is_native(patch, standard, patch.target),
+        "the opset has no such standard operator",
+    )?;
+    patch.finish(result)
+}
+
+/// Adds the standard node that means the same, and gives its result.
+pub(crate) fn standard_twin(patch: &mut Patch<'_>, node: NodeId) -> Rewrite<ValueId> {
     let source = patch[node].clone();
+    ensure(TWINNED.contains(&source.op.to_string().as_str()), "no spelling of it is known")?;
     let mut inputs: Vec<Operand> = source.inputs().iter().map(|&input| input.into()).collect();
     let (name, attributes): (_, Vec<Attribute>) = match source.op.name() {
         "FastGelu" => {
@@ -63,11 +78,5 @@ fn standardize(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
         }
         name => (name, source.attributes().to_vec()),
     };
-    let result = patch.emit(name, inputs, attributes);
-    let standard = patch.producer(result).or_no_match()?;
-    ensure(
-        crate::opset::is_native(patch, standard, patch.target),
-        "the opset has no such standard operator",
-    )?;
-    patch.finish(result)
+    Ok(patch.emit(name, inputs, attributes))
 }

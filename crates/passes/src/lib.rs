@@ -8,6 +8,7 @@ mod error;
 mod families;
 mod fold;
 mod fuse;
+mod lowering;
 pub mod manager;
 mod opset;
 pub mod precision;
@@ -21,7 +22,7 @@ pub use context::{Context, Findings};
 pub use error::Error;
 pub use sanitize::custom_operators;
 pub use sanitize::ir_version::newest_opset_at;
-pub use target::{Target, TargetKind};
+pub use target::{Contrib, Gap, Target, TargetKind};
 
 #[doc(hidden)]
 pub use graphlathe_ir as ir;

@@ -9,7 +9,7 @@ use graphlathe_ir::evaluate::{Datum, EvalError, Evaluator, Feeds, Session};
 use graphlathe_ir::{Model, Name, Names};
 use ort::logging::LogLevel;
 use ort::session::SessionInputValue;
-use ort::session::builder::GraphOptimizationLevel;
+use ort::session::builder::{GraphOptimizationLevel, SessionBuilder};
 
 use crate::library::{self, Library};
 use crate::values;
@@ -41,6 +41,13 @@ pub struct RuntimeOptions {
     pub on_fetch: Option<fn(&str)>,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Purpose {
+    Checking,
+    /// With the runtime's defaults.
+    Timing,
+}
+
 /// Loads the library when it is first needed. Models run with the runtime's optimisations off,
 /// so that what is checked is the graph as it is written.
 pub struct OnnxRuntime {
@@ -60,13 +67,21 @@ impl OnnxRuntime {
             .map_err(|error| EvalError::Unavailable(error.clone()))
     }
 
-    fn open(&self, model: &Model) -> Result<ort::session::Session, EvalError> {
+    pub(crate) fn provider(&self) -> Provider {
+        self.options.provider
+    }
+
+    pub(crate) fn builder(&self, purpose: Purpose) -> Result<SessionBuilder, EvalError> {
         let environment = &self.library()?.environment;
         let configure = || -> ort::Result<_> {
-            Ok(ort::session::Session::builder(environment)?
-                .with_optimization_level(GraphOptimizationLevel::Disable)?
-                .with_memory_pattern(false)?
-                .with_log_level(LogLevel::Fatal)?)
+            let builder =
+                ort::session::Session::builder(environment)?.with_log_level(LogLevel::Fatal)?;
+            Ok(match purpose {
+                Purpose::Timing => builder,
+                Purpose::Checking => builder
+                    .with_optimization_level(GraphOptimizationLevel::Disable)?
+                    .with_memory_pattern(false)?,
+            })
         };
         let mut builder = configure().map_err(|error| EvalError::Unavailable(error.to_string()))?;
         let unavailable = |what: String| {
@@ -78,8 +93,9 @@ impl OnnxRuntime {
                 .map_err(unavailable(format!("{} cannot be loaded", library.display())))?;
         }
         // TF32 would make the fp32 reference as coarse as what it is to judge.
+        let tf32 = purpose == Purpose::Timing;
         let cuda = |device: u16| {
-            ort::ep::CUDA::default().with_device_id(device.into()).with_tf32(false).build()
+            ort::ep::CUDA::default().with_device_id(device.into()).with_tf32(tf32).build()
         };
         let providers = match self.options.provider {
             Provider::Cpu => Vec::new(),
@@ -105,7 +121,11 @@ impl OnnxRuntime {
         );
         let providers: Vec<_> =
             providers.into_iter().map(|provider| provider.error_on_failure()).collect();
-        builder = builder.with_execution_providers(providers).map_err(unavailable(needs))?;
+        builder.with_execution_providers(providers).map_err(unavailable(needs))
+    }
+
+    fn open(&self, model: &Model) -> Result<ort::session::Session, EvalError> {
+        let mut builder = self.builder(Purpose::Checking)?;
         let bytes = graphlathe_backend_onnx::to_bytes(model)
             .map_err(|error| EvalError::Load(error.to_string()))?;
         builder.commit_from_memory(&bytes).map_err(|error| EvalError::Load(error.to_string()))

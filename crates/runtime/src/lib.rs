@@ -2,10 +2,12 @@
 
 mod evaluator;
 mod fetch;
+mod latency;
 mod library;
 mod samples;
 mod values;
 mod weights;
 
 pub use evaluator::{OnnxRuntime, Provider, RuntimeOptions};
+pub use latency::{Latency, PlacedNode};
 pub use samples::{SampleError, SampleFiles, read_samples};

@@ -16,6 +16,8 @@ pub(super) enum Recipe {
     Strided { shape: Box<[usize]>, offset: usize, strides: Box<[isize]> },
     /// Each run of `run` elements times the next of `factors`, which repeat.
     Scaled { factors: Box<[f32]>, run: usize },
+    /// Each row of the source, which is the first of these, followed by the same row of the others.
+    Joined(Box<[(Tensor, usize)]>),
 }
 
 impl Tensor {
@@ -54,6 +56,20 @@ impl Tensor {
         (self.dtype() == DType::F32 && !factors.is_empty() && run > 0)
             .then(|| self.derived(DType::F32, self.shape(), recipe))
     }
+
+    /// Defers concatenating float tensors along their last axis.
+    pub fn side_by_side(parts: &[Tensor]) -> Option<Tensor> {
+        let (first, (_, lead)) = (parts.first()?, parts.first()?.shape().split_last()?);
+        let with_width = |part: &Tensor| {
+            let (&width, own) = part.shape().split_last()?;
+            (own == lead && part.dtype() == first.dtype()).then(|| (part.clone(), width))
+        };
+        let parts: Box<[_]> = parts.iter().map(with_width).collect::<Option<_>>()?;
+        let width: usize = parts.iter().map(|(_, width)| width).sum();
+        (width > 0 && first.dtype().is_float() && first.dtype().bits() >= 8).then(|| {
+            first.derived(first.dtype(), &[lead, &[width]].concat(), Recipe::Joined(parts))
+        })
+    }
 }
 
 impl Recipe {
@@ -75,6 +91,22 @@ impl Recipe {
                     32 => view.gather::<4>(elements, out),
                     _ => view.gather::<8>(elements, out),
                 }
+            }
+            Recipe::Joined(parts) => {
+                let (size, (rows, width)) = (dtype.bits() / 8, whole_rows(parts, &elements));
+                let blocks: Vec<_> = parts
+                    .iter()
+                    .map(|(part, own)| (part.read(rows.start * own..rows.end * own), own * size))
+                    .collect();
+                let mut joined = Vec::with_capacity(rows.len() * width * size);
+                for row in 0..rows.len() {
+                    blocks.iter().for_each(|(block, own)| {
+                        joined.extend_from_slice(&block[row * own..][..*own])
+                    });
+                }
+                out.copy_from_slice(
+                    &joined[(elements.start - rows.start * width) * size..][..out.len()],
+                );
             }
             Recipe::Scaled { factors, run } => {
                 source.read_into(elements.clone(), out);
@@ -106,8 +138,18 @@ impl Recipe {
             Recipe::Strided { shape, .. } if elements.end < shape.iter().product() => {}
             Recipe::Strided { .. } => source.release(0..source.len()),
             Recipe::Converted | Recipe::Scaled { .. } => source.release(elements),
+            Recipe::Joined(parts) => {
+                let (rows, _) = whole_rows(parts, &elements);
+                parts.iter().for_each(|(part, own)| part.release(rows.start * own..rows.end * own));
+            }
         }
     }
+}
+
+/// The rows of joined tensors that hold `elements`, and their width.
+fn whole_rows(parts: &[(Tensor, usize)], elements: &Range<usize>) -> (Range<usize>, usize) {
+    let width: usize = parts.iter().map(|(_, width)| width).sum();
+    (elements.start / width..elements.end.div_ceil(width), width)
 }
 
 struct View<'a> {

@@ -153,7 +153,7 @@ impl Domain {
 }
 
 /// `feeds` for the inputs that `graph` has, in its float types: the two models of a check may differ there.
-pub(super) fn fitted(graph: &Graph, feeds: &Feeds) -> Feeds {
+pub fn fitted(graph: &Graph, feeds: &Feeds) -> Feeds {
     let fit = |(name, tensor): &(Name, Tensor)| {
         let declared =
             &graph.inputs().iter().find(|port| graph[port.value()].name == *name)?.declared;
@@ -161,4 +161,18 @@ pub(super) fn fitted(graph: &Graph, feeds: &Feeds) -> Feeds {
         Some((name.clone(), converted.unwrap_or_else(|| tensor.clone())))
     };
     feeds.iter().filter_map(fit).collect()
+}
+
+/// `feeds` with ones for each of `masks`, and with a zero at the end of each row if `padded`.
+pub(super) fn with_padding(feeds: &Feeds, masks: &[graphlathe_ir::Name], padded: bool) -> Feeds {
+    let ones = |mask: &Tensor| {
+        let length = *mask.shape().last()?;
+        let kept = (1..=mask.len()).map(|count| f64::from(!padded || count % length != 0));
+        Tensor::from_f64s(mask.dtype(), mask.shape(), kept)
+    };
+    let vary = |(name, tensor): &(_, Tensor)| {
+        let varied = masks.contains(name).then(|| ones(tensor)).flatten();
+        (name.clone(), varied.unwrap_or_else(|| tensor.clone()))
+    };
+    feeds.iter().map(vary).collect()
 }

@@ -14,7 +14,7 @@ use crate::Error;
 use compare::Tally;
 pub use compare::{Comparison, OutputError, Tolerance, Tolerances};
 pub use emulate::round_everywhere;
-pub use inputs::{GeneratedInputs, generate_inputs};
+pub use inputs::{GeneratedInputs, fitted, generate_inputs};
 pub(crate) use runnable::behind_custom_operators;
 use runnable::prepare;
 
@@ -31,6 +31,8 @@ pub struct Checker<'a> {
     /// Whether custom operators keep the model from running, so that only what precedes them is run.
     partial: Option<bool>,
     reference: Option<Reference>,
+    /// Inputs that are also tried with and without padding.
+    masks: Vec<Name>,
     /// The last answer of [`Checker::peaks`], which a repair asks for again.
     measured: Option<(Vec<ValueId>, Vec<Option<f32>>)>,
 }
@@ -86,6 +88,7 @@ impl<'a> Checker<'a> {
             partial: None,
             reference: None,
             measured: None,
+            masks: Vec::new(),
         }
     }
 
@@ -129,7 +132,17 @@ impl<'a> Checker<'a> {
     }
 
     fn batches(&self) -> impl Iterator<Item = Result<Feeds, Error>> + use<'a> {
-        self.samples.batches().map(|batch| batch.map_err(Error::Runtime))
+        let (samples, masks) = (self.samples, self.masks.clone());
+        let first = (!masks.is_empty()).then(|| samples.batches().next()?.ok()).flatten();
+        let varied = first.into_iter().flat_map(move |feeds| {
+            [false, true].map(|padded| Ok(inputs::with_padding(&feeds, &masks, padded)))
+        });
+        samples.batches().chain(varied).map(|batch| batch.map_err(Error::Runtime))
+    }
+
+    /// Adds two batches in which these inputs are all ones, and end in a zero, for a result that branches on that.
+    pub(crate) fn vary_padding(&mut self, masks: Vec<Name>) {
+        self.masks = masks;
     }
 
     /// The largest magnitude that each of `values` reaches on the samples; `None` if it was never

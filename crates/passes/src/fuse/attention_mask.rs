@@ -30,7 +30,7 @@ pub enum Term {
 }
 
 /// From here down, a number leaves nothing of a score that it is added to.
-fn swallows(dtype: DType) -> f64 {
+pub fn swallows(dtype: DType) -> f64 {
     if dtype == DType::F16 { -65000.0 } else { -1e30 }
 }
 
@@ -196,4 +196,21 @@ pub fn without_dead_rows(graph: &Graph, mask: ValueId) -> Option<ValueId> {
     let [bias, lift] = take(graph, mask, "Sub", inner)?;
     let [_, _, top] = take(graph, lift, "Where", inner)?;
     (take(graph, top, "ReduceMax", inner)? == [bias]).then_some(bias)
+}
+
+/// What `mask` was before its dead rows were unmasked and it was broadcast, if they were.
+pub fn revived(graph: &Graph, mut mask: ValueId) -> Option<ValueId> {
+    let inner = &mut Vec::new();
+    if let Some([narrow]) = take(graph, mask, "Expand", inner) {
+        mask = narrow;
+    }
+    without_dead_rows(graph, mask).or_else(|| {
+        graph.commuted(graph.made_by(mask, "Or")?).find_map(|(keep, dead)| {
+            let [alive] = take(graph, dead, "Not", inner)?;
+            let top =
+                graph.made_by(alive, "ReduceMax").filter(|&top| graph[top].flag("keepdims"))?;
+            let [source, axes] = graph.operands(top).ok()?;
+            (source == keep && graph.ints(axes)? == [-1]).then_some(keep)
+        })
+    })
 }

@@ -93,6 +93,7 @@ impl Default for Registry {
             simplify::passes(),
             fuse::passes(),
             precision::passes(),
+            crate::lowering::passes(),
         ];
         Registry { passes: groups.into_iter().flatten().collect() }
     }

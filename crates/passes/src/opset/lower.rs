@@ -28,12 +28,8 @@ pub fn lower(graph: &Graph, id: NodeId, target: &Target) -> Result<Option<Draft>
         (name, _) => name,
     };
     let schema = target.schema(name).ok_or("it has no such operator")?;
-    if let Some(dtype) = node
-        .operands()
-        .next()
-        .and_then(|x| graph[x].ty.dtype())
-        .filter(|&d| target.missing.contains(&(name, Some(d))))
-    {
+    let data = node.input(super::decompose::data_input(name)).and_then(|x| graph[x].ty.dtype());
+    if let Some(dtype) = data.filter(|&dtype| target.lacks(name, dtype)) {
         return Err(format!("it has no such operator for {dtype}"));
     }
     if schema == own && name != "Split" {

@@ -10,13 +10,15 @@ mod lower;
 
 use graphlathe_ir::dialect::{NEWEST_OPSET, STANDARD};
 use graphlathe_ir::verify::{Diagnostic, Diagnostics};
-use graphlathe_ir::{Graph, Model, NodeId};
+use graphlathe_ir::{Graph, Model, Node, NodeId};
+use itertools::Itertools;
 
 use crate::context::Form;
+use crate::contrib::MICROSOFT;
 use crate::manager::{Options, PassInfo};
 use crate::rewrite::{self, Need};
 use crate::sanitize::{constants, dead_code, inline, ir_version, names, structure};
-use crate::{Context, Error, Target, shapes};
+use crate::{Context, Contrib, Error, Target, shapes};
 
 /// Operators meant other things before this opset, and ONNX Runtime does not run them.
 const OLDEST: i64 = 7;
@@ -105,9 +107,18 @@ fn legalize(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
         }
     }
     let declines = rewrite::apply(graph, context, &[decompose::RULE], Need::Essential);
+    let mut target = context.target.clone();
+    if target.has_fallback {
+        target.missing.clear();
+        note_fallbacks(graph, context);
+    }
     let mut failures = Vec::new();
     for node in graph.walk() {
-        match lower::lower(graph, node, &context.target) {
+        let lowered = match is_unwanted_contrib(&graph[node], &target) {
+            true => Err("it is not a standard operator".into()),
+            false => lower::lower(graph, node, &target),
+        };
+        match lowered {
             Ok(Some(draft)) => draft.apply(graph, node),
             Ok(None) => {}
             Err(reason) => {
@@ -131,10 +142,30 @@ fn legalize(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
     if model.opset().is_some() {
         model.opsets.set(STANDARD, opset);
     }
+    if target.contrib == Contrib::None {
+        model.opsets.0.retain(|(domain, _)| domain != MICROSOFT);
+    }
     model.info.ir_version = model.info.ir_version.max(ir_version::needed(model).0);
     context.findings.opset_raised_for.clone_from(&context.target.raised_for);
     context.form = Form::Typed;
     Ok(())
+}
+
+fn is_unwanted_contrib(node: &Node, target: &Target) -> bool {
+    target.contrib == Contrib::None && node.op.domain() == MICROSOFT
+}
+
+fn note_fallbacks(graph: &Graph, context: &mut Context<'_>) {
+    let gap = |node: NodeId| {
+        let op = graph[node].kind();
+        let dtype = graph[graph[node].input(decompose::data_input(op))?].ty.dtype()?;
+        context.target.lacks(op, dtype).then(|| format!("{op} on {dtype}"))
+    };
+    let gaps = graph.walk().into_iter().filter_map(gap).unique().join(", ");
+    if !gaps.is_empty() {
+        context
+            .note(format!("the target has no kernel for these, which will run on the CPU: {gaps}"));
+    }
 }
 
 /// Whether the target has one node for a canonical node.

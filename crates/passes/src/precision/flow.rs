@@ -138,10 +138,9 @@ impl Flow {
             let schema = match graph[node].kind() {
                 "" => graph[node].op.schema().filter(|_| graph[node].op.standard_name().is_empty()),
                 // What the target lacks is spelled out in operators that take the same types.
-                op => target
-                    .schema(op)
-                    .or(graph[node].op.schema())
-                    .filter(|_| !target.missing.contains(&(op, Some(low)))),
+                op => {
+                    target.schema(op).or(graph[node].op.schema()).filter(|_| !target.lacks(op, low))
+                }
             };
             if graph[node].blocks().next().is_some() {
                 flow.control_flow(graph, node, schema, low);

@@ -28,6 +28,7 @@ use graphlathe_ir::{DType, Graph, Model};
 
 use crate::check::behind_custom_operators;
 use crate::manager::{Pass, PassInfo};
+use crate::rewrite::{self, Need};
 use crate::sanitize::names;
 use crate::{Context, Error, opset};
 use classify::Pin;
@@ -61,6 +62,15 @@ impl Pass for PrecisionOptions {
                 "opset {} has no {}; give a higher --opset",
                 context.target.opset, self.precision
             )));
+        }
+        if !context.target.missing.is_empty() {
+            rewrite::apply(
+                &mut model.graph,
+                context,
+                &[opset::decompose::MISSING],
+                Need::Essential,
+            );
+            names::run(model, context)?;
         }
         let (mut ranges, mut options, mut unchecked) =
             (Ranges::of_weights(&model.graph), self.clone(), Vec::new());

@@ -101,6 +101,16 @@ impl<'a> Patch<'a> {
         }
     }
 
+    /// Says that the root stays, for a patch that only replaces what leads up to it.
+    pub fn keep(&mut self, root: NodeId) {
+        self.edit.absorbed.retain(|node| *node != root);
+    }
+
+    /// Leaves out an optional result of a new node.
+    pub fn leave_out(&mut self, result: ValueId) {
+        self.graph.remove_value(result);
+    }
+
     /// Says that `new` equals `old`, a result of the root or of an absorbed node.
     pub fn replace(&mut self, old: ValueId, new: ValueId) -> Rewrite {
         self.edit.replacements.push((old, new));

@@ -19,6 +19,14 @@ pub fn activation(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
         }
         "Mish" => op!(patch, Mul(x, op!(patch, Tanh(op!(patch, Softplus(x)))))),
         "Celu" => op!(patch, Mul(op!(patch, Elu(op!(patch, Div(x, alpha)))), alpha)),
+        "Elu" => {
+            let below = op!(patch, Mul(op!(patch, Sub(op!(patch, Exp(x)), 1.0)), alpha));
+            op!(patch, Where(op!(patch, Less(x, 0.0)), below, x))
+        }
+        "Selu" => {
+            let gamma = f64::from(source.float("gamma").unwrap_or(1.0));
+            op!(patch, Mul(op!(patch, Elu(x; alpha = alpha as f32)), gamma))
+        }
         "Swish" | "SwiGLU" => {
             let scaled = if alpha == 1.0 { x } else { op!(patch, Mul(x, alpha)) };
             op!(patch, Mul(x, op!(patch, Sigmoid(scaled))))

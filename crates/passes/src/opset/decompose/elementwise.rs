@@ -6,7 +6,7 @@ use crate::op;
 use crate::rewrite::{Matching, Operand, OrDecline, Patch, Rewrite, ensure};
 
 /// The position of the input whose type an operator computes in.
-fn data_input(op: &str) -> usize {
+pub fn data_input(op: &str) -> usize {
     usize::from(op == "Where")
 }
 
@@ -17,8 +17,7 @@ pub fn wider_type(patch: &Patch<'_>, node: NodeId) -> Option<DType> {
     let own = patch[patch[node].input(data_input(op))?].ty.dtype()?;
     let formal = patch.target.schema(op)?.input(data_input(op))?;
     let takes = |dtype: DType| {
-        formal.types.allows(&Type::of(Some(dtype), None))
-            && !patch.target.missing.contains(&(op, Some(dtype)))
+        formal.types.allows(&Type::of(Some(dtype), None)) && !patch.target.lacks(op, dtype)
     };
     // These give one of their operands or a truth value; those below wrap as the cast back does.
     let selects = crate::families::selects(op)

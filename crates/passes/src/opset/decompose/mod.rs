@@ -6,19 +6,34 @@ mod activations;
 mod arguments;
 mod attention;
 mod caches;
+mod contrib;
 mod elementwise;
 mod norms;
+mod pooling;
 mod reductions;
 mod tensors;
 
-use graphlathe_ir::{NodeId, ValueId};
+use graphlathe_ir::{DType, NodeId, ValueId};
 
 use crate::op;
 use crate::rewrite::{Matching, Patch, Rewrite, Rule, matches};
 
+pub(super) use elementwise::data_input;
+
 pub const RULE: Rule = Rule { name: "decompose", roots: &[], rewrite: decompose };
+/// Only for what the target lacks even in f32, whose parts may then take a low precision.
+pub const MISSING: Rule = Rule {
+    rewrite: |patch, node| {
+        matches(patch.target.lacks(patch[node].kind(), DType::F32))?;
+        decompose(patch, node)
+    },
+    ..RULE
+};
 
 fn decompose(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
+    if super::is_unwanted_contrib(&patch[node], patch.target) {
+        return contrib::spell_out(patch, node);
+    }
     matches(!super::is_native(patch, node, patch.target))?;
     if let Some(wide) = elementwise::wider_type(patch, node) {
         return elementwise::in_wider_type(patch, node, wide);
@@ -29,11 +44,12 @@ fn decompose(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
 /// Replaces a node by simpler ones, whether or not the target has it.
 pub(crate) fn spell_out(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let rule = match patch[node].kind() {
-        "Celu" | "GeGLU" | "Gelu" | "HardSwish" | "Mish" | "SwiGLU" | "Swish" => {
+        "Celu" | "Elu" | "Selu" | "GeGLU" | "Gelu" | "HardSwish" | "Mish" | "SwiGLU" | "Swish" => {
             activations::activation
         }
         "LayerNormalization" | "RMSNormalization" => norms::layer_norm,
-        "GroupNormalization" => norms::group_norm,
+        "GroupNormalization" | "InstanceNormalization" => norms::group_norm,
+        "MaxPool" => pooling::max_pool,
         "Attention" => attention::attention,
         "RotaryEmbedding" => attention::rotary_embedding,
         "CausalConvWithState" => caches::causal_conv,

@@ -1,6 +1,6 @@
 //! Normalisations. Their statistics are computed in the stash type.
 
-use graphlathe_ir::{NodeId, ValueId};
+use graphlathe_ir::{DType, NodeId, ValueId};
 
 use crate::op;
 use crate::rewrite::{Matching, OrDecline, Patch, Rewrite};
@@ -12,7 +12,7 @@ fn standardize(
     x: ValueId,
     axes: Vec<i64>,
 ) -> Rewrite<(ValueId, Option<ValueId>, ValueId)> {
-    let (dtype, stash) = (patch.dtype(x)?, patch[node].dtype("stash_type").or_no_match()?);
+    let (dtype, stash) = (patch.dtype(x)?, patch[node].dtype("stash_type").unwrap_or(DType::F32));
     let epsilon = f64::from(patch[node].float("epsilon").or_no_match()?);
     // A stash type never narrows: runtimes normalise f64 in f64.
     let wide = patch.cast(x, if dtype.bits() > stash.bits() { dtype } else { stash });
@@ -42,7 +42,8 @@ pub fn layer_norm(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
 
 pub fn group_norm(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let [x, scale, bias] = patch.operands(node)?;
-    let groups = patch[node].int("num_groups").or_no_match()?;
+    // In an instance norm each channel is a group, and Reshape reads 0 as their number.
+    let groups = patch[node].int("num_groups").unwrap_or(0);
     let grouped = op!(patch, Reshape(x, [0, groups, -1]));
     let (normalised, ..) = standardize(patch, node, grouped, vec![-1])?;
     let by_channel =

@@ -1,7 +1,11 @@
 //! What the result may contain.
 
+mod known;
+
 use graphlathe_ir::dialect::{self, NEWEST_OPSET, STANDARD, Schema};
 use graphlathe_ir::{DType, Graph, Model, NodeId, Type};
+
+pub use known::TargetKind;
 
 /// The opset for a model that imports none.
 const DEFAULT_OPSET: i64 = 17;
@@ -17,10 +21,32 @@ pub struct Target {
     pub preferred: Vec<&'static str>,
     /// Operators that rules may make although the target lacks them, since `legalize` spells them out well.
     pub spelled_out: Vec<&'static str>,
-    /// Standard operators that the target lacks, for one element type or for all.
-    pub missing: Vec<(&'static str, Option<DType>)>,
+    /// Standard operators that the target lacks.
+    pub missing: Vec<Gap>,
+    /// Whether what it lacks still runs, slowly, so that a node that cannot be spelled out may stay.
+    pub has_fallback: bool,
+    pub contrib: Contrib,
+    /// The sizes of heads for which attention is faster without a mask, or in a fused form.
+    pub flash_head_sizes: Vec<i64>,
     /// What last raised the opset.
     pub(crate) raised_for: Option<String>,
+}
+
+/// An operator that a target lacks, in one version or in all, for one element type or for all.
+#[derive(Clone, Copy, Debug)]
+pub struct Gap {
+    pub op: &'static str,
+    pub version: Option<i64>,
+    pub dtype: Option<DType>,
+}
+
+/// What a target does with com.microsoft operators.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Contrib {
+    /// It has none, so they are spelled out.
+    None,
+    /// They stay, and these ones are made where they can be.
+    Prefers(Vec<&'static str>),
 }
 
 impl Target {
@@ -33,6 +59,9 @@ impl Target {
             preferred: vec!["LayerNormalization"],
             spelled_out: Vec::new(),
             missing: Vec::new(),
+            has_fallback: false,
+            contrib: Contrib::Prefers(Vec::new()),
+            flash_head_sizes: Vec::new(),
             raised_for: None,
         }
     }
@@ -52,18 +81,12 @@ impl Target {
 
     /// The lowest opset that the result may have and at which `op` takes `dtype`.
     pub(crate) fn opset_for(&self, op: &str, dtype: DType) -> Option<i64> {
-        if self
-            .missing
-            .iter()
-            .any(|&(name, only)| name == op && only.is_none_or(|only| only == dtype))
-        {
-            return None;
-        }
         let ty = Type::of(Some(dtype), None);
         let takes = |schema: &&Schema| {
             let mut formals = schema.inputs.iter().chain(&schema.outputs);
             !schema.deprecated
                 && schema.until >= self.opset
+                && !self.has_gap(schema, Some(dtype))
                 && formals.any(|formal| formal.types.allows(&ty))
         };
         let first = dialect::find(STANDARD)?.versions(op).iter().find(takes)?;
@@ -92,28 +115,26 @@ impl Target {
 
     /// The version of a standard operator that the result would hold.
     pub(crate) fn schema(&self, op: &str) -> Option<&'static Schema> {
-        let lacks = self.missing.contains(&(op, None));
-        dialect::schema(STANDARD, op, self.opset).filter(|schema| !schema.deprecated && !lacks)
+        dialect::schema(STANDARD, op, self.opset)
+            .filter(|schema| !schema.deprecated && !self.has_gap(schema, None))
     }
-}
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum TargetKind {
-    Onnx,
-}
-impl TargetKind {
-    pub fn for_model(self, model: &Model, _: Option<i64>) -> Target {
-        Target::onnx(model)
+    /// Whether the target lacks the version of `op` that its opset has, for `dtype`.
+    pub(crate) fn lacks(&self, op: &str, dtype: DType) -> bool {
+        !self.missing.is_empty()
+            && dialect::schema(STANDARD, op, self.opset)
+                .is_some_and(|schema| self.has_gap(schema, Some(dtype)))
     }
-}
-impl std::str::FromStr for TargetKind {
-    type Err = &'static str;
-    fn from_str(_: &str) -> Result<Self, &'static str> {
-        Ok(TargetKind::Onnx)
+
+    fn has_gap(&self, schema: &Schema, dtype: Option<DType>) -> bool {
+        self.missing.iter().any(|gap| {
+            gap.op == schema.name
+                && gap.version.is_none_or(|version| version == schema.since)
+                && (gap.dtype.is_none() || gap.dtype == dtype)
+        })
     }
-}
-impl std::fmt::Display for TargetKind {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("onnx")
+
+    pub(crate) fn prefers_contrib(&self, op: &str) -> bool {
+        matches!(&self.contrib, Contrib::Prefers(ops) if ops.contains(&op))
     }
 }

@@ -1,0 +1,76 @@
+//! The `bench` command.
+
+use std::io::Write;
+use std::path::Path;
+
+use graphlathe::Error;
+use graphlathe::ir::evaluate::{EvalError, Evaluator, Samples};
+use graphlathe::passes::check::{fitted, generate_inputs};
+use graphlathe::runtime::{Latency, read_samples};
+use itertools::Itertools;
+
+use crate::args::BenchArgs;
+use crate::failure::Failure;
+use crate::write_json;
+
+#[derive(serde::Serialize)]
+struct Row<'a> {
+    model: &'a Path,
+    #[serde(flatten)]
+    latency: Latency,
+    /// The first model's median over this one's.
+    speedup: f64,
+}
+
+pub fn run(args: &BenchArgs, json: bool, out: &mut impl Write) -> Result<(), Failure> {
+    let models = args.models.iter().map(|path| Ok(graphlathe::load(path)?.0));
+    let models = models.collect::<Result<Vec<_>, Error>>()?;
+    let Some(strictest) = models.iter().reduce(graphlathe::stricter) else { return Ok(()) };
+    let samples: Box<dyn Samples> = match &args.inputs {
+        Some(path) => Box::new(read_samples(path, &strictest.graph).map_err(Error::from)?),
+        None => Box::new(generate_inputs(&strictest.graph).map_err(Error::from)?),
+    };
+    let feeds = samples
+        .batches()
+        .next()
+        .transpose()
+        .map_err(|error| Failure::Refused(error.to_string()))?;
+    let (feeds, runtime) = (feeds.unwrap_or_default(), args.runtime.runtime());
+    let mut rows: Vec<Row<'_>> = Vec::new();
+    for (path, model) in args.models.iter().zip(&models) {
+        let failed = |error: EvalError| Failure::Refused(format!("{}: {error}", path.display()));
+        let latency = runtime
+            .latency(path, &fitted(&model.graph, &feeds), args.warmup, args.runs as usize)
+            .map_err(failed)?;
+        let speedup = rows.first().map_or(1.0, |first| first.latency.median / latency.median);
+        rows.push(Row { model: path, latency, speedup });
+    }
+    if json {
+        return write_json(
+            out,
+            &serde_json::json!({"evaluator": runtime.describe(), "models": rows}),
+        );
+    }
+    let shapes = feeds.iter().map(|(name, tensor)| format!("{name:?} {}", tensor.ty())).join(", ");
+    writeln!(out, "{}, {} runs on {shapes}", runtime.describe(), args.runs)?;
+    writeln!(out, "{:>10} {:>21} {:>8}  model", "median ms", "quartiles", "speed-up")?;
+    for Row { model, latency, speedup } in &rows {
+        let spread = format!("{:.3} - {:.3}", latency.lower_quartile, latency.upper_quartile);
+        writeln!(
+            out,
+            "{:>10.3} {spread:>21} {speedup:>7.2}x  {}",
+            latency.median,
+            model.display()
+        )?;
+        let ops = latency.cpu_nodes.iter().map(|node| &node.op).dedup_with_count();
+        if !latency.cpu_nodes.is_empty() {
+            writeln!(
+                out,
+                "{:43}on the CPU: {}",
+                "",
+                ops.map(|(count, op)| format!("{op} {count}")).format(", ")
+            )?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,136 @@
+//! The fused com.microsoft operators, in standard ones.
+
+use graphlathe_ir::{Attribute, DType, NodeId, Op, ValueId, attrs};
+
+use crate::op;
+use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, ensure};
+
+pub fn spell_out(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
+    let ([x], node) = (patch.operands(id)?, patch[id].clone());
+    let result = match node.op.name() {
+        "BiasGelu" => op!(patch, Gelu(plus(patch, x, node.input(1)))),
+        "FastGelu" => op!(patch, Gelu(plus(patch, x, node.input(1)); approximate = "tanh")),
+        "FusedMatMul" => fused_matmul(patch, id)?,
+        "SkipLayerNormalization" | "SkipSimplifiedLayerNormalization" => {
+            return skip_norm(patch, id);
+        }
+        "Attention" => packed_attention(patch, id)?,
+        "MultiHeadAttention" => multi_head_attention(patch, id)?,
+        _ => crate::contrib::standard_twin(patch, id)?,
+    };
+    patch.finish(result)
+}
+
+fn plus(patch: &mut Patch<'_>, x: ValueId, bias: Option<ValueId>) -> ValueId {
+    bias.map_or(x, |bias| op!(patch, Add(x, bias)))
+}
+
+fn fused_matmul(patch: &mut Patch<'_>, id: NodeId) -> Rewrite<ValueId> {
+    let ([a, b], node) = (patch.operands(id)?, patch[id].clone());
+    ensure(!node.flag("transBatchA") && !node.flag("transBatchB"), "it transposes batch axes")?;
+    let mut operand = |x: ValueId, flag: &str| {
+        let rank = patch.rank(x)? as usize;
+        let order = (node.flag(flag) && rank > 1).then(|| crate::simplify::layout::swap_last(rank));
+        Ok(order.map_or(x, |order| op!(patch, Transpose(x; perm = order))))
+    };
+    let (a, b) = (operand(a, "transA")?, operand(b, "transB")?);
+    Ok(op!(patch, Mul(op!(patch, MatMul(a, b)), f64::from(node.float("alpha").or_no_match()?))))
+}
+
+fn skip_norm(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
+    let ([x, skip, scale], node) = (patch.operands(id)?, patch[id].clone());
+    let epsilon = node.float("epsilon").or_no_match()?;
+    let centres = node.op.name() == "SkipLayerNormalization";
+    let sum = op!(patch, Add(plus(patch, x, node.input(if centres { 4 } else { 3 })), skip));
+    let y = match centres {
+        true => op!(patch, LayerNormalization(sum, scale, node.input(3); epsilon = epsilon)),
+        false => op!(patch, RMSNormalization(sum, scale; epsilon = epsilon)),
+    };
+    patch.finish_all(&[Some(y), None, None, Some(sum)])
+}
+
+/// The attributes of the standard operator.
+fn attention_attributes(patch: &Patch<'_>, id: NodeId) -> Rewrite<Vec<Attribute>> {
+    let node = &patch[id];
+    ensure(!node.flag("do_rotary"), "it rotates its queries and keys")?;
+    let heads = node.int("num_heads").or_no_match()?;
+    let mut attributes = attrs![q_num_heads = heads, kv_num_heads = heads];
+    attributes.extend(
+        node.float("scale")
+            .filter(|&scale| scale != 0.0)
+            .into_iter()
+            .flat_map(|scale| attrs![scale = scale]),
+    );
+    attributes
+        .extend(node.flag("unidirectional").then(|| attrs![is_causal = 1]).into_iter().flatten());
+    Ok(attributes)
+}
+
+/// The sum of a bias and a `[batch, keys]` mask of ones and zeros, which is added as the runtime adds it.
+fn bias_with_padding(
+    patch: &mut Patch<'_>,
+    id: NodeId,
+    mask: usize,
+    q: ValueId,
+) -> Rewrite<Option<ValueId>> {
+    let (node, dtype) = (patch[id].clone(), patch.dtype(q)?);
+    let Some(mask) = node.input(mask) else { return Ok(node.input(5)) };
+    ensure(
+        patch.rank(mask)? == 2 && !node.flag("unidirectional"),
+        "its mask is not one of ones and zeros alone",
+    )?;
+    let fill = node.float("mask_filter_value").map_or(-10_000.0, f64::from);
+    let fill = if dtype == DType::F16 { fill.max(-65_504.0) } else { fill };
+    let (zero, fill) = (patch.number(Some(dtype), 0.0), patch.number(Some(dtype), fill));
+    let bias = op!(
+        patch,
+        Unsqueeze(op!(patch, Where(op!(patch, Greater(mask, 0.0)), zero, fill)), [1, 2])
+    );
+    let bias = op!(patch, Expand(bias, op!(patch, Concat(patch.size(q, 1), [1]; axis = 0))));
+    Ok(Some(plus(patch, bias, node.input(5))))
+}
+
+fn split(patch: &mut Patch<'_>, packed: ValueId, widths: Vec<i64>) -> Vec<ValueId> {
+    patch.emit_results(
+        Op::standard("Split"),
+        vec![packed.into(), widths.into()],
+        attrs![axis = -1],
+        3,
+    )
+}
+
+fn packed_attention(patch: &mut Patch<'_>, id: NodeId) -> Rewrite<ValueId> {
+    let ([x, weights], node) = (patch.operands(id)?, patch[id].clone());
+    ensure(node.input(4).is_none(), "it has a cache")?;
+    let width = patch.shape(weights)?.last().and_then(|width| width.fixed());
+    let widths = node
+        .ints("qkv_hidden_sizes")
+        .map(<[i64]>::to_vec)
+        .or(width.map(|width| vec![width / 3; 3]));
+    let product = op!(patch, MatMul(x, weights));
+    let packed = plus(patch, product, node.input(2));
+    let parts = split(patch, packed, widths.or_decline("its width is unknown")?);
+    let bias = bias_with_padding(patch, id, 3, x)?;
+    let inputs = parts.into_iter().map(Into::into).chain([bias.into()]).collect();
+    Ok(patch.emit("Attention", inputs, attention_attributes(patch, id)?))
+}
+
+fn multi_head_attention(patch: &mut Patch<'_>, id: NodeId) -> Rewrite<ValueId> {
+    let node = patch[id].clone();
+    let mut parts = patch.operands::<3>(id).ok().or_decline("its inputs are packed")?;
+    ensure(parts.iter().all(|&x| patch[x].ty.rank() == Some(3)), "its inputs are packed")?;
+    ensure(node.inputs().iter().skip(6).all(Option::is_none), "it has a cache")?;
+    let same_length = patch.shape(parts[0])?[1].same_as(&patch.shape(parts[1])?[1]);
+    ensure(
+        same_length || !node.flag("unidirectional"),
+        "it is causal over keys of another length",
+    )?;
+    if let Some(bias) = node.input(3) {
+        let widths = parts.iter().map(|&x| patch[x].ty.shape()?[2].fixed()).collect::<Option<_>>();
+        let biases = split(patch, bias, widths.or_decline("its width is unknown")?);
+        parts.iter_mut().zip(biases).for_each(|(x, bias)| *x = op!(patch, Add(*x, bias)));
+    }
+    let bias = bias_with_padding(patch, id, 4, parts[0])?;
+    let inputs = parts.into_iter().map(Into::into).chain([bias.into()]).collect();
+    Ok(patch.emit("Attention", inputs, attention_attributes(patch, id)?))
+}

@@ -1,0 +1,95 @@
+//! The targets that have names.
+
+use std::fmt;
+use std::str::FromStr;
+
+use graphlathe_ir::{DType, Model};
+
+use super::{Contrib, Gap, Target};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TargetKind {
+    /// Standard operators only.
+    Onnx,
+    /// The CUDA provider of ONNX Runtime 1.30.
+    OrtCuda,
+}
+
+const NAMES: [(&str, TargetKind); 2] =
+    [("onnx", TargetKind::Onnx), ("ort-cuda", TargetKind::OrtCuda)];
+
+impl TargetKind {
+    pub fn for_model(self, model: &Model) -> Target {
+        let standard = Target::onnx(model);
+        match self {
+            TargetKind::Onnx => Target { contrib: Contrib::None, ..standard },
+            TargetKind::OrtCuda => Target {
+                preferred: vec![
+                    "Attention",
+                    "Gelu",
+                    "LayerNormalization",
+                    "RMSNormalization",
+                    "RotaryEmbedding",
+                ],
+                spelled_out: vec!["Swish"],
+                missing: gaps(include_str!("ort-cuda.tsv")),
+                has_fallback: true,
+                contrib: Contrib::Prefers(vec![
+                    "Attention",
+                    "BiasGelu",
+                    "FastGelu",
+                    "MultiHeadAttention",
+                    "QuickGelu",
+                    "SkipLayerNormalization",
+                    "SkipSimplifiedLayerNormalization",
+                ]),
+                flash_head_sizes: (8..=256).step_by(8).collect(),
+                ..standard
+            },
+        }
+    }
+}
+
+/// Reads lines of an operator, a version and element types.
+fn gaps(table: &'static str) -> Vec<Gap> {
+    let row = |line: &'static str| {
+        let (op, rest) = line.split_once('\t')?;
+        let (version, dtypes) = rest.split_once('\t')?;
+        let version = Some(version.parse().ok()?);
+        Some(dtypes.split(',').map(move |name| Gap { op, version, dtype: DType::from_name(name) }))
+    };
+    table.lines().filter_map(row).flatten().collect()
+}
+
+impl FromStr for TargetKind {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<TargetKind, &'static str> {
+        let known = NAMES.iter().find(|(name, _)| *name == text);
+        known.map(|&(_, kind)| kind).ok_or("expected onnx or ort-cuda")
+    }
+}
+
+impl fmt::Display for TargetKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        NAMES.iter().filter(|(_, kind)| kind == self).try_for_each(|(name, _)| f.write_str(name))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use graphlathe_ir::dialect::{self, STANDARD};
+
+    use super::*;
+
+    #[test]
+    fn every_gap_names_a_version_and_a_type_that_exist() {
+        let gaps = TargetKind::OrtCuda.for_model(&Model::default()).missing;
+        assert!(gaps.len() > 100);
+        for gap in gaps {
+            let schema = dialect::schema(STANDARD, gap.op, gap.version.unwrap());
+            assert_eq!(schema.map(|schema| schema.since), gap.version, "{gap:?}");
+            assert!(gap.dtype.is_some(), "{gap:?}");
+        }
+    }
+}
