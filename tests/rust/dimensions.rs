@@ -88,6 +88,28 @@ fn expressions_evaluate_as_integers_do() {
     }
 }
 
+/// Random trees seldom nest divisions, which is what every stack of strided layers does.
+#[test]
+fn stacked_divisions_evaluate_as_integers_do() {
+    let mut random = Rng::with_seed(2);
+    for _ in 0..300 {
+        let (mut dim, mut values) = (Dim::symbol("a"), (0..40).collect::<Vec<i64>>());
+        for _ in 0..4 {
+            let (factor, offset, stride) =
+                (random.i64(1..=2), random.i64(-4..=4), random.i64(1..=4));
+            dim = (dim * factor + offset).floor_div(stride);
+            for (size, value) in (0..).zip(&mut values) {
+                *value = (*value * factor + offset).div_euclid(stride);
+                assert_eq!(
+                    dim.substitute(&|_| Some(size.into())),
+                    (*value).into(),
+                    "{dim} at {size}"
+                );
+            }
+        }
+    }
+}
+
 #[test]
 fn bounds_hold() {
     for Sample { dim, spelling, values } in samples(3000, 3) {
