@@ -119,6 +119,13 @@ def test_choice_of_nodes(flags, kept):
     assert wide_nodes(converted(chain(), *flags)) - {"middle"} == kept
 
 
+def test_excluded_type_stays_fp32_when_it_is_fused():
+    body = "h = MatMul(x, w)  y = Add(h, b)"
+    model = sketch(17, "float[2,8] x", body, "float[8,8] w, float[8] b")
+    result = converted(model, "-ope", "MatMul")
+    assert {w.name: w.data_type for w in result.graph.initializer}["w"] == F32
+
+
 def test_pattern_that_matches_nothing_is_a_note():
     report = json.loads(autocast(chain(), "-ne", "absent", "--json").stdout)
     assert any("absent" in note for note in report["notes"])
@@ -163,7 +170,7 @@ def test_init_max(largest, flags, kept):
     assert bool(wide_nodes(converted(model, *samples(0), *flags))) == kept
 
 
-@pytest.mark.parametrize(("limit", "stored"), [(1024, F16), ("inf", F16)])
+@pytest.mark.parametrize(("limit", "stored"), [(1023, F32), (1024, F16), ("inf", F16)])
 def test_init_conversion_max_bytes(limit, stored):
     result = converted(chain(), "--init_conversion_max_bytes", limit)
     assert {w.data_type for w in result.graph.initializer} == {stored}

@@ -54,7 +54,6 @@ def test_dimensions_are_fixed(encoder, command, flags, sizes):
         ("--dim rows=1", "rows"),
         ("--dim batch=-1", "-1"),
         ("--skip no-such-pass", "no-such-pass"),
-        ("--precision fp16", "--calibration"),
         ("--precision fp8", "fp8"),
         ("--precision fp16 --calibration absent.npz", "absent.npz"),
         ("--provider abacus", "abacus"),

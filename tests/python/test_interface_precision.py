@@ -86,6 +86,17 @@ def test_low_io_around_a_node_that_stays_fp32():
     assert operand_types(result, "Add") == [[F32, F32]] * 2
 
 
+def test_low_io_for_outputs_that_are_inputs_or_weights():
+    text = """(float[2,8] x, float[8,8] w) => (float[2,8] y, float[2,8] x, float[8] c)
+        <float[8] c> { y = MatMul(x, w) }"""
+    model = parse(17, text, w=weight("w", 8, 8))
+    result, _ = optimized(model, *FP16, "--low-io")
+    assert port_types(result) == dict.fromkeys("xwyc", F16)
+    assert [v.name for v in result.graph.output] == ["y", "x", "c"]
+    outputs = rounding.plain_session(result).run(None, {"x": np.eye(2, 8, dtype=np.float16)})
+    np.testing.assert_allclose(outputs[0], weight("w", 8, 8)[:2], rtol=1e-3)
+
+
 def test_low_output_that_overflows_is_refused():
     body = "h = MatMul(x, w)  y = Mul(h, k)"
     model = sketch(17, "float[B,8] x", body, "float[8,8] w, float k = {1e6}")
@@ -130,6 +141,20 @@ def test_custom_precision(spec, inputs, output):
     types = {value.name: value.type for value in result.graph.value_info}
     assert operand_types(result, "Gate") == [inputs]
     assert types[gate.output[0]].tensor_type.elem_type == output
+
+
+def test_custom_result_of_undeclared_type_is_cast_back():
+    model = with_custom_operator()
+    del model.graph.value_info[:]
+    result, _ = optimized(model, *FP16, "--custom-precision", "Gate:fp16")
+    assert [node.op_type for node in result.graph.node][-3:] == ["Gate", "Cast", "MatMul"]
+
+
+def test_custom_precision_for_no_operator_is_named():
+    onnx.save(with_custom_operator(), SOURCE)
+    flags = (*FP16, "--custom-precision", "Gaet:fp16")
+    done = tool.run("optimize", SOURCE, "-o", RESULT, *flags, status=None)
+    assert "Gaet" in done.stdout + done.stderr
 
 
 def test_custom_operator_cannot_be_forced():

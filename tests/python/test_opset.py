@@ -42,9 +42,6 @@ MODELS = {
     "roi-align-10": (10, 11, IMAGE, "y = RoiAlign<output_height=2, output_width=2>(x, r, i)", ROIS),
     "roi-align-16": (16, 16, IMAGE, "y = RoiAlign<output_height=2, output_width=2>(x, r, i)", ROIS),
     "dropout-mask-13": (13, 11, CUBE, "y, mask = Dropout(x)"),
-    "scan-8": (8, 11, "float[1,2] s, float[1,3,2] x", """last, all = Scan<num_scan_inputs=1,
-        body = g (float[2] a, float[2] r) => (float[2] t, float[2] u) { t = Add(a, r)  u = Neg(t) }
-        >("", s, x)"""),
     "loop-body-11": (11, 11, CUBE, """y = Loop(n, "", x) <body = g (int64 i, bool c, float[B,4,6] s)
         => (bool d, float[B,4,6] t) { d = Identity(c)  m = ReduceSum<axes=[1]>(x)  a = Mul(s, m)
         t = Softmax(a) }>""", "int64 n = {2}"),

@@ -84,3 +84,22 @@ def test_classical_operator_after_a_network(task):
     text = """(float[B,4] x) => (float[B,4] y) <float[4,4] w> { h = MatMul(x, w)
         y = ai.onnx.ml.Scaler<offset=[1.0], scale=[2.0]>(h) }"""
     judge.check(Case(task, parse(17, text, domain="ai.onnx.ml")))
+
+
+@pytest.mark.parametrize(
+    ("index", "stays"),
+    [
+        ("starts = Mul(rows, t)  index = Add(starts, columns)", False),
+        ("starts = Mul(columns, b)  index = Add(starts, rows)", True),
+        ("index = Add(rows, columns)", True),
+    ],
+)
+def test_gather_of_every_element_in_order(index, stays):
+    body = f"""s = Shape(x)  b = Gather(s, i0)  t = Gather(s, i1)  columns = Range(i0, t, i1)
+        r = Range(i0, b, i1)  rows = Unsqueeze(r, a1)  {index}
+        flat = Flatten<axis=2>(x)  y = Gather(flat, index)"""
+    model = sketch(17, "float[B,T] x", body, "int64 i0 = {0}, int64 i1 = {1}, int64[1] a1 = {1}")
+    result = tool.apply(model, "optimize")
+    assert any(node.op_type == "Range" for node in result.graph.node) == stays
+    feeds = {"x": np.arange(12, dtype=np.float32).reshape(3, 4)}
+    np.testing.assert_array_equal(*(plain_session(m).run(None, feeds)[0] for m in (model, result)))

@@ -61,9 +61,11 @@ def plan():
         (*FP16, "--opset", 13),
         (*FP16, "--low-io"),
         (*FP16, "--dim", "batch=1"),
+        (*FP16, "--max-ir-version", 7),
         (*FP16, "--keep-fp32", r"/layer\.[0]{1,2}"),
         (*FP16, "--activation-max", 4),
         (*FP16, "--tolerance", 0.0015),
+        (*FP16, "--skip", "layer-norm"),
     ],
     ids=lambda flags: " ".join(str(word) for word in flags if word not in DATA),
 )
@@ -115,6 +117,19 @@ def test_edit_is_applied_and_reported_as_unchecked(plan):
     assert 0 < report["check"]["outputs"][0]["error"] < 0.01
 
 
+@pytest.mark.parametrize("key", ["opset", "pipeline", "peaks"])
+def test_edit_outside_the_nodes_is_not_taken_as_checked(key):
+    plan = save(*FP16, "--opset", 17)
+    plan[key] = {
+        "opset": 18,
+        "pipeline": plan["pipeline"].replace("type=fp16", 'type=fp16,low-io=".*"'),
+        "peaks": plan["peaks"] | {"/embeddings/Add_8_output": 1e7},
+    }[key]
+    PLAN.write_text(json.dumps(plan))
+    done = repeat("--json", status=None)
+    assert done.returncode == 1 or json.loads(done.stdout)["plan_is_unedited"] is False
+
+
 def test_unlisted_node_stays_fp32(plan):
     dropped = first_product(plan)
     plan["nodes"].remove(dropped)
@@ -139,6 +154,12 @@ def test_edit_that_misses_the_tolerance_writes_nothing():
         entry["precision"] = "fp16"
     PLAN.write_text(json.dumps(plan))
     assert "tolerance" in refusal("--calibration", "x.npy", model=SOURCE)
+
+
+def test_check_of_a_plan_fits_samples_to_its_fixed_shapes():
+    save(*FP16, "--dim", "batch=1")
+    rows = len(np.load(ENCODER_DATA)["input_ids"])
+    assert json.loads(repeat(*DATA, "--json").stdout)["check"]["batches"] == rows
 
 
 @pytest.mark.usefixtures("plan")

@@ -794,7 +794,13 @@ def compare(model, result, runs, *, may_fail=False):
             if may_fail:
                 continue
             raise
-        actual = optimized.run(None, feeds(model, sizes))
+        try:
+            actual = optimized.run(None, feeds(model, sizes))
+        except Exception as error:
+            # A documented limit: ONNX Runtime's norms refuse to run over no element.
+            if may_fail and "Size of X.shape[axis:] must be at least 1" in str(error):
+                continue
+            raise
         for value, want, got in zip(model.graph.output, expected, actual, strict=True):
             where = f"{value.name} at {sizes}"
             assert got.shape == want.shape, f"{where}: shape {got.shape}, not {want.shape}"

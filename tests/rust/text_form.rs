@@ -137,10 +137,10 @@ fn errors_name_the_line() {
         ("%y = Relu(x)", "expected `%`"),
         ("%y: f33[2] = Relu(%x)", "an element type"),
         ("const %x = f32[] [1.0]", "defined twice"),
-        ("const %w = u8[1] [256] %y = Neg(%w)", "256 does not fit in u8"),
-        ("const %w = f32[3] [1.0] %y = Neg(%w)", "needs 12 bytes"),
+        ("const %w = u8[1] [256]", "256 does not fit in u8"),
+        ("const %w = f32[3] [1.0]", "needs 12 bytes"),
         ("const %w = f32[99] ...", "left out"),
-        ("const %w = u8[1] hex \"f\" %y = Neg(%w)", "hex digits"),
+        ("const %w = u8[1] hex \"f\"", "hex digits"),
         ("%y = Relu(%x) #{colour = \"red\"}", "unknown field \"colour\""),
     ];
     for (line, expected) in cases {

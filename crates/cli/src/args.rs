@@ -171,7 +171,7 @@ pub struct PrecisionArgs {
     #[arg(long, value_name = "FILE", requires = "precision")]
     pub save_plan: Option<PathBuf>,
     /// Repeat the run that saved this plan, with its precisions; needs no runtime
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["precision", "opset", "target", "input_shape", "dim", "max_ir_version"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["precision", "opset", "target", "input_shape", "dim", "max_ir_version", "skip", "stop_after"])]
     pub plan: Option<PathBuf>,
     /// Keep an operator type, or nodes whose names start with a regular expression, in fp32
     #[arg(long, value_name = "TYPE|PATTERN", requires = "precision")]

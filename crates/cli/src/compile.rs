@@ -50,7 +50,10 @@ fn compile(job: Job, args: &Common) -> Result<Outcome, Error> {
     let (model, source) = graphlathe::load(&args.input)?;
     let destination =
         Destination::new(&args.output)?.external_data(args.external_data).sparing(&source)?;
-    let settings = args.settings();
+    let mut settings = args.settings();
+    if let Job::Plan(plan) = &job {
+        settings.restore(plan)?;
+    }
     let read = |path: &PathBuf| -> Result<_, Error> {
         let fixed = Compiler::with_fixed_shapes(&settings, &model)?;
         Ok(read_samples(path, &fixed.as_ref().unwrap_or(&model).graph)?)

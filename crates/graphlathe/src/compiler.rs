@@ -74,13 +74,17 @@ impl<'a> Compiler<'a> {
 
     /// The plan of a run of this compiler on `original`, if that run changed the precision.
     pub fn plan(&self, original: &Model, report: &Report) -> Option<Plan> {
-        Some(Plan {
+        let plan = Plan {
             model: fingerprint(original),
             pipeline: report.pipeline.clone(),
             target: self.settings.target.map(|target| target.to_string()),
             opset: self.settings.opset,
+            max_ir_version: self.settings.max_ir_version,
+            skip: self.settings.skip.clone(),
+            stop_after: self.settings.stop_after,
             ..Plan::of(report.findings.precision.as_ref()?)
-        })
+        };
+        Some(plan.sealed())
     }
 
     /// Repeats the run that made `plan`, with the plan's precisions. Nothing is run unless there are samples.
@@ -91,17 +95,7 @@ impl<'a> Compiler<'a> {
                 "the plan was checked on another model: the nodes or the weights differ".into(),
             ));
         }
-        let pipeline = plan
-            .pipeline
-            .parse()
-            .map_err(|error| refuse(format!("the plan's pipeline cannot be read: {error}")))?;
-        let target = plan
-            .target
-            .as_deref()
-            .map(str::parse)
-            .transpose()
-            .map_err(|error| refuse(format!("the plan's target: {error}")))?;
-        (self.settings.target, self.settings.opset) = (target, plan.opset);
+        let pipeline = self.settings.restore(plan)?;
         let (model, mut report) = self.run(model, pipeline, Some(plan))?;
         report.plan_is_unedited = Some(!plan.is_edited());
         Ok((model, report))
@@ -171,7 +165,7 @@ impl<'a> Compiler<'a> {
                 .iter()
                 .any(|&node| model.graph[node].op.name().starts_with("DynamicQuantize"));
         let share = |(_, report): &(Model, Report)| {
-            report.check.as_ref().map_or(0.0, |check| check.share())
+            report.check.as_ref().map_or(0.0, |check| check.strain(aim.unwrap_or(1.0)))
         };
         let mut best = self.attempt(model, job, None)?;
         let mut advice = None;
@@ -227,6 +221,9 @@ impl<'a> Compiler<'a> {
         manager.hooks = self.hooks.iter_mut().map(|hook| &mut **hook as &mut dyn Hook).collect();
         manager.run(&job.pipeline, &mut model, &mut context)?;
 
+        if let Some(precision) = &mut context.findings.precision {
+            precision.count_casts(&model.graph);
+        }
         job.checker = context.checker;
         let mut check = None;
         if let Some(checker) = &mut job.checker {

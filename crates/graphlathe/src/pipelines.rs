@@ -1,8 +1,10 @@
 //! The standard pipelines, and the settings that shape any pipeline.
 
+use std::fmt::Display;
+
 use graphlathe_ir::Model;
 use graphlathe_passes::manager::{Options, Pipeline};
-use graphlathe_passes::precision::{self, PrecisionOptions};
+use graphlathe_passes::precision::{self, Plan, PrecisionOptions};
 use graphlathe_passes::{Error, Target, TargetKind, newest_opset_at};
 
 /// Fusions come before `share`, which could tie two of their patterns together, and before
@@ -53,6 +55,23 @@ impl Settings {
         }
         pipeline.append(FINISH)?;
         Ok(self.with_ir_version(pipeline))
+    }
+
+    /// Takes on the settings of the run that made `plan`, and gives that run's pipeline.
+    pub fn restore(&mut self, plan: &Plan) -> Result<Pipeline, Error> {
+        let unreadable = |part: &str, error: &dyn Display| {
+            Error::Refused(format!("the plan's {part} cannot be read: {error}"))
+        };
+        let pipeline: Pipeline =
+            plan.pipeline.parse().map_err(|error| unreadable("pipeline", &error))?;
+        let target = plan.target.as_deref().map(str::parse).transpose();
+        self.target = target.map_err(|error| unreadable("target", &error))?;
+        (self.opset, self.max_ir_version) = (plan.opset, plan.max_ir_version);
+        (self.skip, self.stop_after) = (plan.skip.clone(), plan.stop_after);
+        if let Some(call) = pipeline.find("fix-shapes") {
+            (self.input_shapes, self.dims) = (call.options.all("input")?, call.options.all("dim")?);
+        }
+        Ok(pipeline)
     }
 
     /// `passes`, with what the settings ask for around them.

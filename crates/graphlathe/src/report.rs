@@ -152,10 +152,7 @@ fn write_precision(f: &mut fmt::Formatter<'_>, report: &PrecisionReport) -> fmt:
         _ => row(
             f,
             &report.precision.to_string(),
-            format!(
-                "{low} of {all} float nodes{}; casts added: {casts}",
-                share.unwrap_or_default()
-            ),
+            format!("{low} of {all} float nodes{}; casts: {casts}", share.unwrap_or_default()),
         )?,
     }
     if low > 0 && report.low_weight_share.is_some_and(|share| share < 0.25) {

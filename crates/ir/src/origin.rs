@@ -13,6 +13,8 @@ const MAX_SOURCES: usize = 32;
 pub struct Origin {
     /// Labels of the nodes in the model as it was read.
     pub sources: Vec<Name>,
+    /// The names of their operators.
+    pub ops: Vec<Name>,
     /// The rule that made the node; `None` if it was read as it is.
     pub rule: Option<Name>,
     /// A line of the program that was exported, such as `model.py:41`.
@@ -29,6 +31,7 @@ impl Origin {
                     merged.sources.push(source);
                 }
             }
+            merged.ops = merged.ops.into_iter().chain(part.ops).unique().collect();
             merged.line = merged.line.or(part.line);
         }
         merged

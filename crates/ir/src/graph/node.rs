@@ -178,6 +178,7 @@ impl Graph {
         let mut origin = self[node].origin.as_deref().cloned().unwrap_or_default();
         if origin.rule.is_none() {
             origin.sources = vec![self.label(node).clone()];
+            origin.ops = vec![self[node].op.name().into()];
         }
         origin
     }

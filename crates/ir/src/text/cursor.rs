@@ -22,17 +22,20 @@ pub(super) struct Cursor<'a> {
     text: &'a str,
     /// Always starts at a token.
     rest: &'a str,
+    /// Where the last token that was taken starts.
+    last: usize,
     depth: usize,
 }
 
 impl<'a> Cursor<'a> {
     pub fn new(text: &'a str) -> Cursor<'a> {
-        let mut cursor = Cursor { text, rest: text, depth: 0 };
+        let mut cursor = Cursor { text, rest: text, last: 0, depth: 0 };
         cursor.advance(0);
         cursor
     }
 
     fn advance(&mut self, bytes: usize) -> &'a str {
+        self.last = self.position();
         let (token, rest) = self.rest.split_at(bytes);
         self.rest = rest.trim_start();
         while self.rest.starts_with("//") {
@@ -41,8 +44,17 @@ impl<'a> Cursor<'a> {
         token
     }
 
+    fn position(&self) -> usize {
+        self.text.len() - self.rest.len()
+    }
+
+    /// An error in what has just been read.
     pub fn error(&self, message: impl Into<String>) -> ParseError {
-        let before = &self.text[..self.text.len() - self.rest.len()];
+        self.error_at(self.last, message)
+    }
+
+    fn error_at(&self, position: usize, message: impl Into<String>) -> ParseError {
+        let before = &self.text[..position];
         let column = before.chars().rev().take_while(|&c| c != '\n').count() + 1;
         ParseError { line: before.matches('\n').count() + 1, column, message: message.into() }
     }
@@ -50,7 +62,7 @@ impl<'a> Cursor<'a> {
     pub fn expected(&self, what: &str) -> ParseError {
         let found: String = self.rest.chars().take_while(|c| !c.is_whitespace()).take(20).collect();
         let found = if found.is_empty() { "the end".into() } else { format!("{found:?}") };
-        self.error(format!("expected {what}, found {found}"))
+        self.error_at(self.position(), format!("expected {what}, found {found}"))
     }
 
     pub fn at_end(&self) -> bool {

@@ -110,6 +110,16 @@ impl Comparison {
         self.worst().map_or(0.0, OutputError::share)
     }
 
+    /// The share that is held against a repair's `aim`. Only the plain error needs that headroom:
+    /// without each row's mean, the error is mostly the output's own rounding, which is steady.
+    pub fn strain(&self, aim: f64) -> f64 {
+        let strain = |output: &OutputError| match output.judged() {
+            0.0 => 0.0,
+            judged => output.error.max(aim * judged) / output.tolerance,
+        };
+        self.outputs.iter().map(strain).fold(0.0, f64::max)
+    }
+
     pub fn passed(&self) -> bool {
         self.outputs.iter().all(OutputError::passed)
     }

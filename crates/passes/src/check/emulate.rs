@@ -7,8 +7,8 @@
 
 use graphlathe_ir::evaluate::{Datum, Evaluator};
 use graphlathe_ir::{
-    AttrValue, DType, Graph, Model, NodeId, Op, Opsets, Place, Source, Tensor, Type, ValueId,
-    Weight, attrs, name,
+    AttrValue, DType, Graph, Model, NodeId, Op, Opsets, Place, Source, Tensor, Type, Use, User,
+    ValueId, Weight, attrs, name,
 };
 
 use crate::{Error, families};
@@ -122,7 +122,10 @@ fn round(graph: &mut Graph, opsets: &Opsets, value: ValueId, dtype: DType) {
         attrs![to = DType::F32],
         (name!("{stem}:rounded"), ty),
     );
-    uses.into_iter().for_each(|used| graph.set_use(used, rounded));
+    // An input that is also an output must keep its name there.
+    let is_input = graph.producer(value).is_none();
+    let reads = |used: &Use| !is_input || used.user != User::Block(Graph::MAIN);
+    uses.into_iter().filter(reads).for_each(|used| graph.set_use(used, rounded));
     if graph.producer(value).is_some() {
         (graph[value].name, graph[rounded].name) = (name!("{stem}:exact"), stem);
     }

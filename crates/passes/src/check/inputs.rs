@@ -137,7 +137,7 @@ impl Domain {
     ) -> f64 {
         match self {
             Domain::Real => spread * ((0..12).map(|_| random.f64()).sum::<f64>() - 6.0),
-            Domain::Indices(size) if column % 4 == 0 => {
+            Domain::Indices(size) if column.is_multiple_of(4) => {
                 ((column / 4 + row) as i64 % (2 * EDGE) - EDGE).rem_euclid(size) as f64
             }
             Domain::Indices(size) => random.i64(0..size) as f64,

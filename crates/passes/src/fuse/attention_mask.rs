@@ -9,6 +9,7 @@ use graphlathe_ir::{DType, Dim, Graph, Source, ValueId};
 use super::statistics::take;
 use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, ensure};
 use crate::simplify::arithmetic::uniform;
+use crate::simplify::positions::is_all_true;
 use crate::simplify::reshape::reshape_to;
 use crate::{families, op};
 
@@ -80,6 +81,7 @@ pub fn build(
 ) -> Rewrite<(ValueId, Option<ValueId>)> {
     let (dtype, rank) = (patch.dtype(q)?, patch.rank(q)?);
     let mut terms: Vec<Term> = terms.iter().map(|term| as_selection(patch, term, dtype)).collect();
+    terms.retain(|term| !matches!(*term, Term::Selected { condition, keeps: true, .. } if is_all_true(patch, condition)));
     while terms.pop_if(|term| matches!(term, Term::Regrouped(_))).is_some() {}
     let (mask, alive) = match *terms.as_slice() {
         [] => return Ok((q, None)),
@@ -88,6 +90,7 @@ pub fn build(
                 fill <= OUTWEIGHED.max(swallows(dtype)),
                 "its masked scores are not low enough to have no weight",
             )?;
+            let condition = narrowest(patch, condition);
             let keep = if keeps { condition } else { op!(patch, Not(condition)) };
             let keep = with_rank(patch, keep, rank)?;
             // With minus infinity a dead row was NaN, or zeros after a guard.
@@ -114,6 +117,20 @@ pub fn build(
         .all(|(own, wanted): (&Dim, Dim)| own.same_as(&wanted));
     let lengths = |patch: &mut Patch<'_>| op!(patch, Concat(patch.size(q, rank - 2), patch.size(k, rank - 2); axis = 0));
     Ok((q, Some(if complete { mask } else { op!(patch, Expand(mask, lengths(patch))) })))
+}
+
+/// `condition` before whatever only broadcasts it.
+fn narrowest(graph: &Graph, mut condition: ValueId) -> ValueId {
+    let narrower = |condition: ValueId| {
+        let expanded = take(graph, condition, "Expand", &mut Vec::new()).map(|[x]| x);
+        let mut terms =
+            graph.made_by(condition, "And").into_iter().flat_map(|and| graph.commuted(and));
+        expanded.or_else(|| Some(terms.find(|&(_, other)| is_all_true(graph, other))?.0))
+    };
+    while let Some(x) = narrower(condition) {
+        condition = x;
+    }
+    condition
 }
 
 fn with_rank(patch: &mut Patch<'_>, mask: ValueId, rank: i64) -> Rewrite<ValueId> {

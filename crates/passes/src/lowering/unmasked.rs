@@ -39,7 +39,11 @@ pub fn run(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
         .filter(fast)
         .filter_map(|node| Some((node, droppable_mask(graph, node, &mut guesses)?)))
         .collect();
-    let masks = masked.iter().map(|&(_, mask)| mask).unique().collect_vec();
+    let masks = masked
+        .iter()
+        .flat_map(|&(node, mask)| conditions(graph, node, mask))
+        .unique()
+        .collect_vec();
     let before = ancestors(graph, masks.iter().map(|mask| mask.value), true);
     masked.retain(|(node, _)| !before.contains(node));
     let body = graph.nodes(Graph::MAIN).filter(|node| !before.contains(node)).collect_vec();
@@ -61,7 +65,9 @@ pub fn run(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
         .collect_vec();
     let (padded, _) = copy_into_block(graph, "masked", &body, &results);
     let (plain, copies) = copy_into_block(graph, "unmasked", &body, &results);
-    masked.iter().for_each(|(node, mask)| drop_mask(graph, copies[node], *mask));
+    for (node, mask) in masked {
+        drop_mask(graph, copies[&node], mask.causal, live_rows(graph, node).is_some());
+    }
     let branches =
         attrs![then_branch = AttrValue::Graph(padded), else_branch = AttrValue::Graph(plain)];
     let outputs = results.into_iter().map(Some);
@@ -241,30 +247,38 @@ fn copy_into_block(
 }
 
 /// For a mask that is as expected, and so has no dead rows.
-fn drop_mask(graph: &mut Graph, node: NodeId, mask: Mask) {
+fn drop_mask(graph: &mut Graph, node: NodeId, causal: bool, zeroes: bool) {
     let mut inputs = graph[node].inputs().to_vec();
-    inputs[0] = inputs[0].map(|q| before_zeroing(graph, q, mask.value).unwrap_or(q));
+    if let Some(product) = inputs[0].and_then(|q| graph.producer(q)).filter(|_| zeroes) {
+        inputs[0] = graph[product].input(0);
+    }
     inputs[3] = None;
     while inputs.pop_if(|input| input.is_none()).is_some() {}
     graph.set_inputs(node, inputs);
-    if mask.causal {
+    if causal {
         graph[node].set_attribute("is_causal", 1);
     }
 }
 
-/// The queries before those of dead rows were zeroed.
-fn before_zeroing(graph: &Graph, q: ValueId, mask: ValueId) -> Option<ValueId> {
+/// The flags of the live rows, if the queries of an attention are multiplied by such.
+fn live_rows(graph: &Graph, attention: NodeId) -> Option<ValueId> {
+    let q = graph[attention].input(0)?;
     let [x, mut alive] = graph.operands(graph.made_by(q, "Mul")?).ok()?;
-    while let Some(node) =
-        ["Cast", "Reshape", "Squeeze"].iter().find_map(|op| graph.made_by(alive, op))
-    {
+    while graph[alive].ty.dtype() != Some(DType::Bool) {
+        let node = ["Cast", "Reshape", "Squeeze"].iter().find_map(|op| graph.made_by(alive, op))?;
         alive = graph[node].input(0)?;
     }
-    let is_bias = graph[mask].ty.dtype()?.is_float();
-    if is_bias {
-        let [top, limit] = graph.operands(graph.made_by(alive, "Greater")?).ok()?;
-        alive = (graph.item(limit)? < 0.0).then_some(top)?;
-    }
-    let [source, axes] = graph.operands(graph.made_by(alive, "ReduceMax")?).ok()?;
-    (source == mask && graph.ints(axes)? == [-1] && graph.same_shape(x, q)).then_some(x)
+    graph.same_shape(x, q).then_some(alive)
+}
+
+/// What must be as expected for the attention to lose its mask and the zeroing of its queries.
+fn conditions(graph: &Graph, attention: NodeId, mask: Mask) -> impl Iterator<Item = Mask> {
+    let is_implied = |alive: &ValueId| {
+        let operands = graph.made_by(*alive, "ReduceMax").and_then(|top| graph.operands(top).ok());
+        operands.is_some_and(|[source, axes]| {
+            source == mask.value && graph.ints(axes) == Some(vec![-1])
+        })
+    };
+    let alive = live_rows(graph, attention).filter(|alive| !is_implied(alive));
+    std::iter::once(mask).chain(alive.map(|value| Mask { value, causal: false }))
 }

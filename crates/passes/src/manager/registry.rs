@@ -69,6 +69,11 @@ impl PassInfo {
         self
     }
 
+    /// Names the rewrites of a pass that is not made of rules, so that they can be skipped.
+    pub fn with_rewrites(self, names: &[&'static str]) -> PassInfo {
+        PassInfo { rules: names.to_vec(), ..self }
+    }
+
     pub fn canonical(self) -> PassInfo {
         PassInfo { needs_canonical: true, ..self }
     }

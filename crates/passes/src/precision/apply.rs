@@ -6,18 +6,17 @@ use super::flow::{Flow, Slot, is_f32};
 use super::options::{FP16_MAX, PrecisionOptions};
 use super::ranges::Ranges;
 
-/// Returns the number of casts that it inserted.
 pub(super) fn apply(
     graph: &mut Graph,
     flow: &Flow,
     ranges: &Ranges,
     is_low: &[bool],
     options: &PrecisionOptions,
-) -> usize {
+) {
     let low = options.precision.dtype();
     let follows_low =
         |place: Option<(usize, Slot)>| matches!(place, Some((unit, Slot::Follows)) if is_low[unit]);
-    let mut casts = 0;
+
     for value in graph.values().filter(|&value| is_f32(graph, value)).collect::<Vec<_>>() {
         let constant = graph.constant(value).filter(|tensor| {
             graph.producer(value).is_none()
@@ -36,7 +35,6 @@ pub(super) fn apply(
                 // The f32 form keeps the name, as it may be an output.
                 let name = std::mem::replace(&mut graph[value].name, twin_name);
                 cast(graph, value, DType::F32, name, &wide_uses);
-                casts += 1;
             }
         } else if low_uses.is_empty() {
             continue;
@@ -50,7 +48,6 @@ pub(super) fn apply(
             }
         } else {
             cast(graph, value, low, twin_name, &low_uses);
-            casts += 1;
         }
     }
     for block in graph.blocks().into_iter().skip(1) {
@@ -58,7 +55,6 @@ pub(super) fn apply(
             ty.leaf_dtype().map_or(declared.clone(), |dtype| declared.with_dtype(dtype))
         });
     }
-    casts
 }
 
 fn retype(graph: &mut Graph, value: ValueId, low: DType) {

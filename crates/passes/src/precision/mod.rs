@@ -55,6 +55,7 @@ impl Pass for PrecisionOptions {
         // Reports and plans refer to nodes and values by name.
         names::run(model, context)?;
         selector::check_all_match(&model.graph, self, context)?;
+        selector::type_custom_results(&mut model.graph, self);
         raise_opset(&model.graph, self, context);
         context.target.raise_for("Cast", self.precision.dtype());
         if !context.target.allows("Cast", self.precision.dtype()) {
@@ -115,7 +116,12 @@ impl Pass for PrecisionOptions {
         let graph = &mut model.graph;
         let is_low = placement::place(graph, &flow, &pins);
         let mut report = PrecisionReport::new(graph, &flow, pins, &is_low, &options, peaks);
-        report.casts = apply::apply(graph, &flow, &ranges, &is_low, &options);
+        apply::apply(graph, &flow, &ranges, &is_low, &options);
+        report.count_casts(graph);
+        if options.weight_bytes_max.is_some() {
+            // Folding the casts of weights would convert them after all.
+            context.skip.push(crate::fold::RULE.name.into());
+        }
         context.count(PASS, report.low_nodes);
         context.findings.precision = Some(report);
         Ok(())
@@ -158,11 +164,11 @@ fn repair_pins(
         runs += 1;
         match checker.measure(&opset::legalized(candidate, target)?, &options.tolerances()) {
             Err(Error::Evaluation { .. }) => Ok(f64::INFINITY),
-            measured => Ok(measured?.share()),
+            measured => Ok(measured?.strain(options.precision.aim())),
         }
     };
     let repaired =
         repair::repair(&model.graph, flow, &pins, missed, options.precision.aim(), &mut trial)?;
-    context.note(format!("the first result used {:.0}% of the tolerance, and {runs} more runs found the nodes to keep in fp32", 100.0 * missed.min(1e4)));
+    context.note(format!("the first result had {:.1} times the error aimed for, and {runs} more runs found the nodes to keep in fp32", (missed / options.precision.aim()).min(1e4)));
     Ok(repaired)
 }

@@ -24,9 +24,13 @@ pub struct Plan {
     pub pipeline: String,
     pub target: Option<String>,
     pub opset: Option<i64>,
+    pub max_ir_version: Option<i64>,
+    #[serde(default)]
+    pub skip: Vec<String>,
+    pub stop_after: Option<usize>,
     pub precision: LowPrecision,
     pub generated_inputs: bool,
-    /// A hash of the precisions as they were checked, which shows whether they have been edited.
+    /// A hash of the plan as it was checked, which shows whether it has been edited.
     pub checked: String,
     pub nodes: Vec<PlannedNode>,
     /// The largest magnitudes that calibration saw, from which masks and rescaling are worked out again.
@@ -48,7 +52,7 @@ pub struct PlannedNode {
 impl Plan {
     pub const VERSION: u32 = 1;
 
-    /// The caller fills in what only it knows: `model`, `pipeline`, `target` and `opset`.
+    /// The caller fills in the model, the pipeline and the settings, and then calls [`Plan::sealed`].
     pub fn of(report: &PrecisionReport) -> Plan {
         let node = |decision: &super::Decision| PlannedNode {
             node: decision.node.clone(),
@@ -56,20 +60,26 @@ impl Plan {
             precision: if decision.low { report.precision.to_string() } else { "fp32".into() },
             reason: decision.why.clone(),
         };
-        let mut plan = Plan {
+        Plan {
             plan_version: Plan::VERSION,
             model: String::new(),
             pipeline: String::new(),
             target: None,
             opset: None,
+            max_ir_version: None,
+            skip: Vec::new(),
+            stop_after: None,
             precision: report.precision,
             generated_inputs: report.distrusts_samples,
             checked: String::new(),
             nodes: report.decisions.iter().map(node).collect(),
             peaks: report.peaks.clone(),
-        };
-        plan.checked = plan.choices();
-        plan
+        }
+    }
+
+    /// Records that the plan, as it is now, has been checked.
+    pub fn sealed(self) -> Plan {
+        Plan { checked: self.choices(), ..self }
     }
 
     pub fn is_edited(&self) -> bool {
@@ -85,6 +95,19 @@ impl Plan {
             .map(|node| &node.node)
             .collect();
         low.into_iter().for_each(|name| text(&mut hash, name));
+        let numbers = [self.opset, self.max_ir_version, self.stop_after.map(|count| count as i64)];
+        numbers.iter().for_each(|number| hash.update(&number.unwrap_or(-1).to_le_bytes()));
+        let words =
+            [&self.pipeline, &self.precision.to_string(), &self.generated_inputs.to_string()];
+        words
+            .into_iter()
+            .chain(&self.target)
+            .chain(&self.skip)
+            .for_each(|word| text(&mut hash, word));
+        for (name, peak) in &self.peaks {
+            text(&mut hash, name);
+            hash.update(&peak.to_le_bytes());
+        }
         format!("{:016x}", hash.digest())
     }
 

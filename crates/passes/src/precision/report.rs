@@ -96,6 +96,16 @@ pub(super) fn unit_names(graph: &Graph, flow: &Flow) -> Vec<Name> {
 }
 
 impl PrecisionReport {
+    /// Counts the casts between float types that `graph` has.
+    pub fn count_casts(&mut self, graph: &Graph) {
+        let is_float_cast = |node: &graphlathe_ir::Node| {
+            let mut values = node.operands().chain(node.results());
+            node.op.standard_name() == "Cast"
+                && values.all(|value| graph[value].ty.dtype().is_some_and(|dtype| dtype.is_float()))
+        };
+        self.casts = graph.walk().into_iter().filter(|&node| is_float_cast(&graph[node])).count();
+    }
+
     pub(super) fn new(
         graph: &Graph,
         flow: &Flow,

@@ -3,7 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
-use graphlathe_ir::{Graph, NodeId, Op, ValueId};
+use graphlathe_ir::infer::infer_node;
+use graphlathe_ir::{DType, Graph, NodeId, Op, Type, ValueId};
 use regex::Regex;
 
 use super::options::PrecisionOptions;
@@ -11,7 +12,7 @@ use super::ranges::Ranges;
 use crate::{Context, Error};
 
 /// Picks nodes by operator type, or by a regular expression for the start of their names. A fused
-/// node answers to the names of the nodes that it was made from.
+/// node answers to the names and types of the nodes that it was made from.
 #[derive(Clone, Debug)]
 pub struct Selector {
     text: String,
@@ -70,9 +71,17 @@ pub(super) fn check_all_match(
         selector.pattern.is_some()
             && !graph.walk().iter().any(|&node| selector.matches(graph, node))
     };
-    for selector in options.keep.iter().chain(&options.force).filter(idle) {
-        let message =
-            format!("{:?} is no operator type, and no node's name starts with it", selector.text);
+    let selectors = options.keep.iter().chain(&options.force).filter(idle).map(|selector| {
+        format!("{:?} is no operator type, and no node's name starts with it", selector.text)
+    });
+    let absent =
+        |given: &&CustomPrecision| !graph.walk().iter().any(|&node| given.is_for(&graph[node].op));
+    let operators = options
+        .custom
+        .iter()
+        .filter(absent)
+        .map(|given| format!("the model has no custom operator {:?}", given.op));
+    for message in selectors.chain(operators) {
         if !options.lenient {
             return Err(Error::Refused(message));
         }
@@ -81,11 +90,35 @@ pub(super) fn check_all_match(
     Ok(())
 }
 
+/// A custom result that is said to be low needs a type, or no Cast would follow it.
+pub(super) fn type_custom_results(graph: &mut Graph, options: &PrecisionOptions) {
+    for node in graph.walk().into_iter().filter(|_| !options.custom.is_empty()) {
+        let untyped = |value: &ValueId| graph[*value].ty.leaf_dtype().is_none();
+        let results = graph[node].outputs().iter().enumerate();
+        let results: Vec<_> =
+            results.filter_map(|(index, value)| Some((index, value.filter(untyped)?))).collect();
+        match options.custom.iter().find(|given| given.is_for(&graph[node].op)) {
+            Some(given) => {
+                for (_, value) in
+                    results.into_iter().filter(|&(index, _)| given.is_low(true, index))
+                {
+                    graph[value].ty = Type::of(Some(DType::F32), None);
+                }
+            }
+            // An error shows when the result is verified.
+            None if !results.is_empty() => drop(infer_node(graph, node)),
+            None => {}
+        }
+    }
+}
+
 impl Selector {
     pub(super) fn matches(&self, graph: &Graph, node: NodeId) -> bool {
         let sources = graph[node].origin.iter().flat_map(|origin| &origin.sources);
         let mut names = std::iter::once(graph.label(node)).chain(sources);
+        let mut ops = graph[node].origin.iter().flat_map(|origin| &origin.ops);
         graph[node].op.name() == self.text
+            || ops.any(|op| *op == self.text)
             || (self.pattern.is_some() && names.any(|name| self.matches_name(name)))
     }
 
@@ -95,12 +128,19 @@ impl Selector {
 }
 
 impl FromStr for Selector {
-    type Err = regex::Error;
+    type Err = String;
 
-    fn from_str(text: &str) -> Result<Selector, regex::Error> {
+    fn from_str(text: &str) -> Result<Selector, String> {
         let pattern =
             Op::standard(text).schema().is_none().then(|| Regex::new(&format!("^(?:{text})")));
-        Ok(Selector { text: text.into(), pattern: pattern.transpose()? })
+        let invalid = |error: regex::Error| {
+            let cause = error.to_string();
+            format!(
+                "{text:?} is no regular expression: {}",
+                cause.rsplit("error: ").next().unwrap_or_default()
+            )
+        };
+        Ok(Selector { text: text.into(), pattern: pattern.transpose().map_err(invalid)? })
     }
 }
 

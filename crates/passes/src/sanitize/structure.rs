@@ -33,7 +33,7 @@ pub fn prune_outputs(model: &mut Model, context: &mut Context<'_>) -> Result<(),
     }
     graph.retain_outputs(Graph::MAIN, |_, value| value.source() != Source::Missing);
     context.count("prune-outputs", missing.len());
-    context.note(format!("removed outputs that nothing produces: {names}"));
+    context.note(format!("outputs that nothing produces are left out: {names}"));
     missing.into_iter().for_each(|value| graph.remove_value(value));
     Ok(())
 }

@@ -4,6 +4,7 @@ pub(crate) mod arithmetic;
 mod control_flow;
 pub(crate) mod layout;
 mod linear;
+pub(crate) mod positions;
 pub(crate) mod reshape;
 mod sequences;
 mod share;
@@ -20,6 +21,7 @@ pub(crate) fn passes() -> Vec<PassInfo> {
         arithmetic::RULES,
         layout::RULES,
         reshape::RULES,
+        positions::RULES,
         sequences::RULES,
     ]
     .concat();
@@ -34,12 +36,14 @@ pub(crate) fn passes() -> Vec<PassInfo> {
             "Inlines an If with a known condition, and drops unused results and loop state.",
             control_flow::run,
         )
+        .with_rewrites(&["constant-if", "unused-branch-result", "unused-loop-state"])
         .canonical(),
         PassInfo::new(
             "share",
             "Merges identical weights, common subexpressions and equal sizes.",
             share::run,
         )
+        .with_rewrites(&["identical-weight", "common-subexpression"])
         .canonical(),
         PassInfo::of_rules(
             "fold-linear",
