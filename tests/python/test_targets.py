@@ -123,6 +123,13 @@ def test_unpadded_batches_take_a_branch_without_a_mask(mask, masked, unmasked):
     assert taken == [False, True, True, True]
 
 
+def test_mask_in_which_ones_mean_padding(monkeypatch):
+    monkeypatch.setitem(MASKS, "inverted", f"{PADDING} no = Log(zero) bias = Where(keys, no, zero)")
+    model, feeds = block("inverted"), batch("right")
+    feeds["mask"] = 1 - feeds["mask"]
+    assert error(model, lowered(model, data=feeds), feeds) < 3e-3
+
+
 def test_both_branches_are_checked():
     lowered(block("padding"))
     flags = ("--precision", "fp16", "--calibration", "data.npz", "--json")

@@ -10,6 +10,8 @@ mod runnable;
 use graphlathe_ir::evaluate::{Datum, EvalError, Evaluator, Feeds, Samples, Session};
 use graphlathe_ir::{Model, Name, ValueId};
 
+use itertools::Itertools;
+
 use crate::Error;
 use compare::Tally;
 pub use compare::{Comparison, OutputError, Tolerance, Tolerances};
@@ -132,12 +134,7 @@ impl<'a> Checker<'a> {
     }
 
     fn batches(&self) -> impl Iterator<Item = Result<Feeds, Error>> + use<'a> {
-        let (samples, masks) = (self.samples, self.masks.clone());
-        let first = (!masks.is_empty()).then(|| samples.batches().next()?.ok()).flatten();
-        let varied = first.into_iter().flat_map(move |feeds| {
-            [false, true].map(|padded| Ok(inputs::with_padding(&feeds, &masks, padded)))
-        });
-        samples.batches().chain(varied).map(|batch| batch.map_err(Error::Runtime))
+        self.samples.batches().map(|batch| batch.map_err(Error::Runtime))
     }
 
     /// Adds two batches in which these inputs are all ones, and end in a zero, for a result that branches on that.
@@ -234,6 +231,18 @@ impl<'a> Checker<'a> {
             tally.add(&wanted, &candidate.run(&feeds)?)?;
             batches += 1;
         }
+        let first =
+            (!self.masks.is_empty()).then(|| self.batches().next()).flatten().transpose()?;
+        for (feeds, padded) in first.iter().cartesian_product([false, true]) {
+            let feeds = inputs::with_padding(feeds, &self.masks, padded);
+            let loaded = original.take().map_or_else(|| self.load_original(), Ok)?;
+            // Ones may mean padding to this model, and then there may be no answer to compare with.
+            let wanted = original.insert(loaded).run(&feeds).ok();
+            if let Some(wanted) = wanted.filter(|outputs| outputs.iter().all(is_finite)) {
+                tally.add(&wanted, &candidate.run(&feeds)?)?;
+                batches += 1;
+            }
+        }
         self.reference = Some(reference);
         Ok(Comparison {
             evaluator: self.evaluator.describe(),
@@ -244,4 +253,9 @@ impl<'a> Checker<'a> {
             outputs: tally.finish(),
         })
     }
+}
+
+fn is_finite(datum: &Datum) -> bool {
+    let Datum::Tensor(tensor) = datum else { return true };
+    tensor.chunks().filter_map(|chunk| tensor.read_f64s(chunk)).flatten().all(f64::is_finite)
 }

@@ -2,8 +2,7 @@
 
 use graphlathe_ir::{Attribute, DType, Graph, NodeId, ValueId, attrs};
 
-use super::projections::zeros;
-use super::{emit_fused, without_bias};
+use super::{emit_fused, without_bias, zeros};
 use crate::fuse::{revived, swallows};
 use crate::op;
 use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, ensure, matches};

@@ -2,7 +2,7 @@
 
 use graphlathe_ir::{NodeId, attrs};
 
-use super::{emit_fused, is_row_of, without_bias};
+use super::{emit_fused, is_row_of, without_bias, zeros};
 use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, ensure, matches};
 
 pub const RULES: &[Rule] = &[
@@ -14,6 +14,9 @@ pub const RULES: &[Rule] = &[
     Rule { name: "bias-gelu", roots: &["Gelu"], rewrite: bias_gelu },
     Rule { name: "quick-gelu", roots: &["Swish"], rewrite: quick_gelu },
 ];
+
+/// The longest row of zeros that is worth storing.
+const MAX_ZEROS: usize = 1 << 16;
 
 fn skip_norm(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
     let ([sum, scale], node) = (patch.operands(id)?, patch[id].clone());
@@ -55,7 +58,10 @@ fn skip_norm(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
 fn bias_gelu(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let [sum] = patch.operands(node)?;
     let (x, bias) = without_bias(patch, sum);
-    matches(bias.is_some())?;
+    // The fused kernels are vectorised, and so beat the standard one even with nothing to add.
+    let width = patch.shape(x)?.last().and_then(|width| usize::try_from(width.fixed()?).ok());
+    let nothing = zeros(patch.dtype(x)?, width.filter(|&width| width <= MAX_ZEROS).or_no_match()?);
+    let bias = Some(bias.or_else(|| Some(patch.add_constant(nothing?))).or_no_match()?);
     let name =
         if patch[node].string("approximate") == Some("tanh") { "FastGelu" } else { "BiasGelu" };
     let fused = emit_fused(patch, (name, 1), &[Some(x), bias], Vec::new())?;

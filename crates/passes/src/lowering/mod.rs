@@ -8,7 +8,7 @@ mod blocks;
 mod projections;
 mod unmasked;
 
-use graphlathe_ir::{Attribute, Graph, Op, ValueId};
+use graphlathe_ir::{Attribute, DType, Graph, Op, Tensor, ValueId};
 
 use crate::contrib::MICROSOFT;
 use crate::manager::PassInfo;
@@ -59,4 +59,8 @@ fn without_bias(graph: &Graph, value: ValueId) -> (ValueId, Option<ValueId>) {
     let add = graph.made_by(value, "Add").filter(|_| graph[value].uses().len() == 1);
     add.and_then(|add| graph.commuted(add).find(|&(x, bias)| is_row_of(graph, bias, x)))
         .map_or((value, None), |(x, bias)| (x, Some(bias)))
+}
+
+fn zeros(dtype: DType, width: usize) -> Option<Tensor> {
+    Tensor::from_f64s(dtype, &[width], vec![0.0; width])
 }

@@ -1,8 +1,8 @@
 //! One product for the queries, keys and values of an attention, where they have one source.
 
-use graphlathe_ir::{DType, Graph, NodeId, Op, Tensor, ValueId, attrs};
+use graphlathe_ir::{Graph, NodeId, Op, Tensor, ValueId, attrs};
 
-use super::without_bias;
+use super::{without_bias, zeros};
 use crate::op;
 use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, ensure, matches};
 
@@ -64,8 +64,4 @@ fn rewrite(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let results = patch.emit_results(Op::standard("Split"), inputs, attrs![axis = -1], 3);
     patch.keep(node);
     parts.iter().zip(results).try_for_each(|(part, new)| patch.replace(part.result, new))
-}
-
-pub fn zeros(dtype: DType, width: usize) -> Option<Tensor> {
-    Tensor::from_f64s(dtype, &[width], vec![0.0; width])
 }
