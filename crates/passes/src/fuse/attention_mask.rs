@@ -80,7 +80,10 @@ pub fn build(
     k: ValueId,
 ) -> Rewrite<(ValueId, Option<ValueId>)> {
     let (dtype, rank) = (patch.dtype(q)?, patch.rank(q)?);
-    let mut terms: Vec<Term> = terms.iter().map(|term| as_selection(patch, term, dtype)).collect();
+    // A term in other batch axes can be added to earlier ones, but cannot select among them.
+    let plain = terms.iter().take_while(|term| !matches!(term, Term::Regrouped(_))).count();
+    let selections = terms[..plain].iter().map(|term| as_selection(patch, term, dtype));
+    let mut terms: Vec<Term> = selections.chain(terms[plain..].iter().cloned()).collect();
     terms.retain(|term| !matches!(*term, Term::Selected { condition, keeps: true, .. } if is_all_true(patch, condition)));
     while terms.pop_if(|term| matches!(term, Term::Regrouped(_))).is_some() {}
     let (mask, alive) = match *terms.as_slice() {

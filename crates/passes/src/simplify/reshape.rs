@@ -116,15 +116,29 @@ fn reshaped_transpose(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let [swapped] = patch.operands(node)?;
     let (merged, order) = transposed(patch, swapped).or_no_match()?;
     let x = patch.producer(merged).and_then(|inner| regrouped(patch, inner)).or_no_match()?;
-    let (from, middle, mut to) =
-        (patch.shape(x)?, patch.shape(merged)?, patch.shape(patch.result(node)?)?);
-    let (rank, inner) = (from.len(), order.len());
-    matches(rank >= 2 && to.len() == rank && inner >= 2 && order == swap_last(inner))?;
+    let (middle, result) = (patch.shape(merged)?, patch.shape(patch.result(node)?)?);
+    let (rank, inner, mut to) = (result.len(), order.len(), result.clone());
+    matches(rank >= 2 && inner >= 2 && order == swap_last(inner))?;
     to.swap(rank - 2, rank - 1);
-    ensure(
-        from == to && from[rank - 2..] == middle[inner - 2..],
-        "the axes are not provably the same",
-    )?;
+    ensure(to[rank - 2..] == middle[inner - 2..], "the axes are not provably the same")?;
+    let x = if patch.shape(x)? == to {
+        x
+    } else {
+        // Only where the shape is given outright, and nothing is left over to be computed twice.
+        let shape = patch[node]
+            .input(1)
+            .filter(|&shape| patch.elements(shape) == Some(result))
+            .or_no_match()?;
+        patch.absorb(patch.producer(swapped).or_no_match()?);
+        let regrouped =
+            op!(patch, Reshape(x, op!(patch, Gather(shape, swap_last(rank))); allowzero = 1));
+        matches(crate::opset::is_native(
+            patch,
+            patch.producer(regrouped).or_no_match()?,
+            patch.target,
+        ))?;
+        regrouped
+    };
     let direct = op!(patch, Transpose(x; perm = swap_last(rank)));
     patch.finish(direct)
 }
