@@ -218,6 +218,12 @@ def test_bench_compares_with_the_first_model():
     assert second["speedup"] == pytest.approx(first["median"] / second["median"])
 
 
+def test_bench_times_a_long_batch_whole():
+    onnx.save(sketch(17, "float[batch,3] x", "y = Relu(x)"), SOURCE)
+    np.save("x.npy", np.ones((40, 3), np.float32))
+    assert "f32[40, 3]" in tool.run("bench", SOURCE, "--inputs", "x.npy").stdout
+
+
 @pytest.mark.skipif(not needs_cuda.args[0], reason="CUDA is present")
 def test_missing_cuda_is_an_error():
     assert "CUDA" in tool.run("bench", ENCODER, "--provider", "cuda", status=1).stderr

@@ -6,7 +6,7 @@ use std::path::Path;
 use graphlathe::Error;
 use graphlathe::ir::evaluate::{EvalError, Evaluator, Samples};
 use graphlathe::passes::check::{fitted, generate_inputs};
-use graphlathe::runtime::{Latency, read_samples};
+use graphlathe::runtime::{Latency, read_whole_batches};
 use itertools::Itertools;
 
 use crate::args::BenchArgs;
@@ -27,7 +27,7 @@ pub fn run(args: &BenchArgs, json: bool, out: &mut impl Write) -> Result<(), Fai
     let models = models.collect::<Result<Vec<_>, Error>>()?;
     let Some(strictest) = models.iter().reduce(graphlathe::stricter) else { return Ok(()) };
     let samples: Box<dyn Samples> = match &args.inputs {
-        Some(path) => Box::new(read_samples(path, &strictest.graph).map_err(Error::from)?),
+        Some(path) => Box::new(read_whole_batches(path, &strictest.graph).map_err(Error::from)?),
         None => Box::new(generate_inputs(&strictest.graph).map_err(Error::from)?),
     };
     let feeds = samples

@@ -152,11 +152,12 @@ impl<'a> Compiler<'a> {
         model: Model,
         job: &mut Job<'_>,
     ) -> Result<(Model, Report), PassError> {
+        let generated = job.checker.as_ref().is_some_and(Checker::has_generated_inputs);
         let aim = job
             .precision
             .as_ref()
             .filter(|_| job.plan.is_none())
-            .map(|options| options.precision.aim());
+            .map(|options| options.precision.aim(generated));
         let spare = aim.map(|_| model.clone());
         let unstable = aim.is_some()
             && model
@@ -229,10 +230,10 @@ impl<'a> Compiler<'a> {
         if let Some(checker) = &mut job.checker {
             manager.hooks.iter_mut().for_each(|hook| hook.before_pass("check", &model));
             let start = Instant::now();
-            let tolerances = job
-                .precision
-                .as_ref()
-                .map_or(Tolerances::new(EXACT_TOLERANCE, &[]), PrecisionOptions::tolerances);
+            let tolerances =
+                job.precision.as_ref().map_or(Tolerances::new(EXACT_TOLERANCE, &[]), |options| {
+                    options.tolerances(checker.has_generated_inputs())
+                });
             check = Some(checker.compare(&model, &tolerances)?);
             let seconds = start.elapsed().as_secs_f64();
             manager.records.push(PassRecord {

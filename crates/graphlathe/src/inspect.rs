@@ -8,7 +8,7 @@ use graphlathe_passes::manager::{PassManager, Registry};
 use graphlathe_passes::{self as passes, Context, Target};
 
 use crate::compiler::EXACT_TOLERANCE;
-use crate::{Error, LowPrecision};
+use crate::{Error, LowPrecision, PrecisionOptions};
 
 /// What is wrong with a model.
 #[derive(Clone, Debug, Default, serde::Serialize)]
@@ -106,10 +106,11 @@ pub fn validate(
         })
     };
     let narrowest = [LowPrecision::Bf16, LowPrecision::Fp16].into_iter().find(holds);
-    let tolerances = Tolerances::new(
-        narrowest.map_or(EXACT_TOLERANCE, LowPrecision::default_tolerance),
-        tolerances,
-    );
+    let tolerances = narrowest.map_or(Tolerances::new(EXACT_TOLERANCE, tolerances), |precision| {
+        let mut options = PrecisionOptions::new(precision);
+        options.tolerance = tolerances.to_vec();
+        options.tolerances(samples.is_none())
+    });
     let generated;
     let samples = match samples {
         Some(samples) => samples,

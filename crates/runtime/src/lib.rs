@@ -10,4 +10,4 @@ mod weights;
 
 pub use evaluator::{OnnxRuntime, Provider, RuntimeOptions};
 pub use latency::{Latency, PlacedNode};
-pub use samples::{SampleError, SampleFiles, read_samples};
+pub use samples::{SampleError, SampleFiles, read_samples, read_whole_batches};

@@ -12,6 +12,8 @@ use crate::Error;
 /// The largest error that each output may have.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Tolerances {
+    /// How many times the tolerance the error may be once each row's mean is removed.
+    pub(crate) centred_slack: f64,
     pub default: f64,
     pub by_output: Vec<(Name, f64)>,
 }
@@ -44,6 +46,8 @@ pub struct OutputError {
     pub error: f64,
     /// The same with each row's mean removed, since an offset that all logits share hides their errors.
     pub centred_error: Option<f64>,
+    #[serde(skip)]
+    centred_slack: f64,
     /// The relative L2 error of the worst row. It is reported, not held against the tolerance.
     pub worst_row: Option<f64>,
     /// The share of rows whose largest element is the same.
@@ -59,7 +63,11 @@ impl Tolerances {
             .iter()
             .filter_map(|tolerance| Some((tolerance.output.clone()?, tolerance.limit)))
             .collect();
-        Tolerances { default: for_all.map_or(default, |tolerance| tolerance.limit), by_output }
+        Tolerances {
+            centred_slack: 1.0,
+            default: for_all.map_or(default, |tolerance| tolerance.limit),
+            by_output,
+        }
     }
 }
 
@@ -87,7 +95,7 @@ impl std::fmt::Display for Tolerance {
 impl OutputError {
     /// The larger of the two errors that count.
     pub fn judged(&self) -> f64 {
-        self.error.max(self.centred_error.unwrap_or(0.0))
+        self.error.max(self.centred_error.unwrap_or(0.0) / self.centred_slack)
     }
 
     /// That as a share of the tolerance.
@@ -132,7 +140,10 @@ impl Comparison {
                     format!("has error {:.2e}", output.error)
                 }
                 None => {
-                    format!("has error {:.2e} once each row's mean is removed", output.judged())
+                    format!(
+                        "has error {:.2e} once each row's mean is removed",
+                        output.judged() * output.centred_slack
+                    )
                 }
             };
             format!("output {:?} {how} (tolerance {})", output.name, output.tolerance)
@@ -180,6 +191,7 @@ impl Tally {
                 tolerance,
                 error: 0.0,
                 centred_error: None,
+                centred_slack: tolerances.centred_slack,
                 worst_row: None,
                 top1_agreement: None,
                 problem: None,

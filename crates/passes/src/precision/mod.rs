@@ -151,7 +151,7 @@ fn repair_pins(
     context: &mut Context<'_>,
 ) -> Result<Vec<Option<Pin>>, Error> {
     let (Some(checker), target) = (&mut context.checker, &context.target) else { return Ok(pins) };
-    let mut runs = 0;
+    let (aim, mut runs) = (options.precision.aim(checker.has_generated_inputs()), 0);
     let mut trial = |pins: &[Option<Pin>]| {
         let mut candidate = model.clone();
         apply::apply(
@@ -162,13 +162,15 @@ fn repair_pins(
             options,
         );
         runs += 1;
-        match checker.measure(&opset::legalized(candidate, target)?, &options.tolerances()) {
+        match checker.measure(
+            &opset::legalized(candidate, target)?,
+            &options.tolerances(checker.has_generated_inputs()),
+        ) {
             Err(Error::Evaluation { .. }) => Ok(f64::INFINITY),
-            measured => Ok(measured?.strain(options.precision.aim())),
+            measured => Ok(measured?.strain(aim)),
         }
     };
-    let repaired =
-        repair::repair(&model.graph, flow, &pins, missed, options.precision.aim(), &mut trial)?;
-    context.note(format!("the first result had {:.1} times the error aimed for, and {runs} more runs found the nodes to keep in fp32", (missed / options.precision.aim()).min(1e4)));
+    let repaired = repair::repair(&model.graph, flow, &pins, missed, aim, &mut trial)?;
+    context.note(format!("the first result had {:.1} times the error aimed for, and {runs} more runs found the nodes to keep in fp32", (missed / aim).min(1e4)));
     Ok(repaired)
 }

@@ -83,12 +83,10 @@ impl LowPrecision {
     }
 
     /// The share of the tolerance that a result should stay under. In fp16, inputs that
-    /// calibration has not seen give up to a few times its error.
-    pub fn aim(self) -> f64 {
-        match self {
-            LowPrecision::Fp16 => 0.5,
-            LowPrecision::Bf16 => 1.0,
-        }
+    /// calibration has not seen give up to a few times its error. Generated inputs are harder
+    /// than real ones, and so have that headroom in them.
+    pub fn aim(self, generated_inputs: bool) -> f64 {
+        if self == LowPrecision::Fp16 && !generated_inputs { 0.5 } else { 1.0 }
     }
 
     /// The smallest magnitude that keeps the type's full precision.
@@ -121,8 +119,11 @@ impl PrecisionOptions {
         }
     }
 
-    pub fn tolerances(&self) -> Tolerances {
-        Tolerances::new(self.precision.default_tolerance(), &self.tolerance)
+    pub fn tolerances(&self, generated_inputs: bool) -> Tolerances {
+        let mut tolerances = Tolerances::new(self.precision.default_tolerance(), &self.tolerance);
+        // What raises the aim for the plain error raises it for the other too.
+        tolerances.centred_slack = self.precision.aim(generated_inputs) / self.precision.aim(false);
+        tolerances
     }
 
     pub(super) fn weight_limit(&self) -> f32 {

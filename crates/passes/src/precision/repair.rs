@@ -20,6 +20,10 @@ const PLANS: usize = 5;
 /// The share of the squared aim that the first plan leaves, since the parts are estimates.
 const MARGIN: f64 = 0.8;
 
+/// How many widened segments are tried in the low type again, and the least worth of one.
+const PARDONS: usize = 4;
+const WORTH_A_RUN: f64 = 0.05;
+
 /// Runs a conversion, and returns the share of the tolerance that it uses.
 pub(super) type Trial<'a> = dyn FnMut(&[Option<Pin>]) -> Result<f64, Error> + 'a;
 
@@ -111,10 +115,27 @@ pub(super) fn repair(
             break;
         }
         let pins = widened(&mut segments[..guilty].iter().flat_map(|segment| segment.units));
-        if trial(&pins)? <= aim {
-            return Ok(pins);
+        if trial(&pins)? > aim {
+            tried = guilty;
+            continue;
         }
-        tried = guilty;
+        // The parts are estimates, so the dearest of several may not have been needed.
+        let mut wide = segments[..guilty]
+            .iter()
+            .sorted_by(|a, b| b.worth().total_cmp(&a.worth()))
+            .collect_vec();
+        let mut needed = 0;
+        for _ in 0..PARDONS {
+            if needed >= wide.len() || wide.len() == 1 || wide[needed].worth() < WORTH_A_RUN {
+                break;
+            }
+            let pardoned = wide.remove(needed);
+            if trial(&widened(&mut wide.iter().flat_map(|segment| segment.units)))? > aim {
+                wide.insert(needed, pardoned);
+                needed += 1;
+            }
+        }
+        return Ok(widened(&mut wide.iter().flat_map(|segment| segment.units)));
     }
     Ok(widened(&mut units.iter()))
 }

@@ -5,9 +5,6 @@ use graphlathe_ir::{DType, Dim, Name, Tensor, Type};
 
 use super::Problem;
 
-/// A longer batch is run in parts, since activations take far more memory than inputs.
-const MAX_BATCH: usize = 16;
-
 /// An array for one input.
 pub(super) struct Array {
     tensor: Tensor,
@@ -113,16 +110,19 @@ impl Array {
         }
     }
 
-    fn rows(&self, first: usize) -> Result<Tensor, Problem> {
+    fn rows(&self, first: usize, most: usize) -> Result<Tensor, Problem> {
         let (rows, each) = (self.tensor.shape()[0], &self.tensor.shape()[1..]);
         self.part(
             first * each.iter().product::<usize>(),
-            &[&[MAX_BATCH.min(rows - first)], each].concat(),
+            &[&[most.min(rows - first)], each].concat(),
         )
     }
 }
 
-pub(super) fn into_batches(arrays: Vec<(Name, Array)>) -> Result<Vec<Feeds>, Problem> {
+pub(super) fn into_batches(
+    arrays: Vec<(Name, Array)>,
+    max_batch: usize,
+) -> Result<Vec<Feeds>, Problem> {
     let feeds = |take: &dyn Fn(&Array) -> Result<Tensor, Problem>| {
         arrays.iter().map(|(name, array)| Ok((name.clone(), take(array)?))).collect()
     };
@@ -130,11 +130,11 @@ pub(super) fn into_batches(arrays: Vec<(Name, Array)>) -> Result<Vec<Feeds>, Pro
         |array: &Array| matches!(array.samples, Samples::Batch).then(|| array.tensor.shape()[0]);
     let first = arrays.first().and_then(|(_, array)| rows(array));
     if let Some(all) =
-        first.filter(|&all| all > MAX_BATCH && arrays.iter().all(|(_, array)| rows(array) == first))
+        first.filter(|&all| all > max_batch && arrays.iter().all(|(_, array)| rows(array) == first))
     {
         return (0..all)
-            .step_by(MAX_BATCH)
-            .map(|first| feeds(&|array| array.rows(first)))
+            .step_by(max_batch)
+            .map(|first| feeds(&|array| array.rows(first, max_batch)))
             .collect();
     }
     let mut counts = arrays.iter().filter_map(|(name, array)| Some((name, array.count()?)));

@@ -25,9 +25,17 @@ pub struct SampleError {
 /// Files of sample inputs. Only one is held at a time, so a folder can be of any size.
 pub struct SampleFiles {
     files: Vec<PathBuf>,
-    inputs: Vec<Input>,
+    inputs: Inputs,
     /// The batches of an only file.
     kept: Option<Vec<Feeds>>,
+}
+
+/// A longer batch is checked in parts, since activations take far more memory than inputs.
+const MAX_BATCH: usize = 16;
+
+struct Inputs {
+    each: Vec<Input>,
+    max_batch: usize,
 }
 
 struct Input {
@@ -38,6 +46,15 @@ struct Input {
 
 /// Checks that `path` holds inputs for `graph`. Arrays that are no input are ignored.
 pub fn read_samples(path: &Path, graph: &Graph) -> Result<SampleFiles, SampleError> {
+    open(path, graph, MAX_BATCH)
+}
+
+/// Like [`read_samples`], but a long batch is not cut up.
+pub fn read_whole_batches(path: &Path, graph: &Graph) -> Result<SampleFiles, SampleError> {
+    open(path, graph, usize::MAX)
+}
+
+fn open(path: &Path, graph: &Graph, max_batch: usize) -> Result<SampleFiles, SampleError> {
     let at = |problem: Problem| SampleError { path: path.into(), problem };
     let input = |port: &Port| Input {
         name: graph[port.value()].name.clone(),
@@ -45,8 +62,11 @@ pub fn read_samples(path: &Path, graph: &Graph) -> Result<SampleFiles, SampleErr
         required: graph[port.value()].weight.is_none(),
     };
     let files = if path.is_dir() { files_in(path).map_err(at)? } else { vec![path.into()] };
-    let mut samples =
-        SampleFiles { files, inputs: graph.inputs().iter().map(input).collect(), kept: None };
+    let mut samples = SampleFiles {
+        files,
+        inputs: Inputs { each: graph.inputs().iter().map(input).collect(), max_batch },
+        kept: None,
+    };
     let mut count = 0;
     for file in &samples.files {
         let batches = samples.read(file)?;
@@ -90,7 +110,7 @@ fn files_in(folder: &Path) -> Result<Vec<PathBuf>, Problem> {
     Ok(files)
 }
 
-fn read_file(path: &Path, inputs: &[Input]) -> Result<Vec<Feeds>, Problem> {
+fn read_file(path: &Path, inputs: &Inputs) -> Result<Vec<Feeds>, Problem> {
     let file = BufReader::new(File::open(path)?);
     match extension(path).as_str() {
         "npy" => {
@@ -116,7 +136,7 @@ fn read_file(path: &Path, inputs: &[Input]) -> Result<Vec<Feeds>, Problem> {
     }
 }
 
-fn polygraphy(file: BufReader<File>, inputs: &[Input]) -> Result<Vec<Feeds>, Problem> {
+fn polygraphy(file: BufReader<File>, inputs: &Inputs) -> Result<Vec<Feeds>, Problem> {
     #[derive(serde::Deserialize)]
     struct Array {
         /// An npy file.
@@ -136,13 +156,13 @@ fn polygraphy(file: BufReader<File>, inputs: &[Input]) -> Result<Vec<Feeds>, Pro
 
 /// Reads the arrays among `keys` that are inputs.
 fn batches(
-    inputs: &[Input],
+    inputs: &Inputs,
     keys: &[Name],
     mut read: impl FnMut(usize) -> Result<Tensor, Problem>,
 ) -> Result<Vec<Feeds>, Problem> {
-    let required = inputs.iter().filter(|input| input.required).count();
+    let required = inputs.each.iter().filter(|input| input.required).count();
     let mut arrays = Vec::new();
-    for input in inputs {
+    for input in &inputs.each {
         let named = keys.iter().position(|key| *key == input.name);
         // With one input and one array, the name does not matter.
         let index =
@@ -163,5 +183,5 @@ fn batches(
             array.map_err(|problem| format!("the array for {:?}: {problem}", input.name))?,
         ));
     }
-    fit::into_batches(arrays)
+    fit::into_batches(arrays, inputs.max_batch)
 }
