@@ -170,16 +170,22 @@ def test_branches_are_spelled_back_out(mask):
         "m = Cast<to=6>(mask)  y = ms.Attention<num_heads=2>(x, w, b, m)",
         "y = ms.Attention<num_heads=2, unidirectional=1, scale=0.1>(x, w, b)",
         "m = Cast<to=6>(mask)  y = ms.MultiHeadAttention<num_heads=4>(x, x, x, b, m)",
+        "m = Cast<to=6>(mask)  y = ms.Attention<num_heads=2, mask_filter_value=-3e38>(x, w, b, m)",
+        "h = MatMul(x, w)  y = ms.SkipLayerNormalization(h, h, b, b)",
         "y = ms.FusedMatMul<transB=1, alpha=0.5>(x, x)",
         "h = MatMul(x, w)  y = ms.FastGelu(h, b)",
     ],
 )
-def test_other_tools_fused_operators_are_spelled_out(body):
-    model = sketch(17, "float[B,T,32] x, int64[B,T] mask", body, "float[32,96] w, float[96] b")
+@pytest.mark.parametrize("opset", [11, 23])
+def test_other_tools_fused_operators_are_spelled_out(body, opset):
+    model = sketch(opset, "float[B,T,32] x, int64[B,T] mask", body, "float[32,96] w, float[96] b")
     model.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info("y", 1, [None] * 3))
     back = tool.apply(model, "convert", "--target", "onnx")
     assert not any(op.startswith("ms.") for op in operators(back.graph))
-    assert all(error(model, back, batch(padding)) < 1e-5 for padding in ("none", "right", "left"))
+    for padding in PADDINGS:
+        # Beside the default fill of -10000, scores keep only three digits.
+        limit = 1e-3 if padding == "all" else 1e-5
+        assert error(model, back, batch(padding)) < limit, padding
 
 
 def test_operator_without_a_spelling_is_named():

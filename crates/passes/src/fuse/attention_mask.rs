@@ -103,11 +103,7 @@ pub fn build(
         _ => {
             let bias = sum(patch, &terms, q)?;
             let bias = with_rank(patch, bias, rank)?;
-            if may_swallow(patch, bias, swallows(dtype), 12) {
-                revive(patch, bias, dtype)
-            } else {
-                (bias, None)
-            }
+            revive(patch, bias, dtype)
         }
     };
     let q = alive.map_or(q, |alive| op!(patch, Mul(q, patch.cast(alive, dtype))));
@@ -202,8 +198,12 @@ fn with_batch_axes_of(
     Ok(op!(patch, Reshape(spread, shape; allowzero = 1)))
 }
 
-/// Lifts each dead row by its maximum. A row of minus infinity stays what it is.
-fn revive(patch: &mut Patch<'_>, bias: ValueId, dtype: DType) -> (ValueId, Option<ValueId>) {
+/// Lifts each dead row by its maximum; and gives the flags of the others, if there may be dead ones.
+/// A row of minus infinity stays what it is.
+pub fn revive(patch: &mut Patch<'_>, bias: ValueId, dtype: DType) -> (ValueId, Option<ValueId>) {
+    if !may_swallow(patch, bias, swallows(dtype), 12) {
+        return (bias, None);
+    }
     let top = op!(patch, ReduceMax(bias, [-1]));
     let alive = op!(patch, Greater(top, swallows(dtype)));
     let unchanged = op!(patch, Or(alive, op!(patch, IsInf(top))));
@@ -214,8 +214,23 @@ fn revive(patch: &mut Patch<'_>, bias: ValueId, dtype: DType) -> (ValueId, Optio
 pub fn without_dead_rows(graph: &Graph, mask: ValueId) -> Option<ValueId> {
     let inner = &mut Vec::new();
     let [bias, lift] = take(graph, mask, "Sub", inner)?;
-    let [_, _, top] = take(graph, lift, "Where", inner)?;
-    (take(graph, top, "ReduceMax", inner)? == [bias]).then_some(bias)
+    let [unchanged, zero, top] = take(graph, lift, "Where", inner)?;
+    let keeps_live_rows = |(alive, _): (ValueId, ValueId)| {
+        let compared = take(graph, alive, "Greater", &mut Vec::new());
+        compared.is_some_and(|[x, limit]| {
+            x == top && graph.item(limit).is_some_and(|limit| limit < 0.0)
+        })
+    };
+    let is_lift = uniform(graph, zero)? == 0.0
+        && graph.commuted(graph.made_by(unchanged, "Or")?).any(keeps_live_rows);
+    (is_lift && row_maximum_of(graph, top)? == bias).then_some(bias)
+}
+
+/// What `top` holds the maximum of each row of.
+pub fn row_maximum_of(graph: &Graph, top: ValueId) -> Option<ValueId> {
+    let node = graph.made_by(top, "ReduceMax").filter(|&node| graph[node].flag("keepdims"))?;
+    let [source, axes] = graph.operands(node).ok()?;
+    (graph.ints(axes)? == [-1]).then_some(source)
 }
 
 /// What `mask` was before its dead rows were unmasked and it was broadcast, if they were.
@@ -227,10 +242,7 @@ pub fn revived(graph: &Graph, mut mask: ValueId) -> Option<ValueId> {
     without_dead_rows(graph, mask).or_else(|| {
         graph.commuted(graph.made_by(mask, "Or")?).find_map(|(keep, dead)| {
             let [alive] = take(graph, dead, "Not", inner)?;
-            let top =
-                graph.made_by(alive, "ReduceMax").filter(|&top| graph[top].flag("keepdims"))?;
-            let [source, axes] = graph.operands(top).ok()?;
-            (source == keep && graph.ints(axes)? == [-1]).then_some(keep)
+            (row_maximum_of(graph, alive)? == keep).then_some(keep)
         })
     })
 }

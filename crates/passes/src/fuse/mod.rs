@@ -16,7 +16,7 @@ use itertools::Itertools;
 use crate::manager::PassInfo;
 use crate::rewrite::{self, Need, Rule};
 use crate::{Context, Error};
-pub(crate) use attention_mask::{revived, swallows, without_dead_rows};
+pub(crate) use attention_mask::{revive, revived, row_maximum_of, swallows, without_dead_rows};
 
 /// The opset that has the operators of transformers.
 const SUGGESTED_OPSET: i64 = 23;

@@ -13,7 +13,7 @@ use itertools::Itertools;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::attention::has_fast_heads;
-use crate::fuse::{revived, swallows};
+use crate::fuse::{revived, row_maximum_of, swallows};
 use crate::rewrite::Matching;
 use crate::sanitize::dead_code::remove_dead;
 use crate::{Context, Error};
@@ -273,12 +273,7 @@ fn live_rows(graph: &Graph, attention: NodeId) -> Option<ValueId> {
 
 /// What must be as expected for the attention to lose its mask and the zeroing of its queries.
 fn conditions(graph: &Graph, attention: NodeId, mask: Mask) -> impl Iterator<Item = Mask> {
-    let is_implied = |alive: &ValueId| {
-        let operands = graph.made_by(*alive, "ReduceMax").and_then(|top| graph.operands(top).ok());
-        operands.is_some_and(|[source, axes]| {
-            source == mask.value && graph.ints(axes) == Some(vec![-1])
-        })
-    };
+    let is_implied = |alive: &ValueId| row_maximum_of(graph, *alive) == Some(mask.value);
     let alive = live_rows(graph, attention).filter(|alive| !is_implied(alive));
     std::iter::once(mask).chain(alive.map(|value| Mask { value, causal: false }))
 }

@@ -107,7 +107,8 @@ fn legalize(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
         }
     }
     let declines = rewrite::apply(graph, context, &[decompose::RULE], Need::Essential);
-    let mut target = context.target.clone();
+    // What was spelled out may have raised the opset.
+    let (opset, mut target) = (context.target.opset, context.target.clone());
     if target.has_fallback {
         target.missing.clear();
         note_fallbacks(graph, context);

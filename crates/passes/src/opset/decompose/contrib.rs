@@ -1,7 +1,8 @@
 //! The fused com.microsoft operators, in standard ones.
 
-use graphlathe_ir::{Attribute, DType, NodeId, Op, ValueId, attrs};
+use graphlathe_ir::{DType, NodeId, Op, ValueId, attrs};
 
+use crate::fuse::{revive, swallows};
 use crate::op;
 use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, ensure};
 
@@ -49,9 +50,15 @@ fn skip_norm(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
     patch.finish_all(&[Some(y), None, None, Some(sum)])
 }
 
-/// The attributes of the standard operator.
-fn attention_attributes(patch: &Patch<'_>, id: NodeId) -> Rewrite<Vec<Attribute>> {
-    let node = &patch[id];
+/// The standard operator, on projected queries, keys and values. `mask` is the place of the padding mask.
+fn attention(
+    patch: &mut Patch<'_>,
+    id: NodeId,
+    parts: &[ValueId],
+    mask: usize,
+) -> Rewrite<ValueId> {
+    let node = patch[id].clone();
+    ensure(node.float("scale").is_none_or(|scale| scale >= 0.0), "its scale is negative")?;
     ensure(!node.flag("do_rotary"), "it rotates its queries and keys")?;
     let heads = node.int("num_heads").or_no_match()?;
     let mut attributes = attrs![q_num_heads = heads, kv_num_heads = heads];
@@ -63,7 +70,19 @@ fn attention_attributes(patch: &Patch<'_>, id: NodeId) -> Rewrite<Vec<Attribute>
     );
     attributes
         .extend(node.flag("unidirectional").then(|| attrs![is_causal = 1]).into_iter().flatten());
-    Ok(attributes)
+    let (mut q, dtype) = (parts[0], patch.dtype(parts[0])?);
+    let revived = bias_with_padding(patch, id, mask, q)?.map(|bias| revive(patch, bias, dtype));
+    if let Some((_, Some(alive))) = revived {
+        ensure(
+            !node.flag("unidirectional"),
+            "its bias and causality together may mask a whole row",
+        )?;
+        let factor = op!(patch, Transpose(patch.cast(alive, dtype); perm = vec![0, 2, 1, 3]));
+        let zeroed = op!(patch, Mul(op!(patch, Reshape(q, [0, 0, heads, -1])), factor));
+        q = op!(patch, Reshape(zeroed, [0, 0, -1]));
+    }
+    let inputs = [Some(q), Some(parts[1]), Some(parts[2]), revived.map(|(bias, _)| bias)];
+    Ok(patch.emit("Attention", inputs.map(Into::into).into(), attributes))
 }
 
 /// The sum of a bias and a `[batch, keys]` mask of ones and zeros, which is added as the runtime adds it.
@@ -81,11 +100,13 @@ fn bias_with_padding(
     )?;
     let fill = node.float("mask_filter_value").map_or(-10_000.0, f64::from);
     let fill = if dtype == DType::F16 { fill.max(-65_504.0) } else { fill };
-    let (zero, fill) = (patch.number(Some(dtype), 0.0), patch.number(Some(dtype), fill));
-    let bias = op!(
-        patch,
-        Unsqueeze(op!(patch, Where(op!(patch, Greater(mask, 0.0)), zero, fill)), [1, 2])
-    );
+    let (zero, low) = (patch.number(Some(dtype), 0.0), patch.number(Some(dtype), fill));
+    let mut bias = op!(patch, Where(op!(patch, Greater(mask, 0.0)), zero, low));
+    if dtype.is_half() && fill > swallows(dtype) {
+        // The runtime adds in f32, where a fill on every key changes nothing; in a half type it would drown the scores.
+        bias = op!(patch, Sub(bias, op!(patch, ReduceMax(bias, [-1]))));
+    }
+    let bias = op!(patch, Unsqueeze(bias, [1, 2]));
     let bias = op!(patch, Expand(bias, op!(patch, Concat(patch.size(q, 1), [1]; axis = 0))));
     Ok(Some(plus(patch, bias, node.input(5))))
 }
@@ -110,9 +131,7 @@ fn packed_attention(patch: &mut Patch<'_>, id: NodeId) -> Rewrite<ValueId> {
     let product = op!(patch, MatMul(x, weights));
     let packed = plus(patch, product, node.input(2));
     let parts = split(patch, packed, widths.or_decline("its width is unknown")?);
-    let bias = bias_with_padding(patch, id, 3, x)?;
-    let inputs = parts.into_iter().map(Into::into).chain([bias.into()]).collect();
-    Ok(patch.emit("Attention", inputs, attention_attributes(patch, id)?))
+    attention(patch, id, &parts, 3)
 }
 
 fn multi_head_attention(patch: &mut Patch<'_>, id: NodeId) -> Rewrite<ValueId> {
@@ -130,7 +149,5 @@ fn multi_head_attention(patch: &mut Patch<'_>, id: NodeId) -> Rewrite<ValueId> {
         let biases = split(patch, bias, widths.or_decline("its width is unknown")?);
         parts.iter_mut().zip(biases).for_each(|(x, bias)| *x = op!(patch, Add(*x, bias)));
     }
-    let bias = bias_with_padding(patch, id, 4, parts[0])?;
-    let inputs = parts.into_iter().map(Into::into).chain([bias.into()]).collect();
-    Ok(patch.emit("Attention", inputs, attention_attributes(patch, id)?))
+    attention(patch, id, &parts, 4)
 }

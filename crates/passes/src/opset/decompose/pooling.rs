@@ -36,7 +36,9 @@ pub fn max_pool(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
             Some(count) => op!(patch, Range(-before, count * stride - before, stride)),
             None => {
                 ensure(!node.flag("ceil_mode"), "it rounds a dynamic size up")?;
-                op!(patch, Range(-before, op!(patch, Add(size, after - width + 1)), stride))
+                // ONNX Runtime gives one window even where none fits.
+                let end = op!(patch, Max(op!(patch, Add(size, after - width + 1)), 1 - before));
+                op!(patch, Range(-before, end, stride))
             }
         };
         let last = op!(patch, Sub(size, 1));
