@@ -53,3 +53,14 @@ def test_opsets(folder):
                 del node.attribute[:]
         actual = plain_session(result).run(None, feeds)
         assert max(map(judge.relative_error, actual, expected)) < 1e-4
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_cuda_target(folder, precision):
+    if folder.name in ("piper", "minilm-int8"):
+        pytest.skip("it holds operators that have no CUDA kernel in any precision")
+    flags = ("--precision", precision, "--calibration", folder / "calibration.npz")
+    words = ("optimize", folder / "model.onnx", "-o", tool.RESULT, "--target", "ort-cuda", *flags)
+    assert "no kernel" not in tool.run(*words).stdout
+    nodes = judge.walk(onnx.load(tool.RESULT).graph, {})
+    assert all(node.op_type != "Softmax" for node, _ in nodes)
