@@ -58,7 +58,7 @@ def test_opsets(folder):
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_cuda_target(folder, precision):
     if folder.name in ("piper", "minilm-int8"):
-        pytest.skip("it holds operators that have no CUDA kernel in any precision")
+        pytest.skip("it is neither a float transformer nor ResNet-50")
     flags = ("--precision", precision, "--calibration", folder / "calibration.npz")
     words = ("optimize", folder / "model.onnx", "-o", tool.RESULT, "--target", "ort-cuda", *flags)
     assert "no kernel" not in tool.run(*words).stdout
