@@ -5,8 +5,6 @@ use graphlathe_ir::{Attribute, NodeId, ValueId, attrs};
 use crate::manager::PassInfo;
 use crate::rewrite::{Matching, Operand, OrDecline, Patch, Rewrite, Rule, ensure};
 
-pub(crate) const MICROSOFT: &str = "com.microsoft";
-
 const TWINNED: &[&str] = &[
     "com.microsoft.DequantizeLinear",
     "com.microsoft.ExpandDims",

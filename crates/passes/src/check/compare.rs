@@ -113,11 +113,6 @@ impl Comparison {
         self.outputs.iter().max_by(|a, b| a.share().total_cmp(&b.share()))
     }
 
-    /// The share of its tolerance that the worst output uses.
-    pub fn share(&self) -> f64 {
-        self.worst().map_or(0.0, OutputError::share)
-    }
-
     /// The share that is held against a repair's `aim`. Only the plain error needs that headroom:
     /// without each row's mean, the error is mostly the output's own rounding, which is steady.
     pub fn strain(&self, aim: f64) -> f64 {

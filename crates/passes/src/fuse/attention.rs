@@ -7,7 +7,7 @@ use super::statistics::{attempt, take, times_number};
 use crate::op;
 use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, ensure, matches};
 use crate::simplify::layout::{swap_last, transposed};
-use crate::simplify::reshape::regrouped;
+use crate::simplify::reshape::regrouped_from;
 
 pub const RULES: &[Rule] = &[Rule { name: "attention", roots: &["MatMul"], rewrite }];
 /// These fuse nothing, but clear the way.
@@ -86,7 +86,7 @@ fn scores(
 
 /// What `value` was reshaped from, and its shape, if that left the last two axes alone.
 fn with_other_batch_axes(graph: &Graph, value: ValueId) -> Option<(ValueId, Vec<Dim>)> {
-    let x = regrouped(graph, graph.producer(value)?)?;
+    let x = regrouped_from(graph, value)?;
     let (from, to) = (graph[x].ty.shape()?, graph[value].ty.shape()?);
     (from.last_chunk::<2>()? == to.last_chunk::<2>()?).then(|| (x, to.to_vec()))
 }

@@ -6,7 +6,7 @@ use super::statistics::times_number;
 use crate::op;
 use crate::rewrite::{Matching, Operand, OrDecline, Patch, Rewrite, Rule, ensure, matches};
 use crate::simplify::layout::{permutation, transposed};
-use crate::simplify::reshape::{regrouped, reshape_to};
+use crate::simplify::reshape::{regrouped_from, reshape_to};
 
 pub const RULES: &[Rule] = &[
     Rule { name: "attention-scale", roots: &["Attention"], rewrite: scale },
@@ -53,7 +53,7 @@ fn scale(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
 
 /// `[batch, groups, 1, length, size]`, if `value` repeats each of its heads for a group of queries.
 fn unrepeated(graph: &Graph, value: ValueId) -> Option<ValueId> {
-    let repeated = regrouped(graph, graph.producer(value)?)?;
+    let repeated = regrouped_from(graph, value)?;
     let source =
         graph[graph.made_by(repeated, "Expand").or(graph.made_by(repeated, "Tile"))?].input(0)?;
     let ([batch, groups, one, length, size], [b, g, repeats, l, s]) =
@@ -163,19 +163,8 @@ fn packed_heads(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
         patch.shape(x)?.get(1).and_then(Dim::fixed).or_decline("the number of heads is not fixed")
     };
     let counts = attrs![q_num_heads = heads(q)?, kv_num_heads = heads(k)?];
-    let kept = node
-        .attributes()
-        .iter()
-        .filter(|attribute| !attribute.name.ends_with("num_heads"))
-        .cloned();
-    let packed = [pack(patch, q)?, pack(patch, k)?, pack(patch, v)?].map(Some);
-    let inputs = packed.iter().chain(&node.inputs()[3..]).map(|&input| input.into()).collect();
-    let results = patch.emit_results(
-        node.op.clone(),
-        inputs,
-        kept.chain(counts).collect(),
-        node.outputs().len(),
-    );
+    let packed = [(0, pack(patch, q)?), (1, pack(patch, k)?), (2, pack(patch, v)?)];
+    let results = patch.emit_like_all(id, &packed, counts);
     let by_heads = reshape_to(patch, results[0], &patch.shape(swapped)?)?;
     patch.absorb(swap);
     patch.replace(swapped, by_heads)?;

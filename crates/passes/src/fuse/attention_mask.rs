@@ -10,7 +10,7 @@ use super::statistics::take;
 use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, ensure};
 use crate::simplify::arithmetic::uniform;
 use crate::simplify::positions::is_all_true;
-use crate::simplify::reshape::reshape_to;
+use crate::simplify::reshape::{reshape_to, with_rank};
 use crate::{families, op};
 
 /// A step that is applied to the scores.
@@ -130,11 +130,6 @@ fn narrowest(graph: &Graph, mut condition: ValueId) -> ValueId {
         condition = x;
     }
     condition
-}
-
-fn with_rank(patch: &mut Patch<'_>, mask: ValueId, rank: i64) -> Rewrite<ValueId> {
-    let missing: Vec<i64> = (0..rank - patch.rank(mask)?).collect();
-    Ok(if missing.is_empty() { mask } else { op!(patch, Unsqueeze(mask, missing)) })
 }
 
 /// The sum of all terms, with the batch axes of `q`.

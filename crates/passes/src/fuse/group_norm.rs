@@ -4,7 +4,7 @@ use graphlathe_ir::{DType, Dim, NodeId, Tensor};
 
 use crate::op;
 use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, ensure};
-use crate::simplify::reshape::regrouped;
+use crate::simplify::reshape::regrouped_from;
 
 pub const RULES: &[Rule] = &[Rule { name: "group-norm", roots: &["Reshape"], rewrite }];
 
@@ -12,7 +12,7 @@ fn rewrite(patch: &mut Patch<'_>, root: NodeId) -> Rewrite {
     let ([normalised], mut result) = (patch.operands(root)?, patch.result(root)?);
     let norm = patch.made_by(normalised, "InstanceNormalization").or_no_match()?;
     let [grouped, scale, bias] = patch.operands(norm)?;
-    let x = patch.producer(grouped).and_then(|reshape| regrouped(patch, reshape)).or_no_match()?;
+    let x = regrouped_from(patch, grouped).or_no_match()?;
     let (shape, groups, dtype) = (patch.shape(x)?, patch.shape(grouped)?, patch.dtype(x)?);
     let size = |shape: &[Dim]| {
         usize::try_from(shape.get(1)?.fixed()?).ok().filter(|size| (1..=1 << 16).contains(size))

@@ -1,6 +1,6 @@
 //! The fastest form of each attention.
 
-use graphlathe_ir::{Attribute, DType, Graph, NodeId, ValueId, attrs};
+use graphlathe_ir::{Attribute, DType, Graph, NodeId, attrs};
 
 use super::{emit_fused, without_bias, zeros};
 use crate::fuse::{revived, swallows};
@@ -84,19 +84,7 @@ fn with_bias(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
             let inputs = [Some(q), Some(k), Some(v), None, None, Some(bias)];
             emit_fused(patch, ("MultiHeadAttention", 1), &inputs, attributes)?
         }
-        _ => {
-            let old = patch[node].clone();
-            let input = |(index, &input): (usize, &Option<ValueId>)| {
-                if index == 3 { bias.into() } else { input.into() }
-            };
-            let inputs = old.inputs().iter().enumerate().map(input).collect();
-            patch.emit_results(
-                old.op.clone(),
-                inputs,
-                old.attributes().to_vec(),
-                old.outputs().len(),
-            )
-        }
+        _ => patch.emit_like_all(node, &[(3, bias)], Vec::new()),
     };
     patch.finish_all(&fused.into_iter().map(Some).collect::<Vec<_>>())
 }

@@ -60,11 +60,14 @@ fn bias_gelu(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let (x, bias) = without_bias(patch, sum);
     // The fused kernels are vectorised, and so beat the standard one even with nothing to add.
     let width = patch.shape(x)?.last().and_then(|width| usize::try_from(width.fixed()?).ok());
-    let nothing = zeros(patch.dtype(x)?, width.filter(|&width| width <= MAX_ZEROS).or_no_match()?);
-    let bias = Some(bias.or_else(|| Some(patch.add_constant(nothing?))).or_no_match()?);
+    let width = width.filter(|&width| width <= MAX_ZEROS).or_no_match()?;
+    let bias = match bias {
+        Some(bias) => bias,
+        None => patch.add_constant(zeros(patch.dtype(x)?, width).or_no_match()?),
+    };
     let name =
         if patch[node].string("approximate") == Some("tanh") { "FastGelu" } else { "BiasGelu" };
-    let fused = emit_fused(patch, (name, 1), &[Some(x), bias], Vec::new())?;
+    let fused = emit_fused(patch, (name, 1), &[Some(x), Some(bias)], Vec::new())?;
     patch.finish(fused[0])
 }
 

@@ -8,9 +8,9 @@ mod blocks;
 mod projections;
 mod unmasked;
 
+use graphlathe_ir::dialect::MICROSOFT;
 use graphlathe_ir::{Attribute, DType, Graph, Op, Tensor, ValueId};
 
-use crate::contrib::MICROSOFT;
 use crate::manager::PassInfo;
 use crate::rewrite::{Matching, Operand, Patch, Rewrite, matches};
 

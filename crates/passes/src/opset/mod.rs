@@ -8,13 +8,12 @@ mod draft;
 mod lift;
 mod lower;
 
-use graphlathe_ir::dialect::{NEWEST_OPSET, STANDARD};
+use graphlathe_ir::dialect::{MICROSOFT, NEWEST_OPSET, STANDARD};
 use graphlathe_ir::verify::{Diagnostic, Diagnostics};
 use graphlathe_ir::{Graph, Model, Node, NodeId};
 use itertools::Itertools;
 
 use crate::context::Form;
-use crate::contrib::MICROSOFT;
 use crate::manager::{Options, PassInfo};
 use crate::rewrite::{self, Need};
 use crate::sanitize::{constants, dead_code, inline, ir_version, names, structure};

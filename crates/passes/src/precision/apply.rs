@@ -1,6 +1,8 @@
 //! Retypes values and inserts casts. A value gets at most one twin, which all readers share.
 
-use graphlathe_ir::{DType, Graph, Op, Origin, Tensor, Use, ValueId, Weight, attrs, name};
+use graphlathe_ir::{
+    Attribute, DType, Graph, Name, Op, Origin, Tensor, Type, Use, ValueId, Weight, attrs, name,
+};
 
 use super::flow::{Flow, Slot, is_f32};
 use super::options::{FP16_MAX, PrecisionOptions};
@@ -72,23 +74,29 @@ fn retype(graph: &mut Graph, value: ValueId, low: DType) {
     }
 }
 
-fn cast(graph: &mut Graph, value: ValueId, to: DType, name: graphlathe_ir::Name, uses: &[Use]) {
-    let result = (name.clone(), graph[value].ty.with_dtype(to));
-    let twin = graph.add_op(
-        graph.place_after(value),
-        Op::standard("Cast"),
-        &[value],
-        attrs![to = to],
-        result,
-    );
+fn cast(graph: &mut Graph, value: ValueId, to: DType, name: Name, uses: &[Use]) {
+    let result = (name, graph[value].ty.with_dtype(to));
+    let twin = add_after(graph, super::PASS, "Cast", &[value], attrs![to = to], result);
     uses.iter().for_each(|&used| graph.set_use(used, twin));
-    if let Some(node) = graph.producer(twin) {
-        let origin = Origin::merge(
-            super::PASS,
-            graph.producer(value).map(|producer| graph.origin(producer)),
-        );
-        (graph[node].name, graph[node].origin) = (name!("{name}/Cast"), Some(origin.into()));
+}
+
+/// Adds a node right after its first input, from whose producer it takes its origin.
+pub(super) fn add_after(
+    graph: &mut Graph,
+    rule: &str,
+    op: &str,
+    inputs: &[ValueId],
+    attributes: Vec<Attribute>,
+    result: (Name, Type),
+) -> ValueId {
+    let name = name!("{}/{op}", result.0);
+    let origin = Origin::merge(rule, graph.producer(inputs[0]).map(|source| graph.origin(source)));
+    let value =
+        graph.add_op(graph.place_after(inputs[0]), Op::standard(op), inputs, attributes, result);
+    if let Some(node) = graph.producer(value) {
+        (graph[node].name, graph[node].origin) = (name, Some(origin.into()));
     }
+    value
 }
 
 /// Finite numbers stay finite, and a lone number stays nonzero; otherwise the conversion is deferred.

@@ -151,7 +151,9 @@ fn repair_pins(
     context: &mut Context<'_>,
 ) -> Result<Vec<Option<Pin>>, Error> {
     let (Some(checker), target) = (&mut context.checker, &context.target) else { return Ok(pins) };
-    let (aim, mut runs) = (options.precision.aim(checker.has_generated_inputs()), 0);
+    let generated = checker.has_generated_inputs();
+    let (aim, tolerances) = (options.precision.aim(generated), options.tolerances(generated));
+    let mut runs = 0;
     let mut trial = |pins: &[Option<Pin>]| {
         let mut candidate = model.clone();
         apply::apply(
@@ -162,10 +164,7 @@ fn repair_pins(
             options,
         );
         runs += 1;
-        match checker.measure(
-            &opset::legalized(candidate, target)?,
-            &options.tolerances(checker.has_generated_inputs()),
-        ) {
+        match checker.measure(&opset::legalized(candidate, target)?, &tolerances) {
             Err(Error::Evaluation { .. }) => Ok(f64::INFINITY),
             measured => Ok(measured?.strain(aim)),
         }

@@ -3,10 +3,11 @@
 //! If a stream is read only through normalisations, its scale does not matter: its writers can be
 //! multiplied by 2^-k and the epsilons of the norms by 4^-k. Powers of two make that exact.
 
-use graphlathe_ir::{DType, Graph, NodeId, Op, Origin, Tensor, Use, ValueId, name};
+use graphlathe_ir::{DType, Graph, NodeId, Tensor, Use, ValueId, name};
 use itertools::Itertools;
 use rustc_hash::FxHashSet;
 
+use super::apply::add_after;
 use super::options::PrecisionOptions;
 use super::ranges::Ranges;
 use crate::Context;
@@ -163,31 +164,17 @@ fn scale_use(graph: &mut Graph, ranges: &mut Ranges, used: Use, factor: f32) {
 
 fn scaled(graph: &mut Graph, ranges: &mut Ranges, value: ValueId, factor: f32) -> ValueId {
     let (name, block) = (name!("{}_scaled", graph[value].name), graph[value].block());
-    let scaled = match graph
-        .constant(value)
-        .and_then(|tensor| tensor.scaled(&[factor], tensor.len()))
-    {
-        Some(tensor) => graph.add_constant(block, name, tensor),
-        None => {
-            let number =
-                graph.add_constant(block, name!("{name}/constant"), Tensor::scalar(factor));
-            ranges.set_bound(number, factor);
-            let result = (name.clone(), graph[value].ty.clone());
-            let product = graph.add_op(
-                graph.place_after(value),
-                Op::standard("Mul"),
-                &[value, number],
-                Vec::new(),
-                result,
-            );
-            if let Some(node) = graph.producer(product) {
-                let origin =
-                    Origin::merge(RULE, graph.producer(value).map(|source| graph.origin(source)));
-                (graph[node].name, graph[node].origin) = (name!("{name}/Mul"), Some(origin.into()));
+    let scaled =
+        match graph.constant(value).and_then(|tensor| tensor.scaled(&[factor], tensor.len())) {
+            Some(tensor) => graph.add_constant(block, name, tensor),
+            None => {
+                let number =
+                    graph.add_constant(block, name!("{name}/constant"), Tensor::scalar(factor));
+                ranges.set_bound(number, factor);
+                let result = (name, graph[value].ty.clone());
+                add_after(graph, RULE, "Mul", &[value, number], Vec::new(), result)
             }
-            product
-        }
-    };
+        };
     ranges.scale(value, scaled, factor);
     scaled
 }

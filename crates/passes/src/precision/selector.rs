@@ -92,7 +92,10 @@ pub(super) fn check_all_match(
 
 /// A custom result that is said to be low needs a type, or no Cast would follow it.
 pub(super) fn type_custom_results(graph: &mut Graph, options: &PrecisionOptions) {
-    for node in graph.walk().into_iter().filter(|_| !options.custom.is_empty()) {
+    if options.custom.is_empty() {
+        return;
+    }
+    for node in graph.walk() {
         let untyped = |value: &ValueId| graph[*value].ty.leaf_dtype().is_none();
         let results = graph[node].outputs().iter().enumerate();
         let results: Vec<_> =

@@ -234,6 +234,26 @@ impl<'a> Patch<'a> {
         inputs: &[(usize, ValueId)],
         attributes: Vec<Attribute>,
     ) -> ValueId {
+        self.emit_copy(node, inputs, attributes, 1)[0]
+    }
+
+    /// Like [`Patch::emit_like`], with as many results as `node` has.
+    pub fn emit_like_all(
+        &mut self,
+        node: NodeId,
+        inputs: &[(usize, ValueId)],
+        attributes: Vec<Attribute>,
+    ) -> Vec<ValueId> {
+        self.emit_copy(node, inputs, attributes, self.graph[node].outputs().len())
+    }
+
+    fn emit_copy(
+        &mut self,
+        node: NodeId,
+        inputs: &[(usize, ValueId)],
+        attributes: Vec<Attribute>,
+        count: usize,
+    ) -> Vec<ValueId> {
         let old = &self.graph[node];
         let mut operands = old.inputs().to_vec();
         for &(index, value) in inputs {
@@ -243,7 +263,7 @@ impl<'a> Patch<'a> {
         let kept =
             old.attributes().iter().filter(|old| attributes.iter().all(|new| new.name != old.name));
         let (op, attributes) = (old.op.clone(), kept.chain(&attributes).cloned().collect());
-        self.emit_results(op, operands.into_iter().map(Operand::from).collect(), attributes, 1)[0]
+        self.emit_results(op, operands.into_iter().map(Operand::from).collect(), attributes, count)
     }
 
     /// The size of one axis, as a vector of one element.

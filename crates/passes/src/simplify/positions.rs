@@ -2,7 +2,7 @@
 
 use graphlathe_ir::{DType, Dim, Graph, NodeId, ValueId};
 
-use super::reshape::{regrouped, reshape_to};
+use super::reshape::{regrouped, regrouped_from, reshape_to};
 use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, matches};
 
 pub const RULES: &[Rule] = &[
@@ -67,7 +67,7 @@ fn count_up(graph: &Graph, indices: &[(ValueId, Dim)], count: &Dim) -> Option<bo
 
 fn as_reshape(patch: &mut Patch<'_>, node: NodeId, data: ValueId) -> Rewrite {
     // Sizes are easier to spell from the shape that the data had before it was flattened.
-    let data = patch.producer(data).and_then(|node| regrouped(patch, node)).unwrap_or(data);
+    let data = regrouped_from(patch, data).unwrap_or(data);
     let same = reshape_to(patch, data, &patch.shape(patch.result(node)?)?)?;
     patch.finish(same)
 }

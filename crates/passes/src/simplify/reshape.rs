@@ -37,6 +37,17 @@ pub fn regrouped(graph: &Graph, node: NodeId) -> Option<ValueId> {
     }
 }
 
+/// What `value` was made from, by a node that keeps all elements in their order.
+pub fn regrouped_from(graph: &Graph, value: ValueId) -> Option<ValueId> {
+    regrouped(graph, graph.producer(value)?)
+}
+
+/// `x` with leading axes of size 1, up to `rank`.
+pub fn with_rank(patch: &mut Patch<'_>, x: ValueId, rank: i64) -> Rewrite<ValueId> {
+    let missing = (0..rank - patch.rank(x)?).collect_vec();
+    Ok(if missing.is_empty() { x } else { op!(patch, Unsqueeze(x, missing)) })
+}
+
 /// A constant that makes Reshape turn `from` into `to` at every size, zero included. The two must
 /// have as many elements. A -1 is only used where the other sizes cannot be zero.
 pub fn constant_target(from: &[Dim], to: &[Dim]) -> Option<Vec<i64>> {
@@ -94,7 +105,7 @@ fn constant_shape(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
 
 fn merge_reshapes(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let middle = regrouped(patch, node).or_no_match()?;
-    let x = patch.producer(middle).and_then(|inner| regrouped(patch, inner)).or_no_match()?;
+    let x = regrouped_from(patch, middle).or_no_match()?;
     let result = patch.result(node)?;
     // A 0 in the shape would refer to another input.
     let never_copies = |shape: ValueId| {
@@ -115,7 +126,7 @@ fn merge_reshapes(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
 fn reshaped_transpose(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let [swapped] = patch.operands(node)?;
     let (merged, order) = transposed(patch, swapped).or_no_match()?;
-    let x = patch.producer(merged).and_then(|inner| regrouped(patch, inner)).or_no_match()?;
+    let x = regrouped_from(patch, merged).or_no_match()?;
     let (middle, result) = (patch.shape(merged)?, patch.shape(patch.result(node)?)?);
     let (rank, inner, mut to) = (result.len(), order.len(), result.clone());
     matches(rank >= 2 && inner >= 2 && order == swap_last(inner))?;
@@ -148,7 +159,7 @@ fn reshaped_gemm(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let [product] = patch.operands(node)?;
     let gemm = patch.made_by(product, "Gemm").or_no_match()?;
     let ([rows, weight], source) = (patch.operands(gemm)?, patch[gemm].clone());
-    let x = patch.producer(rows).and_then(|inner| regrouped(patch, inner)).or_no_match()?;
+    let x = regrouped_from(patch, rows).or_no_match()?;
     matches(
         !source.flag("transA")
             && source.float("alpha") == Some(1.0)

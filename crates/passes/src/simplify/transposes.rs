@@ -10,7 +10,7 @@ use itertools::Itertools;
 use smallvec::{SmallVec, smallvec};
 
 use super::layout::{compose, permutation};
-use super::reshape::{regrouped, reshape_to};
+use super::reshape::{regrouped, reshape_to, with_rank};
 use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, ensure, matches};
 use crate::{families, op};
 
@@ -292,12 +292,7 @@ fn build(patch: &mut Patch<'_>, terms: &RecExpr<Term>) -> Rewrite<ValueId> {
             Head::Reshape(shape) => reshape_to(patch, operands[0], shape)?,
             Head::Transpose(order) => {
                 // A constant may lack leading axes.
-                let missing = (0..order.len() as i64 - patch.rank(operands[0])?).collect_vec();
-                let aligned = if missing.is_empty() {
-                    operands[0]
-                } else {
-                    op!(patch, Unsqueeze(operands[0], missing))
-                };
+                let aligned = with_rank(patch, operands[0], order.len() as i64)?;
                 op!(patch, Transpose(aligned; perm = order.clone()))
             }
             Head::Map(node) => {

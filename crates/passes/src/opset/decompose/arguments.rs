@@ -6,7 +6,6 @@ use itertools::Itertools;
 use super::as_scalar;
 use crate::op;
 use crate::rewrite::{Matching, Operand, OrDecline, Patch, Rewrite, ensure, matches};
-use crate::simplify::layout::swap_last;
 
 pub fn shape_range(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let [x] = patch.operands(node)?;
@@ -150,12 +149,8 @@ pub fn resize_axes(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
 
 /// A Gemm whose first operand is not a matrix, or that has no third.
 pub fn gemm(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
-    let ([a, b], node) = (patch.operands(id)?, patch[id].clone());
-    let mut operand = |x: ValueId, flag: &str| {
-        let order = swap_last(patch.rank(x)? as usize);
-        Ok(if node.flag(flag) { op!(patch, Transpose(x; perm = order)) } else { x })
-    };
-    let (a, b) = (operand(a, "transA")?, operand(b, "transB")?);
+    let node = patch[id].clone();
+    let (a, b) = super::factors(patch, id)?;
     let scaled =
         |patch: &mut Patch<'_>, x: ValueId, name: &str| match node.float(name).unwrap_or(1.0) {
             1.0 => x,

@@ -27,14 +27,9 @@ fn plus(patch: &mut Patch<'_>, x: ValueId, bias: Option<ValueId>) -> ValueId {
 }
 
 fn fused_matmul(patch: &mut Patch<'_>, id: NodeId) -> Rewrite<ValueId> {
-    let ([a, b], node) = (patch.operands(id)?, patch[id].clone());
+    let node = patch[id].clone();
     ensure(!node.flag("transBatchA") && !node.flag("transBatchB"), "it transposes batch axes")?;
-    let mut operand = |x: ValueId, flag: &str| {
-        let rank = patch.rank(x)? as usize;
-        let order = (node.flag(flag) && rank > 1).then(|| crate::simplify::layout::swap_last(rank));
-        Ok(order.map_or(x, |order| op!(patch, Transpose(x; perm = order))))
-    };
-    let (a, b) = (operand(a, "transA")?, operand(b, "transB")?);
+    let (a, b) = super::factors(patch, id)?;
     Ok(op!(patch, Mul(op!(patch, MatMul(a, b)), f64::from(node.float("alpha").or_no_match()?))))
 }
 

@@ -17,6 +17,7 @@ use graphlathe_ir::{DType, NodeId, ValueId};
 
 use crate::op;
 use crate::rewrite::{Matching, Patch, Rewrite, Rule, matches};
+use crate::simplify::layout::swap_last;
 
 pub(super) use elementwise::data_input;
 
@@ -93,4 +94,15 @@ fn as_scalar(patch: &mut Patch<'_>, vector: ValueId) -> ValueId {
 fn indices(patch: &mut Patch<'_>, x: ValueId, axis: i64) -> ValueId {
     let count = patch.size(x, axis);
     op!(patch, Range(0, as_scalar(patch, count), 1))
+}
+
+/// The two factors of a product, each transposed if the node's `transA` or `transB` says so.
+fn factors(patch: &mut Patch<'_>, node: NodeId) -> Rewrite<(ValueId, ValueId)> {
+    let [a, b] = patch.operands(node)?;
+    let mut factor = |x: ValueId, flag: &str| {
+        let rank = patch.rank(x)? as usize;
+        let swaps = patch[node].flag(flag) && rank > 1;
+        Ok(if swaps { op!(patch, Transpose(x; perm = swap_last(rank))) } else { x })
+    };
+    Ok((factor(a, "transA")?, factor(b, "transB")?))
 }
