@@ -2,16 +2,15 @@
 
 mod encode;
 mod rope;
-mod staged;
 mod types;
 
 use std::path::{Path, PathBuf};
 
+use graphlathe_files::StagedFile;
 use graphlathe_ir::Model;
 
 use encode::{External, encode};
 use rope::Rope;
-pub use staged::StagedFile;
 
 /// Protobuf readers refuse longer messages.
 const MAX_MESSAGE: usize = i32::MAX as usize;

@@ -79,6 +79,9 @@ pub enum Command {
     /// Show a model as typed text
     #[command(after_help = "Example:\n  graphlathe print model.onnx | less")]
     Print(PrintArgs),
+    /// Create, verify and run pipelines of models with state
+    #[command(subcommand)]
+    Bundle(crate::bundle::BundleCommand),
 }
 
 #[derive(Args, Default)]

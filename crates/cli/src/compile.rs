@@ -124,11 +124,8 @@ fn write_text(
             )?;
         }
     }
-    let data = if output.external_data { " and its .data file" } else { "" };
-    writeln!(
-        out,
-        "{report}wrote      {}{data} ({})",
-        output.path.display(),
-        ByteCount(output.bytes)
-    )
+    let data = if output.external_data { " and its data file" } else { "" };
+    write!(out, "{report}")?;
+    output.notes.iter().try_for_each(|note| writeln!(out, "note       {note}"))?;
+    writeln!(out, "wrote      {}{data} ({})", output.path.display(), ByteCount(output.bytes))
 }

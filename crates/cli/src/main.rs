@@ -3,6 +3,7 @@
 mod args;
 mod autocast;
 mod bench;
+mod bundle;
 mod compile;
 mod failure;
 mod inspect;
@@ -29,6 +30,10 @@ fn main() -> ExitCode {
 
 fn run(Cli { command, json }: Cli, out: &mut impl Write) -> Result<(), Failure> {
     match command {
+        Command::Optimize { common, precision } if bundle::is_named(&common.input) => {
+            bundle::optimize(&common, &precision, json, out)
+        }
+        Command::Bundle(command) => bundle::run(command, json, out),
         Command::Optimize { common, precision } => {
             let job = match &precision.plan {
                 Some(path) => Job::Plan(graphlathe::load_plan(path)?),

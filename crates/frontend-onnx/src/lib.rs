@@ -10,12 +10,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
+use graphlathe_files::Mapping;
 use graphlathe_ir::dialect::NEWEST_OPSET;
 use graphlathe_ir::{Model, ModelInfo, Notes};
 use graphlathe_onnx_wire::{ModelProto, NEWEST_IR_VERSION, StringStringEntryProto};
 use prost::Message;
 
-use files::{DataFiles, Mapping};
+use files::DataFiles;
 use tensor::TensorReader;
 
 #[derive(Debug, thiserror::Error)]

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use graphlathe_files::Mapping;
 use graphlathe_ir::{DType, SparseTensor, Storage, Tensor};
 use graphlathe_onnx_wire::{EXTERNAL, SparseTensorProto, TensorProto};
 
-use crate::files::{DataFiles, Mapping};
+use crate::files::DataFiles;
 use crate::{Error, invalid, notes};
 
 /// Smaller tensors are copied: they are read often, and each read would map a page again.

@@ -1,19 +1,20 @@
-//! Models in files. The extension chooses the format: `.glir` is the text form, and the rest is ONNX.
+//! Models in files. The extension chooses the format, and ONNX is the default.
 
 use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 
-use graphlathe_backend_onnx::{Layout, StagedFile, WriteOptions};
+use graphlathe_backend_onnx::{Layout, WriteOptions};
+use graphlathe_files::StagedFile;
 use graphlathe_ir::text::{self, Detail};
 use graphlathe_ir::{Bytes, Model};
 
 use crate::Error;
+use crate::formats::{Written, circle, mdf};
 
 pub(crate) type Cause = Box<dyn std::error::Error + Send + Sync>;
 
 /// Extensions that promise a format which is not written.
-const OTHER_FORMATS: [&str; 9] =
-    ["circle", "json", "ort", "pt", "pt2", "tflite", "txt", "yaml", "yml"];
+const OTHER_FORMATS: [&str; 8] = ["json", "ort", "pt", "pt2", "tflite", "txt", "yaml", "yml"];
 
 /// The files that a model was read from.
 #[derive(Clone, Debug)]
@@ -32,6 +33,9 @@ pub fn load(path: impl AsRef<Path>) -> Result<(Model, Source), Error> {
     let read = || -> Result<_, Cause> {
         if extension(path) == "glir" {
             return Ok((text::parse(&std::fs::read_to_string(path)?)?, Vec::new()));
+        }
+        if extension(path) == "pt2" {
+            return Ok((graphlathe_frontend_pt2::read_file(path)?, Vec::new()));
         }
         let loaded = graphlathe_frontend_onnx::read_file(path)?;
         Ok((loaded.model, loaded.data_files))
@@ -64,9 +68,11 @@ pub struct Destination {
 pub struct Saved {
     #[serde(serialize_with = "lossy")]
     pub path: PathBuf,
-    /// Whether the weights are beside it, in a file whose name ends in `.data`.
+    /// Whether the weights are beside it, in a file of their own.
     pub external_data: bool,
     pub bytes: u64,
+    /// What had to be done to fit the model to the format, as sentences.
+    pub notes: Vec<String>,
 }
 
 fn lossy<S: serde::Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
@@ -92,8 +98,8 @@ impl Destination {
         if path.is_dir() {
             return Err(destination.error("it is a folder"));
         }
-        if OTHER_FORMATS.contains(&extension(path).as_str()) {
-            return Err(destination.error("the formats that can be written are .onnx and .glir"));
+        if OTHER_FORMATS.contains(&extension(path).as_str()) && !mdf::is_named(path) {
+            return Err(destination.error("the formats that can be written are .onnx, .glir, .circle, .mdf.json and .mdf.yaml"));
         }
         Ok(destination)
     }
@@ -135,30 +141,41 @@ impl Destination {
 
     /// The files appear whole or not at all.
     pub fn save(&self, model: &Model) -> Result<Saved, Error> {
-        let written = if extension(&self.path) == "glir" {
-            self.save_text(model)
-        } else {
-            self.save_onnx(model)
+        let written = match extension(&self.path).as_str() {
+            "glir" => self.save_text(model),
+            "circle" => circle::save(model, self),
+            _ if mdf::is_named(&self.path) => mdf::save(model, self),
+            _ => self.save_onnx(model),
         };
-        let (bytes, external_data) = written.map_err(|cause| self.error(cause))?;
-        Ok(Saved { path: self.path.clone(), external_data, bytes })
+        let Written { bytes, external_data, notes } = written.map_err(|cause| self.error(cause))?;
+        Ok(Saved { path: self.path.clone(), external_data, bytes, notes })
     }
 
-    fn save_onnx(&self, model: &Model) -> Result<(u64, bool), Cause> {
+    pub(crate) fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Starts the model's file or one beside it, unless that would overwrite a file of the source.
+    pub(crate) fn stage(&self, path: &Path) -> Result<StagedFile, Cause> {
+        self.check_spared(path)?;
+        Ok(StagedFile::new(path, self.options.durable)?)
+    }
+
+    fn save_onnx(&self, model: &Model) -> Result<Written, Cause> {
         let layout = Layout::new(model, &self.path, self.options)?;
         let (bytes, data) = (layout.byte_len() as u64, layout.data_path());
         data.iter().try_for_each(|data| self.check_spared(data))?;
         layout.write()?;
-        Ok((bytes, data.is_some()))
+        Ok(Written { bytes, external_data: data.is_some(), notes: Vec::new() })
     }
 
-    fn save_text(&self, model: &Model) -> Result<(u64, bool), Cause> {
-        let mut staged = StagedFile::new(&self.path, self.options.durable)?;
+    fn save_text(&self, model: &Model) -> Result<Written, Cause> {
+        let mut staged = self.stage(&self.path)?;
         let mut writer = BufWriter::new(staged.file());
         write!(writer, "{}", text::print(model, Detail::Complete))?;
         let bytes = writer.into_inner().map_err(|error| error.into_error())?.metadata()?.len();
         staged.commit()?;
-        Ok((bytes, false))
+        Ok(Written { bytes, external_data: false, notes: Vec::new() })
     }
 
     fn check_spared(&self, path: &Path) -> Result<(), Cause> {

@@ -16,9 +16,11 @@
 //! # Ok::<(), graphlathe::Error>(())
 //! ```
 
+pub mod bundle;
 mod compiler;
 mod error;
 mod files;
+mod formats;
 mod inspect;
 mod pipelines;
 mod plan_file;

@@ -3,7 +3,7 @@
 use std::io::{BufWriter, Write};
 use std::path::Path;
 
-use graphlathe_backend_onnx::StagedFile;
+use graphlathe_files::StagedFile;
 use graphlathe_passes::precision::Plan;
 
 use crate::Error;

@@ -2,6 +2,7 @@
 //! runtime: passes that need to run a model are given an [`Evaluator`](graphlathe_ir::evaluate::Evaluator).
 
 pub mod check;
+pub mod circle;
 mod context;
 mod contrib;
 mod error;
@@ -10,6 +11,7 @@ mod fold;
 mod fuse;
 mod lowering;
 pub mod manager;
+pub mod mdf;
 mod opset;
 pub mod precision;
 pub mod rewrite;

@@ -4,6 +4,7 @@ mod evaluator;
 mod fetch;
 mod latency;
 mod library;
+pub mod resident;
 mod samples;
 mod values;
 mod weights;

@@ -99,6 +99,8 @@ impl Default for Registry {
             fuse::passes(),
             precision::passes(),
             crate::lowering::passes(),
+            crate::circle::passes(),
+            crate::mdf::passes(),
         ];
         Registry { passes: groups.into_iter().flatten().collect() }
     }

@@ -1,7 +1,7 @@
 //! A file that takes the place of another only once it is complete.
 
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, BufWriter};
 use std::path::{Path, PathBuf};
 
 use tempfile::{Builder, NamedTempFile, TempPath};
@@ -30,12 +30,25 @@ impl StagedFile {
         Ok(StagedFile { file, target: target.into(), durable })
     }
 
+    /// A staged file with what `fill` writes, which is buffered.
+    pub fn written<E: From<io::Error>>(
+        target: &Path,
+        fill: impl FnOnce(&mut BufWriter<&mut File>) -> Result<(), E>,
+    ) -> Result<StagedFile, E> {
+        let mut staged = StagedFile::new(target, false)?;
+        let mut writer = BufWriter::new(staged.file());
+        fill(&mut writer)?;
+        writer.into_inner().map_err(io::IntoInnerError::into_error)?;
+        Ok(staged)
+    }
+
+    /// The open file, under its temporary name.
     pub fn file(&mut self) -> &mut File {
         self.file.as_file_mut()
     }
 
     /// Another temporary name for the same contents.
-    pub(crate) fn second_name(&self) -> io::Result<TempPath> {
+    pub fn second_name(&self) -> io::Result<TempPath> {
         self.sync()?;
         let source = self.file.path();
         let link = |path: &Path| match fs::hard_link(source, path) {

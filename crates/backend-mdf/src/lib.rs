@@ -1,0 +1,1 @@
+//! Writes the graphlathe IR as ModECI MDF.

@@ -1,0 +1,1 @@
+//! Checksummed pipelines of models, in LEAPP's format.

@@ -1,0 +1,71 @@
+//! A read-only mapping of a file, of which tensors are views.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use graphlathe_ir::Storage;
+use memmap2::Mmap;
+
+/// The file must not be changed in place while this is alive. Replacing it is safe.
+pub struct Mapping(Mmap);
+
+impl Mapping {
+    /// Fails unless `path` leads to a regular file.
+    #[allow(unsafe_code)]
+    pub fn open(path: &Path) -> io::Result<Arc<Mapping>> {
+        // Asked before opening, since opening a pipe would block.
+        if !path.metadata()?.is_file() {
+            return Err(io::Error::other("it is not a regular file"));
+        }
+        // SAFETY: the mapping is read-only, and the type states that the file must not change.
+        Ok(Arc::new(Mapping(unsafe { Mmap::map(&File::open(path)?) }?)))
+    }
+
+    /// The whole file, without a copy.
+    pub fn shared_bytes(mapping: &Arc<Mapping>) -> Bytes {
+        struct Owner(Arc<Mapping>);
+        impl AsRef<[u8]> for Owner {
+            fn as_ref(&self) -> &[u8] {
+                self.0.bytes()
+            }
+        }
+        Bytes::from_owner(Owner(Arc::clone(mapping)))
+    }
+
+    /// Where `part` lies in the file, if it is a piece of this mapping.
+    pub fn range_of(&self, part: &[u8]) -> Option<Range<usize>> {
+        let start = part.as_ptr().addr().checked_sub(self.0.as_ptr().addr())?;
+        Some(start..start + part.len()).filter(|range| range.end <= self.0.len())
+    }
+
+    /// Lets go of the pages that have been read.
+    pub fn release_all(&self) {
+        self.release(0..self.0.len());
+    }
+}
+
+impl Storage for Mapping {
+    fn bytes(&self) -> &[u8] {
+        &self.0
+    }
+
+    #[cfg(unix)]
+    #[allow(unsafe_code)]
+    fn release(&self, range: Range<usize>) {
+        // The kernel maps a page's neighbours with it, so those before the range are let go too.
+        let start = range.start - range.start % (2 << 20);
+        // SAFETY: pages of a read-only file mapping come back unchanged when they are next read.
+        // If the advice fails, they only stay resident.
+        let _ = unsafe {
+            self.0.unchecked_advise_range(
+                memmap2::UncheckedAdvice::DontNeed,
+                start,
+                range.end - start,
+            )
+        };
+    }
+}

@@ -1,0 +1,1 @@
+//! Comparisons, statistics and pictures of models.

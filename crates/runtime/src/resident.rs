@@ -1,0 +1,1 @@
+//! Sessions whose tensors stay on the device between runs.
