@@ -1,7 +1,12 @@
-//! Mapped input files, and output files that appear whole or not at all.
+//! What all formats need of files: mapped inputs, outputs that appear whole or not at all, and NumPy arrays.
 
 mod mapping;
+pub mod npy;
+pub mod npz;
 mod staged;
 
 pub use mapping::Mapping;
 pub use staged::StagedFile;
+
+/// Why a file cannot be read, as a phrase.
+pub type Problem = Box<dyn std::error::Error + Send + Sync>;

@@ -23,8 +23,8 @@ pub use bytes::Bytes;
 pub use dim::Dim;
 pub use dtype::DType;
 pub use graph::{
-    Block, BlockId, Graph, Instance, NamePool, Names, Node, NodeId, Place, Port, Scopes, Source,
-    Use, User, Value, ValueId, Weight,
+    Block, BlockId, Copier, Graph, Instance, NamePool, Names, Node, NodeId, Place, Port, Scopes,
+    Source, Use, User, Value, ValueId, Weight,
 };
 pub use model::{Function, Model, ModelInfo, Notes, Opsets};
 pub use op::Op;

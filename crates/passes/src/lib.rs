@@ -16,6 +16,7 @@ mod opset;
 pub mod precision;
 pub mod rewrite;
 mod sanitize;
+pub mod segments;
 mod shapes;
 mod simplify;
 mod target;

@@ -11,7 +11,8 @@ pub struct Instance {
     pub results: Vec<Option<ValueId>>,
 }
 
-struct Copier<'a> {
+/// Copies nodes of one graph into another, with their subgraphs.
+pub struct Copier<'a> {
     source: &'a Graph,
     /// `None` for an argument that the caller left out.
     values: FxHashMap<ValueId, Option<ValueId>>,
@@ -47,13 +48,37 @@ impl Graph {
     }
 }
 
-impl Copier<'_> {
-    fn value(&self, value: ValueId) -> Option<ValueId> {
+impl<'a> Copier<'a> {
+    /// A copier that keeps names.
+    pub fn new(source: &'a Graph) -> Copier<'a> {
+        let (values, bindings, nodes) = Default::default();
+        Copier { source, values, bindings, prefix: "", nodes }
+    }
+
+    /// Makes later copies read `copy` where their originals read `value`.
+    pub fn bind(&mut self, value: ValueId, copy: ValueId) {
+        self.values.insert(value, Some(copy));
+    }
+
+    /// Copies a node whose dependencies have all been bound or copied, and binds its results.
+    pub fn copy(&mut self, graph: &mut Graph, node: NodeId, place: Place) -> NodeId {
+        for value in self.source[node].results() {
+            self.declare(graph, value, graph.block_at(place));
+        }
+        self.node(graph, node, place)
+    }
+
+    /// What stands for `value` in the copy.
+    pub fn value(&self, value: ValueId) -> Option<ValueId> {
         *self.values.get(&value)?
     }
 
     fn name(&self, name: &Name) -> Name {
-        if name.is_empty() { Name::default() } else { name!("{}/{name}", self.prefix) }
+        if name.is_empty() || self.prefix.is_empty() {
+            name.clone()
+        } else {
+            name!("{}/{name}", self.prefix)
+        }
     }
 
     fn declare(&mut self, graph: &mut Graph, value: ValueId, block: BlockId) -> ValueId {
@@ -74,23 +99,23 @@ impl Copier<'_> {
         for value in source.nodes(from).flat_map(|node| source[node].results()) {
             self.declare(graph, value, block);
         }
-        for node in source.nodes(from).map(|node| &source[node]) {
-            let attributes =
-                node.attributes.iter().filter_map(|a| self.attribute(graph, a)).collect();
-            let copies = |values: &[Option<ValueId>]| {
-                values.iter().map(|value| self.value((*value)?)).collect::<Vec<_>>()
-            };
-            let copy = graph.add_node(
-                place,
-                node.op.clone(),
-                copies(&node.inputs),
-                attributes,
-                copies(&node.outputs),
-            );
-            graph[copy].name = self.name(&node.name);
-            (graph[copy].notes, graph[copy].origin) = (node.notes.clone(), node.origin.clone());
-            self.nodes.push(copy);
+        for node in source.nodes(from) {
+            self.node(graph, node, place);
         }
+    }
+
+    fn node(&mut self, graph: &mut Graph, node: NodeId, place: Place) -> NodeId {
+        let node = &self.source[node];
+        let attributes = node.attributes.iter().filter_map(|a| self.attribute(graph, a)).collect();
+        let copies = |values: &[Option<ValueId>]| {
+            values.iter().map(|value| self.value((*value)?)).collect::<Vec<_>>()
+        };
+        let (inputs, outputs) = (copies(&node.inputs), copies(&node.outputs));
+        let copy = graph.add_node(place, node.op.clone(), inputs, attributes, outputs);
+        graph[copy].name = self.name(&node.name);
+        (graph[copy].notes, graph[copy].origin) = (node.notes.clone(), node.origin.clone());
+        self.nodes.push(copy);
+        copy
     }
 
     /// `None` if it refers to an attribute that the caller left out.

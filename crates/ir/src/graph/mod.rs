@@ -18,7 +18,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use crate::{Dim, Name, Notes, SparseTensor, Tensor, Type};
-pub use copy::Instance;
+pub use copy::{Copier, Instance};
 pub use names::{NamePool, Names};
 pub use node::Node;
 pub use order::Place;

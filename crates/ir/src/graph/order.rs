@@ -1,5 +1,7 @@
 //! The order of the nodes in each block, as linked lists beside the arena.
 
+use rustc_hash::FxHashSet;
+
 use super::{BlockId, Graph, NodeId, Source, ValueId};
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -107,6 +109,33 @@ impl Graph {
             values.extend(read.filter(|&value| self[value].block != block));
         }
         values
+    }
+
+    /// The nodes that `goals` need, each after those that it depends on and no sooner than that
+    /// asks for. The search does not go behind a value that `is_given`, unless that is a goal.
+    pub fn needed_for(
+        &self,
+        goals: impl IntoIterator<Item = ValueId>,
+        is_given: impl Fn(ValueId) -> bool,
+    ) -> Vec<NodeId> {
+        let (mut order, mut seen) = (Vec::new(), FxHashSet::default());
+        let mut path: Vec<(NodeId, std::vec::IntoIter<ValueId>)> = Vec::new();
+        for goal in goals {
+            let mut next = self.producer(goal);
+            loop {
+                let new = next.filter(|&node| seen.insert(node));
+                path.extend(new.map(|node| (node, self.dependencies(node).into_iter())));
+                let Some((node, pending)) = path.last_mut() else { break };
+                next = pending
+                    .filter(|&value| !is_given(value))
+                    .find_map(|value| self.producer(value));
+                if next.is_none() {
+                    order.push(*node);
+                    path.pop();
+                }
+            }
+        }
+        order
     }
 
     /// Puts every node after those it depends on, moving as few as it can.

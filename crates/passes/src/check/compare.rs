@@ -52,6 +52,8 @@ pub struct OutputError {
     pub worst_row: Option<f64>,
     /// The share of rows whose largest element is the same.
     pub top1_agreement: Option<f64>,
+    /// The batch with the largest error, counted from 0.
+    pub worst_batch: usize,
     /// What makes the two incomparable, such as another shape or NaN.
     pub problem: Option<String>,
 }
@@ -189,6 +191,7 @@ impl Tally {
                 centred_slack: tolerances.centred_slack,
                 worst_row: None,
                 top1_agreement: None,
+                worst_batch: 0,
                 problem: None,
             };
             Entry {
@@ -208,8 +211,9 @@ impl Tally {
         ))
     }
 
-    pub fn add(&mut self, wanted: &[Datum], got: &[Datum]) -> Result<(), Error> {
+    pub fn add(&mut self, batch: usize, wanted: &[Datum], got: &[Datum]) -> Result<(), Error> {
         for Entry { positions, error, rows, agreeing_rows } in &mut self.0 {
+            let before = error.judged();
             let worse =
                 |old: Option<f64>, new: Option<f64>| old.into_iter().chain(new).reduce(f64::max);
             match positions
@@ -232,6 +236,9 @@ impl Tally {
                         (*rows + sums.rows, *agreeing_rows + sums.agreeing_rows);
                 }
                 Err(problem) => (error.error, error.problem) = (f64::INFINITY, Some(problem)),
+            }
+            if error.judged() > before {
+                error.worst_batch = batch;
             }
         }
         Ok(())

@@ -20,7 +20,7 @@ fn half_type(ty: &Type) -> Option<DType> {
     ty.leaf_dtype().filter(|dtype| dtype.is_half())
 }
 
-pub(super) fn has_half_type(graph: &Graph) -> bool {
+pub(crate) fn has_half_type(graph: &Graph) -> bool {
     graph.values().any(|value| half_type(&graph[value].ty).is_some())
 }
 
@@ -132,7 +132,7 @@ fn round(graph: &mut Graph, opsets: &Opsets, value: ValueId, dtype: DType) {
 }
 
 /// Fails if the evaluator drops the casts, as a check that cannot see overflow would pass anything.
-pub(super) fn check_evaluator(evaluator: &dyn Evaluator) -> Result<(), Error> {
+pub(crate) fn check_evaluator(evaluator: &dyn Evaluator) -> Result<(), Error> {
     let mut model = Model { opsets: Opsets(vec![("".into(), 17)]), ..Model::default() };
     model.info.ir_version = 8;
     let (graph, end) = (&mut model.graph, Place::End(Graph::MAIN));

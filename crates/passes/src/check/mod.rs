@@ -16,9 +16,9 @@ use crate::Error;
 use compare::Tally;
 pub use compare::{Comparison, OutputError, Tolerance, Tolerances};
 pub use emulate::round_everywhere;
+pub(crate) use emulate::{check_evaluator, has_half_type};
 pub use inputs::{GeneratedInputs, fitted, generate_inputs};
-pub(crate) use runnable::behind_custom_operators;
-use runnable::prepare;
+pub(crate) use runnable::{behind_custom_operators, inline_for_running, load, prepare};
 
 const ORIGINAL: &str = "the original model";
 const RESULT: &str = "the result";
@@ -120,16 +120,7 @@ impl<'a> Checker<'a> {
     }
 
     fn load(&self, model: Model, role: &'static str) -> Result<Loaded<'a>, Error> {
-        let evaluator = self.evaluator;
-        // A runtime may lack kernels for a new opset that it has for the same operators at an older one.
-        let at_older_opset = |error: EvalError| match &error {
-            EvalError::Load(_) if !evaluator.rounds_natively() => runnable::at_older_opset(&model)
-                .and_then(|older| evaluator.load(&older).ok())
-                .ok_or(error),
-            _ => Err(error),
-        };
-        let session = (!model.graph.outputs().is_empty())
-            .then(|| evaluator.load(&model).or_else(at_older_opset));
+        let session = (!model.graph.outputs().is_empty()).then(|| load(self.evaluator, &model));
         Ok(Loaded { role, session: session.transpose().map_err(Error::evaluating(role))?, model })
     }
 
@@ -228,7 +219,7 @@ impl<'a> Checker<'a> {
                     original.insert(loaded).run(&feeds)?
                 }
             };
-            tally.add(&wanted, &candidate.run(&feeds)?)?;
+            tally.add(batches, &wanted, &candidate.run(&feeds)?)?;
             batches += 1;
         }
         let first =
@@ -239,7 +230,7 @@ impl<'a> Checker<'a> {
             // Ones may mean padding to this model, and then there may be no answer to compare with.
             let wanted = original.insert(loaded).run(&feeds).ok();
             if let Some(wanted) = wanted.filter(|outputs| outputs.iter().all(is_finite)) {
-                tally.add(&wanted, &candidate.run(&feeds)?)?;
+                tally.add(batches, &wanted, &candidate.run(&feeds)?)?;
                 batches += 1;
             }
         }

@@ -1,5 +1,6 @@
 //! The least that must be done to a model before it can be run and compared.
 
+use graphlathe_ir::evaluate::{EvalError, Evaluator, Session};
 use graphlathe_ir::{Graph, Model, NodeId, Source, Type};
 use itertools::Itertools;
 
@@ -16,7 +17,7 @@ pub(super) fn has_unknown_operators(model: &Model) -> bool {
 }
 
 /// If `partial`, keeps only what precedes custom operators. If `emulate`, rounds half types.
-pub(super) fn prepare(model: &Model, partial: bool, emulate: bool) -> Result<Model, Error> {
+pub(crate) fn prepare(model: &Model, partial: bool, emulate: bool) -> Result<Model, Error> {
     let mut model = model.clone();
     let context = &mut Context::new(Target::onnx(&model));
     let is_random =
@@ -24,13 +25,8 @@ pub(super) fn prepare(model: &Model, partial: bool, emulate: bool) -> Result<Mod
     let emulate = emulate && model.graphs().any(mentions_half_type);
     structure::sort(&mut model, context)?;
     structure::prune_outputs(&mut model, context)?;
-    if !model.functions.is_empty() && (partial || emulate || model.graphs().any(is_random)) {
-        inline::run(&mut model, context)?;
-        // A function may import another opset, under which its operators mean the same.
-        for node in model.graph.walk() {
-            let op = &mut model.graph[node].op;
-            *op = op.schema().map_or(op.clone(), |_| model.opsets.resolve(op.domain(), op.name()));
-        }
+    if partial || emulate || model.graphs().any(is_random) {
+        inline_for_running(&mut model, context)?;
     }
     if model.info.ir_version < 4 {
         constants::run(&mut model, context)?;
@@ -61,6 +57,22 @@ pub(super) fn prepare(model: &Model, partial: bool, emulate: bool) -> Result<Mod
     // A runtime that is older than the file may still know all that is in it.
     model.info.ir_version = ir_version::needed(&model).0.max(4);
     Ok(model)
+}
+
+pub(crate) fn inline_for_running(
+    model: &mut Model,
+    context: &mut Context<'_>,
+) -> Result<(), Error> {
+    if model.functions.is_empty() {
+        return Ok(());
+    }
+    inline::run(model, context)?;
+    // A function may import another opset, under which its operators mean the same.
+    for node in model.graph.walk() {
+        let op = &mut model.graph[node].op;
+        *op = op.schema().map_or(op.clone(), |_| model.opsets.resolve(op.domain(), op.name()));
+    }
+    Ok(())
 }
 
 fn mentions_half_type(graph: &Graph) -> bool {
@@ -109,8 +121,21 @@ fn cut_at_custom_operators(graph: &mut Graph) {
     }
 }
 
+/// A runtime may lack kernels for a new opset that it has for the same operators at an older one.
+pub(crate) fn load<'a>(
+    evaluator: &'a dyn Evaluator,
+    model: &Model,
+) -> Result<Box<dyn Session + 'a>, EvalError> {
+    evaluator.load(model).or_else(|error| match &error {
+        EvalError::Load(_) if !evaluator.rounds_natively() => {
+            at_older_opset(model).and_then(|older| evaluator.load(&older).ok()).ok_or(error)
+        }
+        _ => Err(error),
+    })
+}
+
 /// The model at the last opset before bf16 came to most operators, if it is past that and can go back.
-pub(super) fn at_older_opset(model: &Model) -> Option<Model> {
+fn at_older_opset(model: &Model) -> Option<Model> {
     const OLDER: i64 = 21;
     let (mut model, target) = (model.clone(), Target::onnx(model).at_opset(OLDER));
     (model.opset()? > OLDER).then_some(())?;

@@ -1,19 +1,16 @@
 //! Sample inputs as people save them: npz, npy, a folder of those, or Polygraphy's JSON.
 
 mod fit;
-mod npy;
 
 use std::collections::BTreeMap;
-use std::error::Error;
 use std::fs::File;
 use std::io::BufReader;
 use std::path::{Path, PathBuf};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use graphlathe_files::{Problem, npy, npz};
 use graphlathe_ir::evaluate::{Batches, EvalError, Feeds, Samples};
 use graphlathe_ir::{Graph, Name, Port, Tensor, Type};
-
-type Problem = Box<dyn Error + Send + Sync>;
 
 #[derive(Debug, thiserror::Error)]
 #[error("{}: {problem}", .path.display())]
@@ -120,14 +117,9 @@ fn read_file(path: &Path, inputs: &Inputs) -> Result<Vec<Feeds>, Problem> {
             })
         }
         "npz" => {
-            let mut archive = zip::ZipArchive::new(file)
-                .map_err(|error| format!("it is not an npz archive: {error}"))?;
-            let names = (0..archive.len())
-                .map(|index| Ok(archive.by_index_raw(index)?.name()?.into_owned()));
-            let names = names.collect::<Result<Vec<String>, Problem>>()?;
-            let keys: Vec<Name> =
-                names.iter().map(|name| name.strip_suffix(".npy").unwrap_or(name).into()).collect();
-            batches(inputs, &keys, |index| npy::read(archive.by_index(index)?))
+            let mut archive = npz::Archive::open(path)?;
+            let names = archive.names().to_vec();
+            batches(inputs, &names, |index| archive.read(index))
         }
         "json" => polygraphy(file, inputs),
         _ => {

@@ -1,0 +1,80 @@
+//! Named tensors in NumPy's npz archives.
+
+use std::io::{self, Cursor, Seek, Write};
+use std::path::Path;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use graphlathe_ir::{Name, Tensor};
+use zip::write::SimpleFileOptions;
+use zip::{CompressionMethod, ZipArchive, ZipWriter};
+
+use crate::{Mapping, Problem, npy};
+
+/// An open archive.
+pub struct Archive {
+    mapping: Arc<Mapping>,
+    zip: ZipArchive<Cursor<Bytes>>,
+    names: Vec<Name>,
+}
+
+impl Archive {
+    /// Reads the list of arrays, and none of their data.
+    pub fn open(path: &Path) -> Result<Archive, Problem> {
+        let mapping = Mapping::open(path)?;
+        let mut zip = ZipArchive::new(Cursor::new(Mapping::shared_bytes(&mapping)))
+            .map_err(|error| format!("it is not an npz archive: {error}"))?;
+        let count = zip.len();
+        let name = |index: usize| -> Result<Name, Problem> {
+            let entry = zip.by_index_raw(index)?;
+            let name = entry.name()?;
+            Ok(name.strip_suffix(".npy").unwrap_or(&name).into())
+        };
+        let names = (0..count).map(name).collect::<Result<_, _>>()?;
+        Ok(Archive { mapping, zip, names })
+    }
+
+    /// The names of the arrays, in order.
+    pub fn names(&self) -> &[Name] {
+        &self.names
+    }
+
+    /// A copy of the array at `index`, whose checksum is verified.
+    pub fn read(&mut self, index: usize) -> Result<Tensor, Problem> {
+        let mut entry = self.zip.by_index(index)?;
+        let tensor = npy::read(&mut entry)?;
+        // The checksum is only looked at on reaching the end.
+        io::copy(&mut entry, &mut io::sink())?;
+        drop(entry);
+        self.mapping.release_all();
+        Ok(tensor)
+    }
+
+    /// The array at `index`, as a view of the file unless it is compressed.
+    pub fn view(&mut self, index: usize) -> Result<Tensor, Problem> {
+        let entry = self.zip.by_index_raw(index)?;
+        let start = entry.data_start().filter(|_| entry.compression() == CompressionMethod::Stored);
+        let range = start.map(|start| start as usize..start.saturating_add(entry.size()) as usize);
+        drop(entry);
+        match range {
+            Some(range) => npy::view(self.mapping.clone(), range),
+            None => self.read(index),
+        }
+    }
+}
+
+/// Writes an archive that `numpy.load` reads, one array at a time.
+pub fn write<'a>(
+    out: impl Write + Seek,
+    arrays: impl IntoIterator<Item = (&'a str, &'a Tensor)>,
+) -> io::Result<()> {
+    let mut zip = ZipWriter::new(out);
+    for (name, tensor) in arrays {
+        let options = SimpleFileOptions::default()
+            .compression_method(CompressionMethod::Stored)
+            .large_file(tensor.len() >= 1 << 27);
+        zip.start_file(format!("{name}.npy"), options)?;
+        npy::write(&mut zip, tensor)?;
+    }
+    Ok(zip.finish().map(drop)?)
+}

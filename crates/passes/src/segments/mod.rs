@@ -1,0 +1,12 @@
+//! Running a model a few nodes at a time, so that neither its weights nor its values need fit in memory.
+//!
+//! A [`Schedule`] orders the nodes and says where they may be cut. A [`Piece`] is some of them as a
+//! model of their own. A [`Run`] steps through the pieces and shows the values between them.
+
+mod piece;
+mod run;
+mod schedule;
+
+pub use piece::Piece;
+pub use run::{Run, Values, steppable};
+pub use schedule::Schedule;
