@@ -1,7 +1,7 @@
 //! Precision plans. The stored one stands for files that users hold, so it is never renewed.
 
 use graphlathe::passes::precision::Plan;
-use graphlathe::{LowPrecision, Model, PrecisionOptions, load, load_plan, stage_plan, to_bytes};
+use graphlathe::{Job, LowPrecision, Model, PrecisionOptions, Task, load, load_plan, to_bytes};
 use insta::assert_snapshot;
 
 use crate::support::{compiler, fixture, message, must, outline};
@@ -38,10 +38,11 @@ fn the_stored_plan_of_version_1_still_applies() {
 fn a_saved_plan_repeats_its_run_byte_for_byte() {
     let mut compiler = compiler();
     let options = PrecisionOptions::new(LowPrecision::Bf16);
-    let (direct, report) = must(compiler.optimize(layers(), Some(&options)));
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("plan.json");
-    must(must(stage_plan(&compiler.plan(&layers(), &report).unwrap(), &path)).commit());
+    let job =
+        Job { task: Task::Optimize(Some(options)), plan: Some(path.clone()), ..Job::default() };
+    let direct = must(compiler.perform(job, layers(), None)).model;
 
     let (repeated, _) = must(compiler.apply_plan(layers(), &must(load_plan(&path))));
     assert!(outline(&direct).contains("bf16"));

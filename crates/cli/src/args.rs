@@ -11,6 +11,7 @@ use graphlathe::runtime::{OnnxRuntime, Provider, RuntimeOptions};
 use graphlathe::{LowPrecision, PrecisionOptions, Settings};
 
 use crate::autocast::AutocastArgs;
+use crate::{agg, compare, edit, inspect};
 
 /// Cleans, converts and checks neural-network graphs.
 #[derive(Parser)]
@@ -62,12 +63,21 @@ pub enum Command {
     )]
     Autocast(AutocastArgs),
     /// List every pass, with its options and rules
+    #[command(after_help = "Example:\n  graphlathe passes --json")]
     Passes,
     /// Run two models on the same inputs and compare their outputs
     #[command(
         after_help = "Example:\n  graphlathe validate model.onnx model.fp16.onnx --inputs data.npz"
     )]
-    Validate(ValidateArgs),
+    Validate(compare::ValidateArgs),
+    /// Run two models side by side, compare their inner values, and name the node at which they part
+    #[command(
+        after_help = "Example:\n  graphlathe sbs model.onnx model.fp16.onnx --inputs data.npz --replay cases"
+    )]
+    Sbs(compare::SbsArgs),
+    /// List how two models differ in structure and weights
+    #[command(after_help = "Example:\n  graphlathe diff before.onnx after.onnx")]
+    Diff(compare::DiffArgs),
     /// Time models on ONNX Runtime, each against the first
     #[command(
         after_help = "Example:\n  graphlathe bench model.onnx model.fp16.onnx --inputs data.npz --provider cuda"
@@ -76,17 +86,55 @@ pub enum Command {
     /// List a model's errors, by node
     #[command(after_help = "Example:\n  graphlathe check model.onnx")]
     Check { model: PathBuf },
-    /// Show a model as typed text
+    /// Show a model as typed text, or a summary of its interface
     #[command(after_help = "Example:\n  graphlathe print model.onnx | less")]
-    Print(PrintArgs),
+    Print(inspect::PrintArgs),
+    /// Show what produces and what consumes a value
+    #[command(after_help = "Example:\n  graphlathe find model.onnx 'layer.0/.*Softmax'")]
+    Find(inspect::FindArgs),
+    /// Count operators, parameters and multiply-adds, and show what fp16 would do to each weight
+    #[command(after_help = "Example:\n  graphlathe stats model.onnx --dim batch=1 -o stats.xlsx")]
+    Stats(inspect::StatsArgs),
+    /// Draw a model, as DOT or as SVG
+    #[command(after_help = "Example:\n  graphlathe dot model.onnx --around Softmax -o model.svg")]
+    Dot(inspect::DotArgs),
+    /// Cut a model between named values, or add, drop and rename outputs
+    #[command(
+        after_help = "Example:\n  graphlathe extract model.onnx -o part.onnx --from hidden --to scores --rename scores=y"
+    )]
+    Extract(edit::ExtractArgs),
+    /// Write a model without its large weights, for sharing
+    #[command(after_help = "Example:\n  graphlathe lighten model.onnx -o light.onnx")]
+    Lighten(edit::LightenArgs),
+    /// Give a light model made-up weights with the statistics of its old ones
+    #[command(after_help = "Example:\n  graphlathe unlighten light.onnx -o runnable.onnx")]
+    Unlighten(edit::UnlightenArgs),
+    /// Gather many JSON or CSV reports into one table or workbook
+    #[command(after_help = "Example:\n  graphlathe agg reports/*.json -o all.xlsx")]
+    Agg(agg::AggArgs),
     /// Create, verify and run pipelines of models with state
-    #[command(subcommand)]
+    #[command(subcommand, after_help = "Example:\n  graphlathe bundle verify bundle.yaml")]
     Bundle(crate::bundle::BundleCommand),
+    /// Print a script that completes commands and flags in a shell
+    #[command(
+        after_help = "Example:\n  graphlathe completions bash > ~/.local/share/bash-completion/completions/graphlathe"
+    )]
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Args, Default)]
+pub struct ShapeArgs {
+    /// Fix the shape of an input, as NAME=1,3,224,224
+    #[arg(long, value_name = "NAME=SIZES")]
+    input_shape: Vec<String>,
+    /// Fix a named dimension (batch=1) or rename it (batch=N)
+    #[arg(long, value_name = "NAME=SIZE")]
+    dim: Vec<String>,
 }
 
 #[derive(Args, Default)]
 pub struct Common {
-    /// The model: ONNX, or the text form in a .glir file
+    /// The model: ONNX, a torch.export archive (.pt2), or the text form (.glir)
     pub input: PathBuf,
     /// Where to write the result; the extension chooses the format
     #[arg(short, long)]
@@ -99,12 +147,8 @@ pub struct Common {
     /// The opset of the result
     #[arg(long, value_name = "N")]
     opset: Option<i64>,
-    /// Fix the shape of an input, as NAME=1,3,224,224
-    #[arg(long, value_name = "NAME=SIZES")]
-    input_shape: Vec<String>,
-    /// Fix a named dimension (batch=1) or rename it (batch=N)
-    #[arg(long, value_name = "NAME=SIZE")]
-    dim: Vec<String>,
+    #[command(flatten)]
+    shapes: ShapeArgs,
     /// The highest IR version that the result may have
     #[arg(long, value_name = "N")]
     max_ir_version: Option<i64>,
@@ -117,6 +161,9 @@ pub struct Common {
     /// Run the result against the original even if the precision stays
     #[arg(long)]
     verify: bool,
+    /// Also write a self-contained HTML page on the run, for which both models are run
+    #[arg(long, value_name = "FILE")]
+    pub report: Option<PathBuf>,
     #[command(flatten)]
     pub runtime: RuntimeArgs,
     #[command(flatten)]
@@ -214,22 +261,6 @@ pub struct RuntimeArgs {
 }
 
 #[derive(Args)]
-pub struct ValidateArgs {
-    /// The reference
-    pub reference: PathBuf,
-    /// The model that is held against it
-    pub candidate: PathBuf,
-    /// Sample inputs, as for --calibration; without them, inputs are generated
-    #[arg(long, value_name = "DATA")]
-    pub inputs: Option<PathBuf>,
-    /// The largest relative L2 error of any output, or OUTPUT=X of one [default: 1e-4, or 0.01 with fp16 and 0.05 with bf16]
-    #[arg(long, value_name = "X")]
-    pub tolerance: Vec<Tolerance>,
-    #[command(flatten)]
-    pub runtime: RuntimeArgs,
-}
-
-#[derive(Args)]
 pub struct BenchArgs {
     /// ONNX files with the same inputs
     #[arg(required = true)]
@@ -247,32 +278,26 @@ pub struct BenchArgs {
     pub runtime: RuntimeArgs,
 }
 
-#[derive(Args)]
-pub struct PrintArgs {
-    pub model: PathBuf,
-    /// Also show each node's name and origin
-    #[arg(long)]
-    pub origins: bool,
-    /// Show the types that the file declares, not inferred ones
-    #[arg(long)]
-    pub declared: bool,
+impl ShapeArgs {
+    pub fn settings(&self, others: Settings) -> Settings {
+        Settings { input_shapes: self.input_shape.clone(), dims: self.dim.clone(), ..others }
+    }
 }
 
 impl Common {
     pub fn settings(&self) -> Settings {
-        Settings {
+        self.shapes.settings(Settings {
             target: self.target,
             min_opset: self.min_opset,
             opset: self.opset,
             max_ir_version: self.max_ir_version,
-            input_shapes: self.input_shape.clone(),
-            dims: self.dim.clone(),
             verify: self.verify,
             verify_each: self.debug.verify_each,
             stop_after: self.debug.stop_after,
             skip: self.debug.skip.clone(),
             trace: self.debug.trace,
-        }
+            ..Settings::default()
+        })
     }
 }
 

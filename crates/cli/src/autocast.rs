@@ -83,10 +83,10 @@ pub struct AutocastArgs {
     log_level: String,
 }
 
-/// The process's arguments, with AutoCast's short flags spelled out.
-pub fn arguments() -> impl Iterator<Item = OsString> {
-    let is_autocast = std::env::args_os().any(|argument| argument == "autocast");
-    std::env::args_os().map(move |argument| {
+/// The arguments, with AutoCast's short flags spelled out.
+pub fn spelled_out(arguments: Vec<OsString>) -> impl Iterator<Item = OsString> {
+    let is_autocast = arguments.iter().any(|argument| argument == "autocast");
+    arguments.into_iter().map(move |argument| {
         LONG_SHORTS
             .iter()
             .find(|(short, _)| is_autocast && argument == *short)

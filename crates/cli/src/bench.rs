@@ -25,7 +25,9 @@ struct Row<'a> {
 pub fn run(args: &BenchArgs, json: bool, out: &mut impl Write) -> Result<(), Failure> {
     let models = args.models.iter().map(|path| Ok(graphlathe::load(path)?.0));
     let models = models.collect::<Result<Vec<_>, Error>>()?;
-    let Some(strictest) = models.iter().reduce(graphlathe::stricter) else { return Ok(()) };
+    let Some(strictest) = models.iter().reduce(graphlathe::inspect::stricter) else {
+        return Ok(());
+    };
     let samples: Box<dyn Samples> = match &args.inputs {
         Some(path) => Box::new(read_whole_batches(path, &strictest.graph).map_err(Error::from)?),
         None => Box::new(generate_inputs(&strictest.graph).map_err(Error::from)?),

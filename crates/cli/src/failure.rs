@@ -2,7 +2,6 @@
 
 use std::io;
 use std::path::Path;
-use std::process::ExitCode;
 
 use graphlathe::passes;
 
@@ -29,18 +28,18 @@ impl Failure {
         }
     }
 
-    pub fn report(self) -> ExitCode {
+    pub fn report(self) -> u8 {
         let (message, status) = match self {
             Failure::Refused(message) => (message, 1),
             Failure::Usage(message) => (message, 2),
-            Failure::ClosedPipe => return ExitCode::SUCCESS,
+            Failure::ClosedPipe => return 0,
         };
         // A runtime's message can quote the model, whose text must not drive the terminal.
         crate::tell(&format!(
             "error: {}",
             message.trim_end().replace(|c: char| c.is_control() && c != '\n', "\u{fffd}")
         ));
-        ExitCode::from(status)
+        status
     }
 }
 
@@ -50,6 +49,12 @@ impl From<graphlathe::Error> for Failure {
             graphlathe::Error::Compile(passes::Error::Pipeline(message)) => Failure::Usage(message),
             _ => Failure::Refused(error.to_string()),
         }
+    }
+}
+
+impl From<graphlathe::inspect::Error> for Failure {
+    fn from(error: graphlathe::inspect::Error) -> Failure {
+        graphlathe::Error::from(error).into()
     }
 }
 

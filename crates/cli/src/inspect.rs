@@ -1,116 +1,189 @@
-//! The commands that only read.
+//! The commands that look at one model.
 
-use std::io::Write;
-use std::path::Path;
+use std::fmt::from_fn;
+use std::path::{Path, PathBuf};
 
-use graphlathe::Error;
-use graphlathe::ir::evaluate::Samples;
+use graphlathe::inspect::drawing::{self, Colouring};
+use graphlathe::inspect::interface::Interface;
+use graphlathe::inspect::table::Table;
+use graphlathe::inspect::{self, Pattern, with_types};
 use graphlathe::ir::text::{self, Detail};
 use graphlathe::passes::manager::Registry;
-use graphlathe::runtime::read_samples;
+use graphlathe::{ReportFile, Settings, Summary};
+use itertools::Itertools;
 
-use crate::args::{PrintArgs, ValidateArgs};
+use crate::args::ShapeArgs;
 use crate::failure::Failure;
-use crate::progress::Progress;
-use crate::write_json;
+use crate::output::{Output, TableArgs};
 
-pub fn passes(json: bool, out: &mut impl Write) -> Result<(), Failure> {
+/// A picture of more nodes is of no use, and browsers give up on it.
+const MOST_NODES_IN_SVG: usize = 20_000;
+
+#[derive(clap::Args)]
+pub struct PrintArgs {
+    model: PathBuf,
+    /// Show only the inputs, outputs, opsets and metadata
+    #[arg(long, conflicts_with_all = ["origins", "declared"])]
+    summary: bool,
+    /// Also show each node's name and origin
+    #[arg(long)]
+    origins: bool,
+    /// Show the types that the file declares, not inferred ones
+    #[arg(long)]
+    declared: bool,
+}
+
+#[derive(clap::Args)]
+pub struct FindArgs {
+    model: PathBuf,
+    /// Names of values or nodes, operators, or regular expressions
+    #[arg(required_unless_present = "shadowed")]
+    patterns: Vec<Pattern>,
+    /// Show only values of subgraphs that have the name of an outer value
+    #[arg(long)]
+    shadowed: bool,
+    #[command(flatten)]
+    table: TableArgs,
+}
+
+#[derive(clap::Args)]
+pub struct StatsArgs {
+    model: PathBuf,
+    #[command(flatten)]
+    shapes: ShapeArgs,
+    #[command(flatten)]
+    table: TableArgs,
+}
+
+#[derive(clap::Args)]
+pub struct DotArgs {
+    model: PathBuf,
+    /// A .dot or .svg file; without it, the picture goes to standard output
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// Write SVG to standard output, not DOT
+    #[arg(long, conflicts_with = "output")]
+    svg: bool,
+    /// What a node's colour says
+    #[arg(long, visible_alias = "color", value_parser = ["category", "precision"], default_value = "category")]
+    colour: String,
+    /// Draw only the neighbourhood of a node or value: a name, an operator or a regular expression
+    #[arg(long, value_name = "NODE")]
+    around: Vec<Pattern>,
+    /// How many steps the neighbourhood reaches each way
+    #[arg(long, value_name = "N", default_value_t = 3, requires = "around")]
+    depth: usize,
+}
+
+pub fn passes(out: &mut Output) -> Result<(), Failure> {
     let registry = Registry::default();
-    if json {
-        return write_json(out, &registry.passes());
-    }
-    for pass in registry.passes() {
-        writeln!(out, "{:<22}{}", pass.name, pass.summary)?;
-        pass.options.iter().try_for_each(|option| {
-            writeln!(out, "    {:<18}{}", format!("{}=", option.name), option.help)
-        })?;
-        if pass.rules.len() > 1 {
-            writeln!(out, "    {:<18}{}", "rules:", pass.rules.join(", "))?;
+    let text = from_fn(|f| {
+        for pass in registry.passes() {
+            writeln!(f, "{:<22}{}", pass.name, pass.summary)?;
+            for option in &pass.options {
+                writeln!(f, "    {:<18}{}", format!("{}=", option.name), option.help)?;
+            }
+            if pass.rules.len() > 1 {
+                writeln!(f, "    {:<18}{}", "rules:", pass.rules.join(", "))?;
+            }
         }
-    }
-    Ok(())
+        Ok(())
+    });
+    out.report(&registry.passes(), text)
 }
 
-pub fn validate(args: &ValidateArgs, json: bool, out: &mut impl Write) -> Result<(), Failure> {
-    let compare = || -> Result<_, Error> {
-        let ((reference, _), (candidate, _)) =
-            (graphlathe::load(&args.reference)?, graphlathe::load(&args.candidate)?);
-        let graph = &graphlathe::stricter(&reference, &candidate).graph;
-        let samples = args.inputs.as_ref().map(|path| read_samples(path, graph)).transpose()?;
-        let progress = Progress::start(true);
-        progress.show("running both models");
-        graphlathe::validate(
-            &args.runtime.runtime(),
-            (&reference, &candidate),
-            samples.as_ref().map(|samples| samples as &dyn Samples),
-            &args.tolerance,
-        )
-    };
-    let comparison = compare()?;
-    if json {
-        write_json(out, &comparison)?;
-    } else {
-        for output in &comparison.outputs {
-            let verdict = if output.passed() { "ok  " } else { "MISS" };
-            writeln!(
-                out,
-                "{verdict} {:>9.2e}  {:?} {}",
-                output.error,
-                output.name,
-                graphlathe::describe_rows(output)
-            )?;
-        }
-        writeln!(out, "{}", graphlathe::describe_check(&comparison))?;
-    }
-    let problem = match comparison.outputs.as_slice() {
-        [] => "no output could be compared".into(),
-        _ if comparison.passed() => return Ok(()),
-        _ => comparison.describe_misses(),
-    };
-    Err(Failure::Refused(format!("{}: {problem}", args.candidate.display())))
-}
-
-pub fn check(path: &Path, json: bool, out: &mut impl Write) -> Result<(), Failure> {
-    let report = graphlathe::check(&graphlathe::load(path)?.0);
-    if json {
-        write_json(out, &report)?;
-    } else {
-        report
-            .errors
-            .iter()
-            .try_for_each(|error| writeln!(out, "{}: error: {error}", path.display()))?;
-        report
-            .warnings
-            .iter()
-            .try_for_each(|warning| writeln!(out, "{}: warning: {warning}", path.display()))?;
-        if report.errors.is_empty() {
-            writeln!(out, "{}: no errors", path.display())?;
-        }
-    }
+pub fn check(path: &Path, out: &mut Output) -> Result<(), Failure> {
+    let (report, path) = (graphlathe::check(&graphlathe::load(path)?.0), path.display());
+    let text = from_fn(|f| {
+        report.errors.iter().try_for_each(|error| writeln!(f, "{path}: error: {error}"))?;
+        report.warnings.iter().try_for_each(|warning| writeln!(f, "{path}: warning: {warning}"))?;
+        if report.errors.is_empty() { writeln!(f, "{path}: no errors") } else { Ok(()) }
+    });
+    out.report(&report, text)?;
     match report.errors.as_slice() {
         [] => Ok(()),
+        [only] => Err(Failure::Refused(format!("{path} is invalid: {only}"))),
         [first, others @ ..] => {
-            let more = if others.is_empty() {
-                String::new()
-            } else {
-                format!(" (and {} more)", others.len())
-            };
-            Err(Failure::Refused(format!("{} is invalid: {first}{more}", path.display())))
+            Err(Failure::Refused(format!("{path} is invalid: {first} (and {} more)", others.len())))
         }
     }
 }
 
-pub fn print(args: &PrintArgs, json: bool, out: &mut impl Write) -> Result<(), Failure> {
-    let (declared, _) = graphlathe::load(&args.model)?;
-    // A model with errors is shown as it is, which is when one most wants to see it.
-    let model =
-        (!args.declared).then(|| graphlathe::with_types(&declared)).flatten().unwrap_or(declared);
-    let text = text::print(&model, if args.origins { Detail::Origins } else { Detail::Outline });
-    if json {
-        return write_json(
-            out,
-            &serde_json::json!({"summary": graphlathe::Summary::of(&model), "text": text.to_string()}),
-        );
+pub fn print(args: &PrintArgs, out: &mut Output) -> Result<(), Failure> {
+    let (model, _) = graphlathe::load(&args.model)?;
+    if args.summary {
+        let interface = Interface::of(&model);
+        return out.report(&interface, &interface);
     }
-    Ok(write!(out, "{text}")?)
+    let model = if args.declared { model } else { with_types(model) };
+    let text = text::print(&model, if args.origins { Detail::Origins } else { Detail::Outline });
+    let json = out
+        .json
+        .then(|| serde_json::json!({"summary": Summary::of(&model), "text": text.to_string()}));
+    out.report(&json, text)
+}
+
+pub fn find(args: &FindArgs, out: &mut Output) -> Result<(), Failure> {
+    let (model, source) = graphlathe::load(&args.model)?;
+    let file = args.table.file(source.files())?;
+    let hits = inspect::find::find(&with_types(model), &args.patterns, args.shadowed);
+    if hits.is_empty() && !args.shadowed {
+        let (model, patterns) = (args.model.display(), args.patterns.iter().format(" or "));
+        return Err(Failure::Refused(format!("{model}: no value or node answers to {patterns}")));
+    }
+    file.iter().try_for_each(|file| file.write_tables(&hits, &Table::of("reports", &hits)))?;
+    match hits.as_slice() {
+        [] => out.report(&hits, "no name is shadowed\n"),
+        _ => out.report(&hits, hits.iter().format("")),
+    }
+}
+
+pub fn stats(args: &StatsArgs, out: &mut Output) -> Result<(), Failure> {
+    let (model, source) = graphlathe::load(&args.model)?;
+    let file = args.table.file(source.files())?;
+    let stats = inspect::stats(&model, &args.shapes.settings(Settings::default()))
+        .map_err(Failure::about(&args.model))?;
+    file.iter()
+        .try_for_each(|file| file.write_tables(&stats, &Table::of("weights", &stats.weights)))?;
+    out.report(&stats, &stats)
+}
+
+pub fn dot(args: &DotArgs, out: &mut Output) -> Result<(), Failure> {
+    let (model, source) = graphlathe::load(&args.model)?;
+    let file = args
+        .output
+        .as_ref()
+        .map(|path| ReportFile::new(path, &["dot", "gv", "svg"], source.files()))
+        .transpose()?;
+    let as_svg = args.svg || file.as_ref().is_some_and(|file| file.extension() == "svg");
+    let colouring =
+        if args.colour == "precision" { Colouring::Precision } else { Colouring::Category };
+    let graph = &with_types(model).graph;
+    let centres: Vec<_> = args
+        .around
+        .iter()
+        .map(|pattern| drawing::centres(graph, pattern))
+        .flatten_ok()
+        .try_collect()?;
+    let diagram = match centres.as_slice() {
+        [] => drawing::whole(graph, colouring),
+        _ => drawing::around(graph, colouring, &centres, args.depth),
+    };
+    if as_svg && diagram.boxes() > MOST_NODES_IN_SVG {
+        return Err(Failure::Refused(format!(
+            "{}: the picture would have {} nodes, and the limit for SVG is {MOST_NODES_IN_SVG}; draw a part with --around",
+            args.model.display(),
+            diagram.boxes()
+        )));
+    }
+    let (format, picture) = if as_svg { ("svg", diagram.svg()) } else { ("dot", diagram.dot()) };
+    match file {
+        Some(file) => {
+            file.write(picture)?;
+            out.report(&serde_json::json!({"boxes": diagram.boxes(), "path": args.output.as_ref().map(|path| path.to_string_lossy())}), "")
+        }
+        None => {
+            out.report(&serde_json::json!({"boxes": diagram.boxes(), format: picture}), &picture)
+        }
+    }
 }

@@ -1,5 +1,6 @@
 //! Shows the running pass on a terminal.
 
+use std::ops::ControlFlow;
 use std::time::Duration;
 
 use graphlathe::Model;
@@ -13,7 +14,9 @@ pub struct Progress(ProgressBar);
 impl Progress {
     pub fn start(wanted: bool) -> Progress {
         let bar = if wanted { ProgressBar::new_spinner() } else { ProgressBar::hidden() };
-        bar.enable_steady_tick(Duration::from_millis(100));
+        if !bar.is_hidden() {
+            bar.enable_steady_tick(Duration::from_millis(100));
+        }
         Progress(bar.with_finish(ProgressFinish::AndClear))
     }
 
@@ -23,7 +26,8 @@ impl Progress {
 }
 
 impl Hook for Progress {
-    fn before_pass(&mut self, pass: &str, _: &Model) {
+    fn before_pass(&mut self, pass: &str, _: &Model) -> ControlFlow<()> {
         self.show(pass);
+        ControlFlow::Continue(())
     }
 }

@@ -15,14 +15,19 @@ pub struct Mapping(Mmap);
 
 impl Mapping {
     /// Fails unless `path` leads to a regular file.
-    #[allow(unsafe_code)]
     pub fn open(path: &Path) -> io::Result<Arc<Mapping>> {
         // Asked before opening, since opening a pipe would block.
         if !path.metadata()?.is_file() {
             return Err(io::Error::other("it is not a regular file"));
         }
+        Mapping::of(&File::open(path)?)
+    }
+
+    /// Maps a file that is open for reading.
+    #[allow(unsafe_code)]
+    pub fn of(file: &File) -> io::Result<Arc<Mapping>> {
         // SAFETY: the mapping is read-only, and the type states that the file must not change.
-        Ok(Arc::new(Mapping(unsafe { Mmap::map(&File::open(path)?) }?)))
+        Ok(Arc::new(Mapping(unsafe { Mmap::map(file) }?)))
     }
 
     /// The whole file, without a copy.

@@ -6,9 +6,11 @@ use std::time::Instant;
 use graphlathe_ir::Model;
 use graphlathe_ir::evaluate::{Evaluator, Samples};
 use graphlathe_passes::check::{Checker, Tolerances, generate_inputs};
-use graphlathe_passes::manager::{Hook, PassManager, PassRecord, Pipeline, Registry, Size};
+use graphlathe_passes::manager::{
+    Hook, PassManager, PassRecord, Pipeline, Registry, Size, announce,
+};
 use graphlathe_passes::precision::{self, Plan, PrecisionOptions, PrecisionRule, fingerprint};
-use graphlathe_passes::{Context, Error as PassError, Target};
+use graphlathe_passes::{Context, Error as PassError};
 
 use crate::report::{Report, Summary};
 use crate::{Error, Settings};
@@ -28,7 +30,7 @@ pub struct Compiler<'a> {
     pub samples: Option<&'a dyn Samples>,
     pub precision_rules: Vec<Arc<dyn PrecisionRule>>,
     pub hooks: Vec<&'a mut dyn Hook>,
-    evaluator: &'a dyn Evaluator,
+    pub(crate) evaluator: &'a dyn Evaluator,
 }
 
 /// One model, and what is to be done with it.
@@ -101,20 +103,6 @@ impl<'a> Compiler<'a> {
         Ok((model, report))
     }
 
-    /// The model with the input shapes that the settings fix, which samples must fit.
-    pub fn with_fixed_shapes(settings: &Settings, model: &Model) -> Result<Option<Model>, Error> {
-        let pipeline = settings.fix_shapes();
-        let Some(mut fixed) = (!pipeline.0.is_empty()).then(|| model.clone()) else {
-            return Ok(None);
-        };
-        PassManager::new(&Registry::default()).run(
-            &pipeline,
-            &mut fixed,
-            &mut Context::new(Target::onnx(model)),
-        )?;
-        Ok(Some(fixed))
-    }
-
     fn run(
         &mut self,
         model: Model,
@@ -127,10 +115,8 @@ impl<'a> Compiler<'a> {
             .transpose()?;
         let runs = self.settings.verify
             || (precision.is_some() && (plan.is_none() || self.samples.is_some()));
-        let generate = || {
-            let fixed = Compiler::with_fixed_shapes(&self.settings, &model)?;
-            Ok::<_, Error>(generate_inputs(&fixed.as_ref().unwrap_or(&model).graph)?)
-        };
+        let generate =
+            || Ok::<_, Error>(generate_inputs(&self.settings.with_fixed_shapes(&model)?.graph)?);
         let generated = (runs && self.samples.is_none()).then(generate).transpose()?;
         let samples = self
             .samples
@@ -228,7 +214,7 @@ impl<'a> Compiler<'a> {
         job.checker = context.checker;
         let mut check = None;
         if let Some(checker) = &mut job.checker {
-            manager.hooks.iter_mut().for_each(|hook| hook.before_pass("check", &model));
+            announce(&mut manager.hooks, "check", &model)?;
             let start = Instant::now();
             let tolerances =
                 job.precision.as_ref().map_or(Tolerances::new(EXACT_TOLERANCE, &[]), |options| {

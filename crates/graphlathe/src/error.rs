@@ -19,3 +19,12 @@ pub enum Error {
     #[error(transparent)]
     Compile(#[from] graphlathe_passes::Error),
 }
+
+impl From<graphlathe_inspect::Error> for Error {
+    fn from(error: graphlathe_inspect::Error) -> Error {
+        Error::Compile(match error {
+            graphlathe_inspect::Error::Model(error) => error,
+            other => graphlathe_passes::Error::Refused(other.to_string()),
+        })
+    }
+}

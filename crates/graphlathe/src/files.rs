@@ -1,10 +1,12 @@
 //! Models in files. The extension chooses the format, and ONNX is the default.
 
+use std::fmt;
 use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use graphlathe_backend_onnx::{Layout, WriteOptions};
 use graphlathe_files::StagedFile;
+use graphlathe_inspect::{ByteCount, printable};
 use graphlathe_ir::text::{self, Detail};
 use graphlathe_ir::{Bytes, Model};
 
@@ -23,7 +25,23 @@ pub struct Source {
     data_files: Vec<PathBuf>,
 }
 
-fn extension(path: &Path) -> String {
+impl Source {
+    pub(crate) fn of(path: &Path) -> Source {
+        Source { path: path.into(), data_files: Vec::new() }
+    }
+
+    /// The model's own file.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// That file, and those of its weights.
+    pub fn files(&self) -> impl Iterator<Item = &Path> {
+        std::iter::once(&self.path).chain(&self.data_files).map(PathBuf::as_path)
+    }
+}
+
+pub(crate) fn extension(path: &Path) -> String {
     path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
 }
 
@@ -75,12 +93,20 @@ pub struct Saved {
     pub notes: Vec<String>,
 }
 
+impl fmt::Display for Saved {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.notes.iter().try_for_each(|note| writeln!(f, "note       {}", printable(note)))?;
+        let data = if self.external_data { " and its data file" } else { "" };
+        writeln!(f, "wrote      {}{data} ({})", self.path.display(), ByteCount(self.bytes))
+    }
+}
+
 fn lossy<S: serde::Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.collect_str(&path.display())
 }
 
 /// The folder's real path with the file's own name: what a rename onto `path` replaces.
-fn entry(path: &Path) -> std::io::Result<PathBuf> {
+pub(crate) fn entry(path: &Path) -> std::io::Result<PathBuf> {
     let path = std::path::absolute(path)?;
     Ok(path.parent().unwrap_or(&path).canonicalize()?.join(path.file_name().unwrap_or_default()))
 }
@@ -125,18 +151,9 @@ impl Destination {
         Ok(self)
     }
 
-    /// Fails if another file that is written beside the model would replace it or its source.
-    pub fn check_companion(&self, path: &Path, source: &Source) -> Result<(), Error> {
-        let taken = [&self.path, &source.path]
-            .into_iter()
-            .chain(&source.data_files)
-            .filter_map(|path| entry(path).ok());
-        match entry(path).is_ok_and(|own| taken.into_iter().any(|other| other == own)) {
-            true => {
-                Err(Error::Write { path: path.into(), cause: "that is a file of the model".into() })
-            }
-            false => Ok(()),
-        }
+    /// Its file and the one that its weights may go to.
+    pub(crate) fn files(&self) -> [PathBuf; 2] {
+        [self.path.clone(), self.path.with_added_extension("data")]
     }
 
     /// The files appear whole or not at all.

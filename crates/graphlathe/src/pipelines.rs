@@ -1,9 +1,10 @@
 //! The standard pipelines, and the settings that shape any pipeline.
 
+use std::borrow::Cow;
 use std::fmt::Display;
 
 use graphlathe_ir::Model;
-use graphlathe_passes::manager::{Options, Pipeline};
+use graphlathe_passes::manager::{Options, Pipeline, run};
 use graphlathe_passes::precision::{self, Plan, PrecisionOptions};
 use graphlathe_passes::{Error, Target, TargetKind, newest_opset_at};
 
@@ -88,7 +89,16 @@ impl Settings {
         Ok(if sets_ir_version { self.with_ir_version(pipeline) } else { pipeline })
     }
 
-    pub(crate) fn fix_shapes(&self) -> Pipeline {
+    /// The model with the input shapes that these settings fix, which samples must fit.
+    pub fn with_fixed_shapes<'a>(&self, model: &'a Model) -> Result<Cow<'a, Model>, Error> {
+        let (pipeline, mut model) = (self.fix_shapes(), Cow::Borrowed(model));
+        if !pipeline.0.is_empty() {
+            run(model.to_mut(), &pipeline.to_string())?;
+        }
+        Ok(model)
+    }
+
+    fn fix_shapes(&self) -> Pipeline {
         let mut pipeline = Pipeline::default();
         if !self.input_shapes.is_empty() || !self.dims.is_empty() {
             pipeline.push(

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use graphlathe_inspect::{ByteCount, printable};
 use graphlathe_ir::Model;
 use graphlathe_passes::Findings;
 use graphlathe_passes::check::{Comparison, OutputError};
@@ -42,35 +43,34 @@ impl Summary {
     }
 }
 
-/// A number of bytes with a unit.
-pub struct ByteCount(pub u64);
-
-impl fmt::Display for ByteCount {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let unit = [(1e9, "GB"), (1e6, "MB"), (1e3, "kB")]
-            .into_iter()
-            .find(|(scale, _)| self.0 as f64 >= *scale);
-        f.pad(&unit.map_or(format!("{} B", self.0), |(scale, unit)| {
-            format!("{:.1} {unit}", self.0 as f64 / scale)
-        }))
-    }
-}
-
 fn change<T: fmt::Display>(before: T, after: T) -> String {
     let (before, after) = (before.to_string(), after.to_string());
     if before == after { before } else { format!("{before} -> {after}") }
 }
 
-fn row(f: &mut fmt::Formatter<'_>, label: &str, text: impl fmt::Display) -> fmt::Result {
-    writeln!(f, "{label:<10} {text}")
+/// Sentences, each with a label that may be empty.
+type Lines = Vec<(String, String)>;
+
+fn row(lines: &mut Lines, label: &str, text: impl fmt::Display) {
+    lines.push((label.into(), text.to_string()));
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.lines()
+            .iter()
+            .try_for_each(|(label, text)| writeln!(f, "{label:<10} {}", printable(text)))
+    }
+}
+
+impl Report {
+    pub(crate) fn lines(&self) -> Lines {
+        let mut all = Lines::new();
+        let lines = &mut all;
         let (before, after) = (&self.before, &self.after);
         let weights = |summary: &Summary| ByteCount(summary.size.constant_bytes as u64);
-        row(f, "nodes", change(before.size.nodes, after.size.nodes))?;
-        row(f, "weights", change(weights(before), weights(after)))?;
+        row(lines, "nodes", change(before.size.nodes, after.size.nodes));
+        row(lines, "weights", change(weights(before), weights(after)));
         if let Some((old, new)) = before.opset.or(after.opset).zip(after.opset) {
             let why = self
                 .findings
@@ -79,14 +79,14 @@ impl fmt::Display for Report {
                 .map(|cause| format!(" for {cause}"))
                 .unwrap_or_default();
             row(
-                f,
+                lines,
                 "opset",
                 format!(
                     "{}{why} (IR version {})",
                     change(old, new),
                     change(before.ir_version, after.ir_version)
                 ),
-            )?;
+            );
         }
         let mut rewrites =
             self.findings.rewrites.iter().sorted_by_key(|(_, count)| std::cmp::Reverse(**count));
@@ -99,64 +99,65 @@ impl fmt::Display for Report {
             Some(rewrites.map(|(_, count)| count).sum::<usize>()).filter(|&others| others > 0);
         if !named.is_empty() {
             row(
-                f,
+                lines,
                 "rewrites",
                 named
                     .into_iter()
                     .chain(others.map(|others| format!("others {others}")))
                     .format(", "),
-            )?;
+            );
         }
-        self.findings.last_rewrite.iter().try_for_each(|rewrite| row(f, "last", rewrite))?;
-        self.findings.precision.iter().try_for_each(|precision| write_precision(f, precision))?;
+        self.findings.last_rewrite.iter().for_each(|rewrite| row(lines, "last", rewrite));
+        self.findings.precision.iter().for_each(|precision| add_precision(lines, precision));
         match &self.check {
             Some(check) => {
-                row(f, "checked", describe_check(check))?;
+                row(lines, "checked", describe_check(check));
                 check
                     .worst()
                     .map(describe_rows)
                     .iter()
                     .filter(|rows| !rows.is_empty())
-                    .try_for_each(|rows| row(f, "", rows))?;
+                    .for_each(|rows| row(lines, "", rows));
             }
             None if self.plan_is_unedited == Some(true) => {
-                row(f, "checked", "when the plan was saved, on a model with this one's hash")?
+                row(lines, "checked", "when the plan was saved, on a model with this one's hash")
             }
             None if self.plan_is_unedited.is_some() => row(
-                f,
+                lines,
                 "checked",
                 "NOT RUN: the plan has been edited since its check; add --calibration to check it",
-            )?,
-            None if self.passes.is_empty() => row(f, "checked", "by the verifier")?,
+            ),
+            None if self.passes.is_empty() => row(lines, "checked", "by the verifier"),
             None => row(
-                f,
+                lines,
                 "checked",
                 "by the verifier and each rewrite's preconditions; the model was not run (see --verify)",
-            )?,
+            ),
         }
-        self.findings.notes.iter().try_for_each(|note| row(f, "note", note))
+        self.findings.notes.iter().for_each(|note| row(lines, "note", note));
+        all
     }
 }
 
-fn write_precision(f: &mut fmt::Formatter<'_>, report: &PrecisionReport) -> fmt::Result {
+fn add_precision(lines: &mut Lines, report: &PrecisionReport) {
     let share = report.low_weight_share.map(|share| {
         format!(", {:.1}% of the multiplied weights", (1000.0 * share).floor() / 10.0)
     });
     let (low, all, casts) = (report.low_nodes, report.decisions.len(), report.casts);
     match low {
         0 => row(
-            f,
+            lines,
             &report.precision.to_string(),
             format!("NOTHING was converted: none of the {all} fp32 nodes can safely gain from it"),
-        )?,
+        ),
         _ => row(
-            f,
+            lines,
             &report.precision.to_string(),
             format!("{low} of {all} float nodes{}; casts: {casts}", share.unwrap_or_default()),
-        )?,
+        ),
     }
     if low > 0 && report.low_weight_share.is_some_and(|share| share < 0.25) {
-        row(f, "", "LITTLE was converted: most of the work is still done in fp32")?;
+        row(lines, "", "LITTLE was converted: most of the work is still done in fp32");
     }
     let wide = report
         .decisions
@@ -175,9 +176,8 @@ fn write_precision(f: &mut fmt::Formatter<'_>, report: &PrecisionReport) -> fmt:
             nodes[0].op,
             nodes[0].node
         );
-        row(f, if index == 0 { "fp32" } else { "" }, text)?;
+        row(lines, if index == 0 { "fp32" } else { "" }, text);
     }
-    Ok(())
 }
 
 /// One line on what was compared, and how it came out.

@@ -1,9 +1,10 @@
-//! A model's names as text that cannot act on a terminal or a page.
+//! Names and sizes for people to read. A name can then act on neither a terminal nor a page.
 
 use std::borrow::Cow;
+use std::fmt;
 
 /// With control and direction characters spelled out, as `\n` or `\u{202e}`.
-pub(crate) fn printable(text: &str) -> Cow<'_, str> {
+pub fn printable(text: &str) -> Cow<'_, str> {
     let is_plain = |c: char| matches!(c, '\\' | '"' | '\'') || c.escape_debug().len() == 1;
     if text.chars().all(is_plain) {
         return text.into();
@@ -23,5 +24,19 @@ pub(crate) fn shortened(text: &str, most: usize) -> String {
     match text.chars().count() {
         count if count <= most => text.into_owned(),
         count => std::iter::once('…').chain(text.chars().skip(count + 1 - most)).collect(),
+    }
+}
+
+/// A number of bytes with a unit.
+pub struct ByteCount(pub u64);
+
+impl fmt::Display for ByteCount {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let unit = [(1e9, "GB"), (1e6, "MB"), (1e3, "kB")]
+            .into_iter()
+            .find(|(scale, _)| self.0 as f64 >= *scale);
+        f.pad(&unit.map_or(format!("{} B", self.0), |(scale, unit)| {
+            format!("{:.1} {unit}", self.0 as f64 / scale)
+        }))
     }
 }

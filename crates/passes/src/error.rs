@@ -17,6 +17,9 @@ pub enum Error {
     /// What was asked for cannot be done with this model.
     #[error("{0}")]
     Refused(String),
+    /// A hook ended the run.
+    #[error("the run was cancelled")]
+    Cancelled,
     /// A fault of a pass, not of the model.
     #[error("pass {pass} left the model invalid, which is a fault in the pass: {problems}")]
     Broken { pass: String, problems: Diagnostics },

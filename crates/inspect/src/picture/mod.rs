@@ -73,6 +73,11 @@ impl Diagram {
         }
     }
 
+    /// How many boxes it has.
+    pub fn boxes(&self) -> usize {
+        self.shapes.len()
+    }
+
     /// The picture as a self-contained SVG element.
     pub fn svg(&self) -> String {
         svg::draw(self)

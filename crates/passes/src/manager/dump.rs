@@ -1,5 +1,7 @@
 //! A hook that shows the IR after each pass.
 
+use std::ops::ControlFlow;
+
 use graphlathe_ir::Model;
 use graphlathe_ir::text::{Detail, print};
 use similar::TextDiff;
@@ -27,10 +29,11 @@ impl<F: FnMut(&str)> Dump<F> {
 }
 
 impl<F: FnMut(&str)> Hook for Dump<F> {
-    fn before_pass(&mut self, _: &str, model: &Model) {
+    fn before_pass(&mut self, _: &str, model: &Model) -> ControlFlow<()> {
         if self.style == DumpStyle::Diff && self.before.is_empty() {
             self.before = print(model, Detail::Outline).to_string();
         }
+        ControlFlow::Continue(())
     }
 
     fn after_pass(&mut self, record: &PassRecord, model: &Model) {

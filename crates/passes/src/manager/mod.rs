@@ -4,13 +4,14 @@ mod dump;
 mod pipeline;
 mod registry;
 
+use std::ops::ControlFlow;
 use std::time::Instant;
 
 use graphlathe_ir::Model;
 use graphlathe_ir::verify::{Stage, verify};
 
 use crate::context::Form;
-use crate::{Context, Error};
+use crate::{Context, Error, Findings, Target};
 pub use dump::{Dump, DumpStyle};
 pub use pipeline::{Invocation, Options, Pipeline, Step};
 pub use registry::{OptionInfo, PassInfo, Registry};
@@ -28,10 +29,27 @@ impl<F: Fn(&mut Model, &mut Context<'_>) -> Result<(), Error>> Pass for F {
     }
 }
 
-/// Watches a run.
+/// Watches a run. A closure that takes the name of each step is a hook too.
 pub trait Hook {
-    fn before_pass(&mut self, _pass: &str, _model: &Model) {}
+    /// `Break` ends the run with [`Error::Cancelled`].
+    fn before_pass(&mut self, _pass: &str, _model: &Model) -> ControlFlow<()> {
+        ControlFlow::Continue(())
+    }
+
+    /// Called unless the pass has failed.
     fn after_pass(&mut self, _record: &PassRecord, _model: &Model) {}
+}
+
+impl<F: FnMut(&str) -> ControlFlow<()>> Hook for F {
+    fn before_pass(&mut self, pass: &str, _: &Model) -> ControlFlow<()> {
+        self(pass)
+    }
+}
+
+/// Tells `hooks` that a step starts, and fails if one of them ends the run.
+pub fn announce(hooks: &mut [&mut dyn Hook], step: &str, model: &Model) -> Result<(), Error> {
+    let flow = hooks.iter_mut().try_for_each(|hook| hook.before_pass(step, model));
+    flow.continue_value().ok_or(Error::Cancelled)
 }
 
 /// The size of a model.
@@ -71,6 +89,13 @@ impl Size {
         }
         size
     }
+}
+
+/// Runs a pipeline of built-in passes, for standard ONNX at the model's own opset.
+pub fn run(model: &mut Model, pipeline: &str) -> Result<Findings, Error> {
+    let mut context = Context::new(Target::onnx(model));
+    PassManager::new(&Registry::default()).run(&pipeline.parse()?, model, &mut context)?;
+    Ok(context.findings)
 }
 
 /// Runs pipelines. It adds `canonicalize` before a pass that needs it, and `legalize` at the end.
@@ -172,7 +197,7 @@ impl<'a> PassManager<'a> {
         model: &mut Model,
         context: &mut Context<'_>,
     ) -> Result<(), Error> {
-        self.hooks.iter_mut().for_each(|hook| hook.before_pass(text, model));
+        announce(&mut self.hooks, text, model)?;
         let (start, before) = (Instant::now(), context.changes);
         pass.run(model, context)?;
         let (seconds, rewrites) = (start.elapsed().as_secs_f64(), context.changes - before);

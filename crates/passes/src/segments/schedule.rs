@@ -35,6 +35,23 @@ impl Schedule {
         Schedule { order, may_cut, needed_until }
     }
 
+    /// Computes all results in the graph's own order, but those of constants only when they are needed.
+    pub fn whole(graph: &Graph) -> Schedule {
+        let mut varies = vec![false; graph.value_capacity()];
+        graph.inputs().iter().for_each(|port| varies[port.value().index()] = true);
+        let mut goals = Vec::new();
+        for node in graph.nodes(Graph::MAIN) {
+            if graph.dependencies(node).iter().any(|value| varies[value.index()]) {
+                graph[node].results().for_each(|value| varies[value.index()] = true);
+                goals.extend(graph[node].results());
+            }
+        }
+        Schedule::new(
+            graph,
+            goals.into_iter().chain(graph.outputs().iter().map(|port| port.value())),
+        )
+    }
+
     /// The nodes, in the order in which they run.
     pub fn nodes(&self) -> &[NodeId] {
         &self.order

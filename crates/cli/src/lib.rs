@@ -1,0 +1,96 @@
+//! The `graphlathe` command: arguments in, messages out. It is a library so that the Python package can offer it too.
+
+mod agg;
+mod args;
+mod autocast;
+mod bench;
+mod bundle;
+mod compare;
+mod compile;
+mod edit;
+mod failure;
+mod inspect;
+mod output;
+mod progress;
+
+use std::ffi::OsString;
+use std::io::{self, BufWriter, Write};
+
+use clap::{CommandFactory, Parser};
+use graphlathe::{Job, Task};
+
+use args::{Cli, Command};
+use failure::Failure;
+use output::Output;
+
+/// Runs a command line, which starts with the program's name, and returns the exit status.
+pub fn main(arguments: Vec<OsString>) -> u8 {
+    let Cli { command, json } = match Cli::try_parse_from(autocast::spelled_out(arguments)) {
+        Ok(cli) => cli,
+        Err(message) => {
+            let _ = message.print();
+            return message.exit_code() as u8;
+        }
+    };
+    let mut out = Output::new(json);
+    let result = run(command, &mut out);
+    result.and(out.stream.flush().map_err(Failure::from)).map_or_else(Failure::report, |()| 0)
+}
+
+fn run(command: Command, out: &mut Output) -> Result<(), Failure> {
+    let job = |task: Task| Job { task, ..Job::default() };
+    match command {
+        Command::Optimize { common, precision } if bundle::is_named(&common.input) => {
+            bundle::optimize(&common, &precision, out.json, &mut out.stream)
+        }
+        Command::Optimize { common, precision } => {
+            let task = match &precision.plan {
+                Some(path) => Task::ApplyPlan(graphlathe::load_plan(path)?),
+                None => Task::Optimize(precision.options()),
+            };
+            compile::run(Job { plan: precision.save_plan, ..job(task) }, &common, out)
+        }
+        Command::Autocast(args) => {
+            if args.is_quiet() && !out.json {
+                out.stream = BufWriter::new(Box::new(io::sink()));
+            }
+            let (common, options) = args.translate()?;
+            compile::run(job(Task::Optimize(Some(options))), &common, out)
+        }
+        Command::Convert { common } => compile::run(job(Task::Convert), &common, out),
+        Command::Transform { common, passes } => {
+            compile::run(job(Task::Transform(passes)), &common, out)
+        }
+        Command::Passes => inspect::passes(out),
+        Command::Check { model } => inspect::check(&model, out),
+        Command::Print(args) => inspect::print(&args, out),
+        Command::Find(args) => inspect::find(&args, out),
+        Command::Stats(args) => inspect::stats(&args, out),
+        Command::Dot(args) => inspect::dot(&args, out),
+        Command::Validate(args) => compare::validate(&args, out),
+        Command::Sbs(args) => compare::side_by_side(&args, out),
+        Command::Diff(args) => compare::diff(&args, out),
+        Command::Extract(args) => edit::extract(args, out),
+        Command::Lighten(args) => edit::lighten(&args, out),
+        Command::Unlighten(args) => edit::unlighten(&args, out),
+        Command::Agg(args) => agg::run(&args, out),
+        Command::Bench(args) => bench::run(&args, out.json, &mut out.stream),
+        Command::Bundle(command) => bundle::run(command, out.json, &mut out.stream),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "graphlathe", &mut script);
+            Ok(out.stream.write_all(&script)?)
+        }
+    }
+}
+
+/// Writes a report as JSON.
+fn write_json(out: &mut impl Write, report: &impl serde::Serialize) -> Result<(), Failure> {
+    serde_json::to_writer_pretty(&mut *out, report).map_err(io::Error::from)?;
+    Ok(writeln!(out)?)
+}
+
+/// Writes a line to standard error, which may be closed.
+fn tell(line: &str) {
+    let _ = writeln!(io::stderr(), "{line}");
+}

@@ -1,0 +1,81 @@
+//! What can be said of a model without running it.
+
+use graphlathe_inspect::stats::Stats;
+use graphlathe_ir::verify::Diagnostic;
+use graphlathe_ir::{Model, Type};
+use graphlathe_passes as passes;
+use graphlathe_passes::manager::run;
+
+use crate::{Error, Settings};
+
+/// What is wrong with a model.
+#[derive(Clone, Debug, Default, serde::Serialize)]
+pub struct CheckReport {
+    /// With one of these the model cannot run.
+    pub errors: Vec<Diagnostic>,
+    /// Some runtimes would reject these, and `optimize` mends most of them.
+    pub warnings: Vec<Diagnostic>,
+}
+
+/// The model in order and with inferred types; or as it is, if it has errors.
+pub fn with_types(model: Model) -> Model {
+    let mut typed = model.clone();
+    if run(&mut typed, "infer-shapes{outputs=false}").is_ok() { typed } else { model }
+}
+
+/// Counts a model's operators, weights and multiply-adds, at the input shapes that `settings` fix.
+pub fn stats(model: &Model, settings: &Settings) -> Result<Stats, Error> {
+    let mut typed = settings.with_fixed_shapes(model)?.into_owned();
+    run(&mut typed, "inline-functions,infer-shapes{outputs=false}")?;
+    Ok(Stats::of(model, &typed.graph))
+}
+
+/// Verifies a model and infers its types, and lists all that this finds, by node.
+pub fn check(model: &Model) -> CheckReport {
+    let general = |message: String| Diagnostic { subject: String::new(), message };
+    let mut typed = model.clone();
+    let findings = match run(&mut typed, "infer-shapes{outputs=false},report-custom-ops") {
+        Ok(findings) => findings,
+        Err(passes::Error::Invalid(errors)) => {
+            return CheckReport { errors: errors.0, warnings: Vec::new() };
+        }
+        Err(other) => {
+            return CheckReport { errors: vec![general(other.to_string())], warnings: Vec::new() };
+        }
+    };
+    let mut warnings: Vec<_> = findings.notes.into_iter().map(general).collect();
+    warnings.extend(
+        findings
+            .rewrites
+            .contains_key("sort")
+            .then(|| general("the nodes are not in topological order".into())),
+    );
+    let graph = &typed.graph;
+    let mut names = std::collections::HashSet::new();
+    for node in graph.walk() {
+        if !graph[node].name.is_empty() && !names.insert((graph[node].block(), &graph[node].name)) {
+            warnings.push(Diagnostic::at(graph, node, "another node has the same name"));
+        }
+        if graph[node].op.schema().is_some_and(|schema| schema.deprecated) {
+            warnings.push(Diagnostic::at(graph, node, "the operator is deprecated at this opset"));
+        }
+        for value in graph[node].results() {
+            let (declared, inferred) = (known(&model.graph[value].ty), &graph[value].ty);
+            if declared.conflicts_with(inferred) {
+                warnings.push(Diagnostic::at(
+                    graph,
+                    node,
+                    format!("{:?} is declared as {declared}, but is {inferred}", graph[value].name),
+                ));
+            }
+        }
+    }
+    CheckReport { errors: Vec::new(), warnings }
+}
+
+/// Some exporters write -1 for a dynamic axis.
+fn known(declared: &Type) -> Type {
+    declared.map_dims(
+        |dim| if dim.is_non_negative() { dim.clone() } else { graphlathe_ir::Dim::Unknown },
+    )
+}

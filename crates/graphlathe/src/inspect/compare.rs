@@ -1,0 +1,187 @@
+//! Running two models against each other.
+
+use std::path::Path;
+
+use graphlathe_files::npz::Archive;
+use graphlathe_inspect::Pattern;
+use graphlathe_inspect::html::Page;
+use graphlathe_inspect::sbs::{self, Criterion, SideBySide};
+use graphlathe_ir::evaluate::{Evaluator, Samples};
+use graphlathe_ir::{Graph, Model, Opsets};
+use graphlathe_passes::Error as PassError;
+use graphlathe_passes::check::{Checker, Comparison, Tolerance, Tolerances, generate_inputs};
+use graphlathe_passes::manager::run;
+
+use crate::compiler::EXACT_TOLERANCE;
+use crate::files::{Cause, extension};
+use crate::{Error, LowPrecision, PrecisionOptions, Source};
+
+/// How [`side_by_side`] compares.
+#[derive(Clone, Debug, Default)]
+pub struct SbsOptions {
+    /// By default, the relative L2 error that [`validate`] allows.
+    pub criterion: Option<Criterion>,
+    /// Values of the second model, or nodes, whose readers get the first one's value instead.
+    pub reset: Vec<Pattern>,
+    /// The batch to run, counted from 0. By default, the one on which the outputs differ most.
+    pub batch: Option<usize>,
+}
+
+/// Loads a model, or an `.npz` file of recorded values as a model that gives each of them as an output.
+pub fn load_reference(path: impl AsRef<Path>) -> Result<(Model, Source), Error> {
+    let path = path.as_ref();
+    if extension(path) != "npz" {
+        return crate::load(path);
+    }
+    let read = || -> Result<Model, Cause> {
+        let mut archive = Archive::open(path)?;
+        let mut model = Model { opsets: Opsets(vec![("".into(), 17)]), ..Model::default() };
+        model.info.ir_version = 8;
+        for (index, name) in archive.names().to_vec().into_iter().enumerate() {
+            let tensor =
+                archive.view(index).map_err(|problem| format!("the array {name:?}: {problem}"))?;
+            let value = model.graph.add_constant(Graph::MAIN, name, tensor.clone());
+            model.graph.add_output(Graph::MAIN, value, tensor.ty());
+        }
+        Ok(model)
+    };
+    Ok((read().map_err(|cause| Error::Read { path: path.into(), cause })?, Source::of(path)))
+}
+
+/// Whether a model only gives constants, as one that [`load_reference`] has made of recorded values does.
+pub fn is_recording(model: &Model) -> bool {
+    model.graph.inputs().is_empty() && model.graph.nodes(Graph::MAIN).next().is_none()
+}
+
+/// The model whose inputs samples for both must fit, as either may fix dimensions that the other leaves open.
+pub fn stricter<'a>(reference: &'a Model, candidate: &'a Model) -> &'a Model {
+    std::cmp::max_by_key(candidate, reference, |model| {
+        let dims = model.graph.inputs().iter().flat_map(|port| port.declared.leaf_dims());
+        (!is_recording(model), dims.filter(|dim| dim.fixed() >= Some(0)).count())
+    })
+}
+
+/// The half type with the fewest digits that either model holds.
+fn narrowest(models: [&Model; 2]) -> Result<Option<LowPrecision>, Error> {
+    let mut models = models.map(Model::clone);
+    models.iter_mut().try_for_each(|model| run(model, "infer-shapes{outputs=false}").map(drop))?;
+    let holds = |precision: &LowPrecision| {
+        let mut graphs = models.iter().flat_map(Model::graphs);
+        graphs.any(|graph| {
+            graph.values().any(|value| graph[value].ty.leaf_dtype() == Some(precision.dtype()))
+        })
+    };
+    Ok([LowPrecision::Bf16, LowPrecision::Fp16].into_iter().find(holds))
+}
+
+fn tolerances(narrowest: Option<LowPrecision>, given: &[Tolerance], generated: bool) -> Tolerances {
+    narrowest.map_or(Tolerances::new(EXACT_TOLERANCE, given), |precision| {
+        let mut options = PrecisionOptions::new(precision);
+        options.tolerance = given.to_vec();
+        options.tolerances(generated)
+    })
+}
+
+/// Calls `run` with `samples`, or else with generated ones.
+fn with_samples<T>(
+    (reference, candidate): (&Model, &Model),
+    samples: Option<&dyn Samples>,
+    run: impl FnOnce(&dyn Samples) -> Result<T, Error>,
+) -> Result<T, Error> {
+    match samples {
+        Some(samples) => run(samples),
+        None if is_recording(reference) && !candidate.graph.inputs().is_empty() => {
+            Err(PassError::Refused("recorded values need the inputs that they came from".into())
+                .into())
+        }
+        None => run(&generate_inputs(&stricter(reference, candidate).graph)?),
+    }
+}
+
+/// Runs two models on the same inputs, which are generated if none are given, and compares the
+/// second's outputs with the first's. The default tolerance is that of the narrowest float type in either.
+pub fn validate(
+    evaluator: &dyn Evaluator,
+    (reference, candidate): (&Model, &Model),
+    samples: Option<&dyn Samples>,
+    given: &[Tolerance],
+) -> Result<Comparison, Error> {
+    let tolerances = tolerances(narrowest([reference, candidate])?, given, samples.is_none());
+    let mut wanted = reference.clone();
+    if is_recording(reference) {
+        let graph = &candidate.graph;
+        wanted.graph.retain_outputs(Graph::MAIN, |_, recorded| {
+            graph.outputs().iter().any(|port| graph[port.value()].name == recorded.name)
+        });
+    }
+    with_samples((reference, candidate), samples, |samples| {
+        Ok(Checker::new(evaluator, &wanted, samples).compare(candidate, &tolerances)?)
+    })
+}
+
+/// Runs two models on one batch, compares the values that they share, and finds the node at which they part.
+pub fn side_by_side(
+    evaluator: &dyn Evaluator,
+    models: (&Model, &Model),
+    samples: Option<&dyn Samples>,
+    options: &SbsOptions,
+) -> Result<SideBySide, Error> {
+    let tolerances = tolerances(narrowest([models.0, models.1])?, &[], false);
+    with_samples(models, samples, |samples| {
+        let count = samples.batches().count();
+        // Where the two cannot be run whole, the first batch shows why.
+        let worst = || {
+            Some(
+                Checker::new(evaluator, models.0, samples)
+                    .compare(models.1, &tolerances)
+                    .ok()?
+                    .worst()?
+                    .worst_batch,
+            )
+        };
+        let batch = options
+            .batch
+            .or_else(|| (count > 1 && !is_recording(models.0)).then(worst).flatten())
+            .unwrap_or(0);
+        let feeds = samples.batches().nth(batch).ok_or_else(|| {
+            PassError::Refused(format!(
+                "there is no batch {batch}; the last is {}",
+                count.saturating_sub(1)
+            ))
+        })?;
+        let options = sbs::Options {
+            criterion: options.criterion.unwrap_or(Criterion::Tolerance(tolerances.default)),
+            likeness: tolerances.default,
+            reset: options.reset.clone(),
+        };
+        let mut comparison =
+            sbs::compare(evaluator, models, &feeds.map_err(PassError::Runtime)?, &options)?;
+        let made_up = if samples.are_generated() { "generated " } else { "" };
+        comparison
+            .report
+            .notes
+            .extend((count > 1).then(|| {
+                format!("this is batch {batch} of {count} {made_up}ones, counted from 0")
+            }));
+        Ok(comparison)
+    })
+}
+
+/// One self-contained HTML page on a comparison of `models`.
+pub fn sbs_page(title: &str, models: (&Model, &Model), comparison: &SideBySide) -> String {
+    let report = &comparison.report;
+    let verdict = match (&report.culprit, report.outputs_agree) {
+        (_, true) => "The outputs agree.".into(),
+        (Some(culprit), _) => format!("The models part at {culprit}."),
+        (None, _) => "Not every output could be compared.".into(),
+    };
+    let page = Page {
+        title: title.into(),
+        verdict: (verdict, report.outputs_agree),
+        summary: report.summary().into_iter().map(|(label, text)| (label.into(), text)).collect(),
+        models: [("A", models.0), ("B", models.1)],
+        comparison: Some(comparison),
+        precision: None,
+    };
+    page.to_string()
+}

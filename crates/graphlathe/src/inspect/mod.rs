@@ -1,0 +1,18 @@
+//! Looking into models: errors, statistics, pictures, and where two of them part.
+
+mod check;
+mod compare;
+mod replay;
+mod stand_ins;
+
+pub use check::{CheckReport, check, stats, with_types};
+pub use compare::{
+    SbsOptions, is_recording, load_reference, sbs_page, side_by_side, stricter, validate,
+};
+pub use graphlathe_inspect::lighten::{Lightened, lighten};
+pub use graphlathe_inspect::{
+    ByteCount, Category, Error, Evidence, Pattern, diff, drawing, extract, find, interface,
+    picture, printable, sbs, stats, table,
+};
+pub use replay::{CaseFiles, CaseFolder};
+pub use stand_ins::unlighten;

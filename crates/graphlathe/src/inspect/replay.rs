@@ -1,0 +1,119 @@
+//! Folders that each hold one node, its inputs and its expected output.
+
+use std::fs::{self, File};
+use std::io::BufWriter;
+use std::path::{Path, PathBuf};
+
+use graphlathe_files::npz;
+use graphlathe_inspect::sbs::{Case, Choice, SideBySide};
+use graphlathe_ir::evaluate::Evaluator;
+use itertools::Itertools;
+
+use crate::files::Cause;
+use crate::{Destination, Error};
+
+/// The files of one case.
+#[derive(Clone, Debug)]
+pub struct CaseFiles {
+    /// The node as a model.
+    pub model: PathBuf,
+    /// The reference's values for its inputs.
+    pub inputs: PathBuf,
+    /// The reference's value for its output.
+    pub expected: PathBuf,
+}
+
+impl CaseFiles {
+    fn in_folder(folder: &Path) -> CaseFiles {
+        let [model, inputs, expected] =
+            ["model.onnx", "inputs.npz", "expected.npz"].map(|name| folder.join(name));
+        CaseFiles { model, inputs, expected }
+    }
+
+    /// The case that `folder` is, or those that it holds.
+    pub fn find(folder: &Path) -> Result<Vec<CaseFiles>, Error> {
+        let find = || -> Result<_, Cause> {
+            let inner: Vec<_> = folder.read_dir()?.map_ok(|entry| entry.path()).try_collect()?;
+            let cases = std::iter::once(folder.into())
+                .chain(inner.into_iter().sorted())
+                .map(|folder: PathBuf| CaseFiles::in_folder(&folder));
+            let cases = cases.filter(|case| case.expected.is_file()).collect_vec();
+            if cases.is_empty() {
+                Err("it holds no case that `sbs --replay` wrote".into())
+            } else {
+                Ok(cases)
+            }
+        };
+        find().map_err(|cause| Error::Read { path: folder.into(), cause })
+    }
+}
+
+/// Where cases will be written. Making one checks the path, so that a mistake costs no work.
+#[derive(Clone, Debug)]
+pub struct CaseFolder(PathBuf);
+
+impl CaseFolder {
+    /// The folder must be new or empty.
+    pub fn new(path: impl AsRef<Path>) -> Result<CaseFolder, Error> {
+        let folder = CaseFolder(path.as_ref().into());
+        crate::files::entry(&folder.0)
+            .map_err(|error| folder.error(format!("its folder cannot be used: {error}")))?;
+        match folder.0.exists()
+            && !folder.0.read_dir().is_ok_and(|mut entries| entries.next().is_none())
+        {
+            true => Err(folder.error("it exists, and is not an empty folder")),
+            false => Ok(folder),
+        }
+    }
+
+    /// Writes a folder for each chosen node, all or none, and returns their paths.
+    pub fn write(
+        &self,
+        comparison: &SideBySide,
+        evaluator: &dyn Evaluator,
+        choice: &Choice,
+    ) -> Result<Vec<PathBuf>, Error> {
+        let rows = comparison.choose(choice)?;
+        if rows.is_empty() {
+            return Ok(Vec::new());
+        }
+        let target = crate::files::entry(&self.0).map_err(|error| self.error(error))?;
+        let scratch = tempfile::Builder::new()
+            .prefix(".graphlathe-")
+            .tempdir_in(target.parent().unwrap_or(&target));
+        let scratch = scratch.map_err(|error| self.error(error))?;
+        let (staged, mut written) = (scratch.path().join("cases"), Vec::new());
+        comparison.replay(evaluator, &rows, |case: Case| {
+            // No other text of the model's goes into a path.
+            let op: String = comparison.report.values[case.row]
+                .op
+                .chars()
+                .filter(char::is_ascii_alphanumeric)
+                .take(40)
+                .collect();
+            let name = format!("{:05}-{op}", case.row);
+            written.push(self.0.join(&name));
+            write_case(&case, &staged.join(name)).map_err(|cause| self.error(cause))
+        })?;
+        fs::rename(staged, target).map_err(|error| self.error(error))?;
+        Ok(written)
+    }
+
+    fn error(&self, cause: impl Into<Cause>) -> Error {
+        Error::Write { path: self.0.clone(), cause: cause.into() }
+    }
+}
+
+fn write_case(case: &Case, folder: &Path) -> Result<(), Cause> {
+    let files = CaseFiles::in_folder(folder);
+    fs::create_dir_all(folder)?;
+    Destination::new(&files.model)?.save(&case.model)?;
+    for (path, arrays) in
+        [(files.inputs, &case.inputs[..]), (files.expected, std::slice::from_ref(&case.expected))]
+    {
+        let mut out = BufWriter::new(File::create(path)?);
+        npz::write(&mut out, arrays.iter().map(|(name, tensor)| (name.as_str(), tensor)))?;
+        out.into_inner().map_err(|error| error.into_error())?;
+    }
+    Ok(())
+}

@@ -1,0 +1,121 @@
+//! Runs two models side by side, compares the values that they share, and finds where they part.
+//!
+//! The second model, B, is run twice. Once it runs freely, which gives each value's whole error.
+//! Once each node reads A's values, which gives the error that the node makes by itself.
+
+mod culprit;
+mod deviation;
+mod lockstep;
+mod replay;
+mod report;
+
+use graphlathe_ir::evaluate::{Evaluator, Feeds};
+use graphlathe_ir::{Graph, Model, NodeId, ValueId};
+use graphlathe_passes::segments::steppable;
+use itertools::Itertools;
+
+use crate::matching::Matching;
+use crate::{Error, Pattern};
+pub use deviation::Criterion;
+pub(crate) use deviation::{Deviation, MASKED};
+pub use replay::{Case, Choice};
+pub use report::{Culprit, Fault, Report, Row, Status};
+
+/// How two models are compared.
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// When two values count as equal.
+    pub criterion: Criterion,
+    /// How near two values must be to be matched by their elements alone, as a relative error.
+    pub likeness: f64,
+    /// Values of B, or the results of nodes, whose readers get A's value instead.
+    pub reset: Vec<Pattern>,
+}
+
+/// A finished comparison.
+pub struct SideBySide {
+    /// What was found.
+    pub report: Report,
+    /// The two models in the form in which they were run.
+    a: Model,
+    pub(crate) b: Model,
+    feeds: Feeds,
+    /// For each row, B's value and A's.
+    pairs: Vec<(ValueId, ValueId)>,
+    /// The culprit's node in B.
+    pub(crate) culprit: Option<NodeId>,
+}
+
+/// Compares `b` with the reference `a`, whose values may also be weights that were recorded elsewhere.
+pub fn compare(
+    evaluator: &dyn Evaluator,
+    (a, b): (&Model, &Model),
+    feeds: &Feeds,
+    options: &Options,
+) -> Result<SideBySide, Error> {
+    let feeds = under_both_names(&a.graph, &b.graph, feeds);
+    let (a, b) =
+        (steppable(a, Some((evaluator, &feeds)))?, steppable(b, Some((evaluator, &feeds)))?);
+    let mut matching = Matching::new(&a.graph, &b.graph);
+    let bench = lockstep::Bench { evaluator, a: &a, b: &b, feeds: &feeds };
+    if matching
+        .unmatched()
+        .any(|value| b.graph[value].ty.dtype().is_some_and(|dtype| dtype.is_float()))
+    {
+        bench.match_by_values(&mut matching, options.likeness)?;
+    }
+    if !matching.names_hold {
+        matching.guess_the_rest();
+    }
+    let measured =
+        bench.measure(&matching, &resets(&matching, &options.reset)?, options.criterion)?;
+    let pairs = measured.values.iter().map(|value| (value.value, value.counterpart)).collect_vec();
+    let (report, culprit) =
+        report::conclude(&matching, measured, options.criterion, evaluator.describe())?;
+    Ok(SideBySide { report, a, b, feeds, pairs, culprit })
+}
+
+/// Inputs that only one model has by name go to the other's by position.
+fn under_both_names(a: &Graph, b: &Graph, feeds: &Feeds) -> Feeds {
+    let missing = |own: &Graph, other: &Graph| {
+        let required = own
+            .inputs()
+            .iter()
+            .map(|port| &own[port.value()])
+            .filter(|input| input.weight.is_none());
+        let is_shared = |name| other.inputs().iter().any(|port| other[port.value()].name == name);
+        required
+            .map(|input| input.name.clone())
+            .filter(|name| !is_shared(name.clone()))
+            .collect_vec()
+    };
+    let (of_a, of_b) = (missing(a, b), missing(b, a));
+    let aliases = of_a
+        .iter()
+        .zip(&of_b)
+        .flat_map(|(a, b)| [(a, b), (b, a)])
+        .filter(|_| of_a.len() == of_b.len());
+    let aliased = aliases.filter_map(|(name, alias)| {
+        Some((alias.clone(), feeds.iter().find(|feed| feed.0 == *name)?.1.clone()))
+    });
+    feeds.iter().cloned().chain(aliased).collect()
+}
+
+fn resets(matching: &Matching<'_>, patterns: &[Pattern]) -> Result<Vec<ValueId>, Error> {
+    let b = matching.b;
+    let mut values = Vec::new();
+    for pattern in patterns {
+        let results = pattern
+            .results(b)
+            .into_iter()
+            .filter(|&value| matching.of(value).is_some())
+            .collect_vec();
+        if results.is_empty() {
+            return Err(Error::Refused(format!(
+                "{pattern} names no value or node that both models have, so nothing can be reset"
+            )));
+        }
+        values.extend(results);
+    }
+    Ok(values)
+}

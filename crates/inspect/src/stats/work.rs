@@ -1,0 +1,95 @@
+//! How many multiply-adds a node's products take.
+
+use graphlathe_ir::infer::is_fresh;
+use graphlathe_ir::{BlockId, Dim, Graph, NodeId};
+use itertools::Itertools;
+
+use crate::Category;
+
+/// The products of some nodes; `None` for a node whose shapes are not known well enough.
+pub(super) type Work = Vec<(NodeId, Option<Dim>)>;
+
+/// A count with every named axis taken as 1.
+pub(super) fn at_unit_sizes(count: &Dim) -> i64 {
+    count.substitute(&|_| Some(Dim::Fixed(1))).fixed().unwrap_or(0)
+}
+
+/// An If counts as its dearer branch, and the body of a loop counts once.
+pub(super) fn work(graph: &Graph, block: BlockId) -> Work {
+    let mut all = Work::new();
+    for node in graph.nodes(block) {
+        let total = |work: &Work| {
+            work.iter()
+                .flat_map(|part| &part.1)
+                .map(|count| at_unit_sizes(count) as f64)
+                .sum::<f64>()
+        };
+        let bodies = graph[node].blocks().map(|body| work(graph, body));
+        all.extend(bodies.max_by(|a, b| total(a).total_cmp(&total(b))).into_iter().flatten());
+        let op = &graph[node].op;
+        if matches!(Category::of(op), Category::Product | Category::Attention)
+            && !op.name().contains("Rotary")
+        {
+            all.push((node, multiply_adds(graph, node).filter(is_in_terms_of_inputs)));
+        }
+    }
+    all
+}
+
+fn is_in_terms_of_inputs(count: &Dim) -> bool {
+    let mut known = count.is_known();
+    count.for_each_symbol(&mut |symbol| known &= !is_fresh(symbol));
+    known
+}
+
+fn multiply_adds(graph: &Graph, id: NodeId) -> Option<Dim> {
+    let node = &graph[id];
+    let shape = |input: usize| graph[node.input(input)?].ty.shape();
+    let elements = |input: usize| Some(Dim::product(shape(input)?));
+    let from_back = |input: usize, back: usize| shape(input)?.iter().rev().nth(back);
+    let per_filter = |input: usize| Some(Dim::product(shape(input)?.get(1..)?));
+    let results = || Some(Dim::product(graph[node.output(0)?].ty.shape()?));
+    let past = |input: usize| from_back(input, 1).cloned().unwrap_or(Dim::Fixed(0));
+    // Scores cost the queries' elements for each key, and the weighted sum the result's.
+    let attention = |queries: Dim, keys: Dim| Some((queries + &results()?) * &keys);
+    match (node.op.domain(), node.op.name()) {
+        (_, "Gemm" | "FusedGemm" | "FusedMatMul") => {
+            Some(results()? * from_back(0, usize::from(node.flag("transA")))?)
+        }
+        (_, name) if name.contains("MatMul") => Some(results()? * from_back(0, 0)?),
+        (_, "Conv" | "ConvInteger" | "DeformConv" | "FusedConv") => {
+            Some(results()? * &per_filter(1)?)
+        }
+        (_, "QLinearConv") => Some(results()? * &per_filter(3)?),
+        (_, "ConvTranspose") => Some(elements(0)? * &per_filter(1)?),
+        (_, "GRU" | "LSTM" | "RNN") => {
+            Some(Dim::product(shape(0)?.get(..2)?) * &(elements(1)? + &elements(2)?))
+        }
+        ("", "Attention") => attention(elements(0)?, past(4) + from_back(1, 1)?),
+        (_, "MultiHeadAttention") => attention(elements(0)?, past(6) + from_back(1, 1)?),
+        (_, "Attention") => {
+            let projections = Dim::product(shape(0)?.get(..2)?) * &elements(1)?;
+            Some(projections + &attention(results()?, past(4) + from_back(0, 1)?)?)
+        }
+        (_, "Einsum") => {
+            let equation = node.string("equation")?.replace(' ', "");
+            let terms = equation.split("->").next()?.split(',').collect_vec();
+            // The product of the sizes of all letters, and of the longest ellipsis.
+            let (mut letters, mut ellipsis): (Vec<(char, &Dim)>, &[Dim]) = Default::default();
+            for (input, term) in terms.iter().enumerate() {
+                let (before, after) = term.split_once("...").unwrap_or((term, ""));
+                let dims = shape(input)?;
+                letters.extend(
+                    before.chars().zip(dims).chain(after.chars().rev().zip(dims.iter().rev())),
+                );
+                let own = dims.get(before.len()..dims.len().checked_sub(after.len())?)?;
+                ellipsis = std::cmp::max_by_key(ellipsis, own, |dims| dims.len());
+            }
+            let sizes = letters.into_iter().unique_by(|letter| letter.0).map(|letter| letter.1);
+            [Some(Dim::Fixed(0)), Some(Dim::product(sizes.chain(ellipsis)))]
+                .get(terms.len() - 1)?
+                .clone()
+        }
+        _ => None,
+    }
+}

@@ -1,0 +1,157 @@
+//! Many reports as a few tables.
+
+use itertools::Itertools;
+use regex::Regex;
+use serde_json::Value;
+
+use super::{Table, flatten};
+use crate::Error;
+
+/// The table with one row for each report.
+const REPORTS: &str = "reports";
+
+/// A table with a row for each report, and one more for each list that the reports hold.
+#[derive(Debug, Default)]
+pub struct Aggregate {
+    tables: Vec<Table>,
+}
+
+impl Aggregate {
+    /// The tables of one report.
+    pub fn of(report: &impl serde::Serialize) -> Aggregate {
+        let mut aggregate = Aggregate::default();
+        aggregate.add(REPORTS, &[], serde_json::to_value(report).unwrap_or_default());
+        aggregate
+    }
+
+    /// Adds JSON text: an object, a list of objects, or one object after another.
+    pub fn add_json(&mut self, file: &str, text: &str) -> Result<(), Error> {
+        let values =
+            serde_json::Deserializer::from_str(text.trim_start_matches('\u{feff}')).into_iter();
+        let values: Vec<Value> = values
+            .try_collect()
+            .map_err(|error| Error::Refused(format!("it is not JSON: {error}")))?;
+        if values.is_empty() {
+            return Err(Error::Refused("it is empty".into()));
+        }
+        values
+            .into_iter()
+            .for_each(|value| self.add(REPORTS, &[("file".into(), file.into())], value));
+        Ok(())
+    }
+
+    /// Adds each row of CSV text as a report.
+    pub fn add_csv(&mut self, file: &str, text: &str) -> Result<(), Error> {
+        let table = Table::read_csv(REPORTS, text)?;
+        self.add(
+            REPORTS,
+            &[("file".into(), file.into())],
+            serde_json::to_value(table).unwrap_or_default(),
+        );
+        Ok(())
+    }
+
+    /// Each row starts with the cells `lead`.
+    fn add(&mut self, table: &str, lead: &[(String, Value)], value: Value) {
+        if let Value::Array(items) = value {
+            return items.into_iter().for_each(|item| self.add(table, lead, item));
+        }
+        let (mut cells, mut lists) = (lead.to_vec(), Vec::new());
+        flatten(String::new(), value, &mut cells, &mut |key, items| lists.push((key, items)));
+        let position =
+            self.tables.iter().position(|other| other.name == table).unwrap_or_else(|| {
+                self.tables.push(Table::named(table));
+                self.tables.len() - 1
+            });
+        self.tables[position].push(cells);
+        for (key, items) in lists {
+            let name = if table == REPORTS { key } else { format!("{table}.{key}") };
+            self.add(&name, lead, Value::Array(items));
+        }
+    }
+
+    /// All tables. A column that only stands for an absent part of some report is left out.
+    pub fn tables(&self) -> Vec<Table> {
+        let tidy = |table: &Table| {
+            let is_used = |column: &&String| {
+                let prefix = format!("{column}.");
+                let is_parent = table.columns.iter().any(|other| other.starts_with(&prefix))
+                    || self.tables.iter().any(|other| other.name == **column);
+                !is_parent || (0..table.rows.len()).any(|row| !table.cell(row, column).is_null())
+            };
+            table.select(
+                &table
+                    .columns
+                    .iter()
+                    .filter(is_used)
+                    .map(|column| (column.as_str(), column.as_str()))
+                    .collect_vec(),
+            )
+        };
+        self.tables.iter().map(tidy).collect()
+    }
+
+    /// The table of that name; without a name, the one with a row for each report.
+    pub fn table(&self, name: Option<&str>) -> Result<Table, Error> {
+        let name = name.unwrap_or(REPORTS);
+        self.tables().into_iter().find(|table| table.name == name).ok_or_else(|| {
+            let names = self.tables.iter().map(|table| &table.name).collect_vec();
+            Error::Refused(format!("the reports have no table {name:?}; they have {names:?}"))
+        })
+    }
+}
+
+impl Table {
+    fn unknown(&self, column: &str) -> Error {
+        Error::Refused(format!("there is no column {column:?}; there are {:?}", self.columns))
+    }
+
+    /// Only the columns that these name, exactly or as regular expressions, and in that order.
+    pub fn with_columns(&self, patterns: &[String]) -> Result<Table, Error> {
+        let mut columns = Vec::new();
+        for pattern in patterns {
+            let regex = Regex::new(pattern).ok().filter(|_| !self.positions.contains_key(pattern));
+            let named = self.columns.iter().filter(|&column| {
+                column == pattern || regex.as_ref().is_some_and(|regex| regex.is_match(column))
+            });
+            if named.clone().next().is_none() {
+                return Err(self.unknown(pattern));
+            }
+            columns.extend(named.map(|column| (column.as_str(), column.as_str())));
+        }
+        Ok(self.select(&columns))
+    }
+
+    /// One row for each combination of `keys`, with its count and each other number's mean, least and greatest.
+    pub fn grouped(&self, keys: &[String]) -> Result<Table, Error> {
+        if let Some(unknown) = keys.iter().find(|key| !self.positions.contains_key(*key)) {
+            return Err(self.unknown(unknown));
+        }
+        let key_of = |row: usize| keys.iter().map(|key| self.cell(row, key)).collect_vec();
+        let groups = (0..self.rows.len()).into_group_map_by(|&row| key_of(row));
+        let numeric = self
+            .columns
+            .iter()
+            .enumerate()
+            .filter(|(position, column)| self.is_numeric(*position) && !keys.contains(column));
+        let (numeric, mut table) =
+            (numeric.map(|(_, column)| column).collect_vec(), Table::named(&self.name));
+        for (key, rows) in groups.into_iter().sorted_by_key(|(_, rows)| rows[0]) {
+            let mut cells = keys.iter().cloned().zip(key.into_iter().cloned()).collect_vec();
+            cells.push(("rows".into(), rows.len().into()));
+            for column in &numeric {
+                let numbers =
+                    rows.iter().filter_map(|&row| self.cell(row, column).as_f64()).collect_vec();
+                let mean = Some(numbers.iter().sum::<f64>() / numbers.len() as f64);
+                let [min, max] =
+                    [f64::min, f64::max].map(|pick| numbers.iter().copied().reduce(pick));
+                cells.extend(
+                    [("mean", mean), ("min", min), ("max", max)]
+                        .map(|(name, x)| (format!("{column}.{name}"), x.into())),
+                );
+            }
+            table.push(cells);
+        }
+        Ok(table)
+    }
+}
