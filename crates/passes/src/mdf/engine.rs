@@ -1,0 +1,50 @@
+//! What MDF's engine cannot run, as of modeci-mdf 0.4.15.
+
+use graphlathe_ir::dialect::{STANDARD, Schema};
+use graphlathe_ir::{DType, Graph, NodeId, Type, ValueId};
+
+use super::rules::skipped_input;
+
+/// How the domain of a node starts that the engine's opset cannot express.
+pub(super) const SET_ASIDE: &str = "ai.onnx.v";
+
+/// The element types that an operator may give.
+const RESULTS: [DType; 8] = {
+    use DType::*;
+    [Bool, F32, F64, I8, I32, I64, Str, U8]
+};
+
+/// Why the engine cannot run a legalized node, if it cannot.
+pub fn obstacle(graph: &Graph, id: NodeId) -> Option<String> {
+    let node = &graph[id];
+    let Some(schema) = node.op.schema().filter(|schema| schema.dialect.domain == STANDARD) else {
+        return Some(match node.op.domain().starts_with(SET_ASIDE) {
+            true => "its opset cannot express this".into(),
+            false => "it has only standard operators".into(),
+        });
+    };
+    let is_container = |value: ValueId| !matches!(graph[value].ty, Type::Tensor(_) | Type::Unknown);
+    if node.blocks().next().is_some() {
+        return Some("it has no control flow".into());
+    }
+    if node.operands().chain(node.results()).any(is_container) {
+        return Some("it has only tensors".into());
+    }
+    if let Some(formal) = skipped_input(graph, id).and_then(|index| schema.input(index)) {
+        return Some(format!("it cannot leave out {} before another input", formal.name));
+    }
+    let mut results = node.results().filter_map(|value| graph[value].ty.dtype());
+    if let Some(dtype) = results.find(|dtype| !RESULTS.contains(dtype)) {
+        return Some(format!("it cannot give {dtype}"));
+    }
+    let mut inputs = node.inputs().iter().enumerate();
+    inputs.find_map(|(index, input)| refused_input(schema, index, graph[(*input)?].ty.dtype()?))
+}
+
+/// The engine turns i32 into i64 before each operator.
+fn refused_input(schema: &Schema, index: usize, dtype: DType) -> Option<String> {
+    let formal = schema.input(index)?;
+    let passed = if dtype == DType::I32 { DType::I64 } else { dtype };
+    let taken = formal.types.allows(&Type::of(Some(passed), None));
+    (!taken).then(|| format!("it cannot pass {} as {dtype}", formal.name))
+}
