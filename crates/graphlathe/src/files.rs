@@ -22,7 +22,7 @@ const OTHER_FORMATS: [&str; 8] = ["json", "ort", "pt", "pt2", "tflite", "txt", "
 #[derive(Clone, Debug)]
 pub struct Source {
     path: PathBuf,
-    data_files: Vec<PathBuf>,
+    pub(crate) data_files: Vec<PathBuf>,
 }
 
 impl Source {

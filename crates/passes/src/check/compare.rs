@@ -152,7 +152,8 @@ impl Comparison {
     }
 }
 
-pub(super) struct Tally(Vec<Entry>);
+/// Gathers the errors of outputs, batch by batch.
+pub struct Tally(Vec<Entry>);
 
 struct Entry {
     /// Among the reference's outputs and among the result's.

@@ -13,8 +13,7 @@ use graphlathe_ir::{Model, Name, ValueId};
 use itertools::Itertools;
 
 use crate::Error;
-use compare::Tally;
-pub use compare::{Comparison, OutputError, Tolerance, Tolerances};
+pub use compare::{Comparison, OutputError, Tally, Tolerance, Tolerances};
 pub use emulate::round_everywhere;
 pub(crate) use emulate::{check_evaluator, has_half_type};
 pub use inputs::{GeneratedInputs, fitted, generate_inputs};
@@ -55,7 +54,7 @@ impl Reference {
 }
 
 /// A model that is ready to run.
-struct Loaded<'a> {
+pub struct Loaded<'a> {
     role: &'static str,
     model: Model,
     session: Option<Box<dyn Session + 'a>>,
@@ -71,7 +70,8 @@ impl Loaded<'_> {
             .collect()
     }
 
-    fn run(&mut self, feeds: &Feeds) -> Result<Vec<Datum>, Error> {
+    /// The outputs in order. Feeds are converted to the float types that the model takes.
+    pub fn run(&mut self, feeds: &Feeds) -> Result<Vec<Datum>, Error> {
         let Some(session) = &mut self.session else { return Ok(Vec::new()) };
         session.run(&inputs::fitted(&self.model.graph, feeds)).map_err(Error::evaluating(self.role))
     }
@@ -110,7 +110,8 @@ impl<'a> Checker<'a> {
         Ok(self.partial == Some(true))
     }
 
-    fn prepared(&mut self, model: &Model) -> Result<Model, Error> {
+    /// The model in the form that is run, with true rounding if the evaluator has none.
+    pub fn prepared(&mut self, model: &Model) -> Result<Model, Error> {
         let emulate = !self.evaluator.rounds_natively();
         let prepared = prepare(model, self.is_partial()?, emulate)?;
         if emulate && emulate::has_half_type(&prepared.graph) {
@@ -119,7 +120,8 @@ impl<'a> Checker<'a> {
         Ok(prepared)
     }
 
-    fn load(&self, model: Model, role: &'static str) -> Result<Loaded<'a>, Error> {
+    /// Loads a prepared model. Errors call it `role`.
+    pub fn load(&self, model: Model, role: &'static str) -> Result<Loaded<'a>, Error> {
         let session = (!model.graph.outputs().is_empty()).then(|| load(self.evaluator, &model));
         Ok(Loaded { role, session: session.transpose().map_err(Error::evaluating(role))?, model })
     }
