@@ -106,7 +106,8 @@ impl<'a> Writer<'a> {
     fn operator(&mut self, id: NodeId) -> Result<(), Error> {
         let (graph, node) = (self.graph, &self.graph[id]);
         let Annotation { category, colour, unrunnable } = (self.annotate)(id);
-        let mut draft = self.draft(if node.name.is_empty() { node.op.name() } else { &node.name }, category);
+        let mut draft =
+            self.draft(if node.name.is_empty() { node.op.name() } else { &node.name }, category);
         draft.note("color", fractions(colour));
         draft.note("name", graph.label(id).as_str());
         if operator::schema(node).is_none() {
@@ -300,7 +301,8 @@ fn port(ty: &Type) -> Mapping {
     let shape = ty.shape().and_then(|dims| dims.iter().map(Dim::fixed).collect::<Option<Vec<_>>>());
     let shape = shape.filter(|sizes| sizes.iter().all(|&size| size >= 0));
     let dtype = ty.dtype().and_then(python_name);
-    let remark = (shape.is_none() || dtype.is_none()).then(|| map([("type", ty.to_string().into())]));
+    let remark =
+        (shape.is_none() || dtype.is_none()).then(|| map([("type", ty.to_string().into())]));
     let entries = [
         ("shape", shape.map(Value::from)),
         ("type", dtype.map(Value::from)),
@@ -312,5 +314,8 @@ fn port(ty: &Type) -> Mapping {
 /// `#rrggbb` as MDF spells a colour: three numbers up to 1.
 fn fractions(colour: &str) -> String {
     let packed = u32::from_str_radix(colour.trim_start_matches('#'), 16).unwrap_or_default();
-    packed.to_be_bytes()[1..].iter().map(|&byte| format!("{:.3}", f32::from(byte) / 255.0)).join(" ")
+    packed.to_be_bytes()[1..]
+        .iter()
+        .map(|&byte| format!("{:.3}", f32::from(byte) / 255.0))
+        .join(" ")
 }

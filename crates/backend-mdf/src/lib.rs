@@ -91,7 +91,7 @@ impl Document {
     /// Writes an npz whose keys are the ports that the engine's `initializer` has to set.
     pub fn write_weights(&self, out: impl Write + Seek) -> io::Result<()> {
         let arrays = self.weights.iter().map(|(id, tensor)| (id.as_str(), tensor));
-        graphlathe_interchange::write_npz(arrays, out)
+        graphlathe_files::npz::write(out, arrays)
     }
 }
 

@@ -33,7 +33,8 @@ pub(crate) struct Slot {
 
 pub(crate) fn slot(node: &Node, index: usize) -> Slot {
     let formal = schema(node).and_then(|schema| schema.input(index));
-    let (formal, listed) = formal.map_or(("inputs", true), |formal| (formal.name, formal.repeats()));
+    let (formal, listed) =
+        formal.map_or(("inputs", true), |formal| (formal.name, formal.repeats()));
     Slot { formal, id: if listed { name!("{formal}_{index}") } else { formal.into() }, listed }
 }
 

@@ -1,11 +1,9 @@
-//! Writes YAML, JSON and npz files that Python reads as they were meant.
+//! Writes YAML and JSON that Python reads as they were meant, and names types as Python does.
 
-mod npz;
 mod text;
 
 use graphlathe_ir::DType;
 
-pub use npz::write_npz;
 pub use text::{Syntax, write_text};
 
 /// The names that NumPy and PyTorch share. Only PyTorch has `bfloat16`.

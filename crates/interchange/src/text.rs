@@ -41,7 +41,9 @@ fn spread(value: &Value) -> Option<Vec<(Option<&Value>, &Value)>> {
 }
 
 fn json(value: &Value, indent: usize, out: &mut impl Write) -> io::Result<()> {
-    let Some(entries) = spread(value) else { return write!(out, "{}", inline(value, Syntax::Json)) };
+    let Some(entries) = spread(value) else {
+        return write!(out, "{}", inline(value, Syntax::Json));
+    };
     let (mut before, close) = if value.is_mapping() { ('{', '}') } else { ('[', ']') };
     for (key, item) in entries {
         write!(out, "{before}\n{:1$}", "", indent + 2)?;
@@ -56,7 +58,9 @@ fn json(value: &Value, indent: usize, out: &mut impl Write) -> io::Result<()> {
 
 /// The first line has been indented already.
 fn yaml(value: &Value, indent: usize, out: &mut impl Write) -> io::Result<()> {
-    let Some(entries) = spread(value) else { return write!(out, "{}", inline(value, Syntax::Yaml)) };
+    let Some(entries) = spread(value) else {
+        return write!(out, "{}", inline(value, Syntax::Yaml));
+    };
     for (index, (key, item)) in entries.into_iter().enumerate() {
         if index > 0 {
             write!(out, "\n{:indent$}", "")?;
@@ -83,7 +87,8 @@ fn inline(value: &Value, syntax: Syntax) -> String {
             format!("[{}]", items.iter().map(part).collect::<Vec<_>>().join(", "))
         }
         Value::Mapping(entries) => {
-            let entries = entries.iter().map(|(key, item)| format!("{}: {}", part(key), part(item)));
+            let entries =
+                entries.iter().map(|(key, item)| format!("{}: {}", part(key), part(item)));
             format!("{{{}}}", entries.collect::<Vec<_>>().join(", "))
         }
         Value::Tagged(tagged) => format!("{} {}", tagged.tag, part(&tagged.value)),

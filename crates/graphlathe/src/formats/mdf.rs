@@ -5,7 +5,8 @@ use std::path::Path;
 
 use graphlathe_backend_mdf::{Annotation, Document, OPSET, Syntax};
 use graphlathe_files::StagedFile;
-use graphlathe_ir::{DType, Graph, Model};
+use graphlathe_inspect::Category;
+use graphlathe_ir::{DType, Graph, Model, NodeId};
 use graphlathe_passes::manager::{PassManager, Registry};
 use graphlathe_passes::{Context, mdf};
 use itertools::Itertools;
@@ -21,8 +22,13 @@ const MAX_LISTED: usize = 5;
 pub(crate) fn save(model: &Model, destination: &Destination) -> Result<Written, Cause> {
     let (model, mut notes) = legalized(model.clone())?;
     let graph = &model.graph;
-    let annotate = |node| {
-        Annotation { category: "x", colour: "#102030", unrunnable: mdf::obstacle(graph, node) }
+    let annotate = |node: NodeId| {
+        let category = Category::of(&graph[node].op);
+        Annotation {
+            category: category.name(),
+            colour: category.colour(),
+            unrunnable: mdf::obstacle(graph, node),
+        }
     };
     let (path, weights_path) = (destination.path(), destination.path().with_extension("npz"));
     let weights_name = weights_path.file_name().unwrap_or_default().to_string_lossy();
@@ -77,8 +83,7 @@ fn fill(
 fn engine_limits(graph: &Graph) -> Vec<String> {
     let blocked = |node| Some((mdf::obstacle(graph, node)?, graph.describe(node)));
     let by_reason = graph.walk().into_iter().filter_map(blocked).into_group_map();
-    let sentence =
-        |(reason, nodes)| format!("MDF's engine cannot run {}: {reason}", listed(nodes));
+    let sentence = |(reason, nodes)| format!("MDF's engine cannot run {}: {reason}", listed(nodes));
     let mut notes = by_reason.into_iter().map(sentence).sorted().collect_vec();
     if graph.values().any(|value| graph[value].ty.dtype() == Some(DType::F64)) {
         notes.push("MDF's engine computes f64 values in f32".into());

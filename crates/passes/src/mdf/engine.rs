@@ -1,7 +1,7 @@
 //! What MDF's engine cannot run, as of modeci-mdf 0.4.15.
 
-use graphlathe_ir::dialect::{STANDARD, Schema};
-use graphlathe_ir::{DType, Graph, NodeId, Type, ValueId};
+use graphlathe_ir::dialect::{Formal, STANDARD};
+use graphlathe_ir::{DType, Graph, NodeId, Type, Value, ValueId};
 
 use super::rules::skipped_input;
 
@@ -30,6 +30,9 @@ pub fn obstacle(graph: &Graph, id: NodeId) -> Option<String> {
     if node.operands().chain(node.results()).any(is_container) {
         return Some("it has only tensors".into());
     }
+    if schema.name == "Resize" && node.input(3).is_some() {
+        return Some("it resizes only by scales, and none give these sizes".into());
+    }
     if let Some(formal) = skipped_input(graph, id).and_then(|index| schema.input(index)) {
         return Some(format!("it cannot leave out {} before another input", formal.name));
     }
@@ -38,12 +41,18 @@ pub fn obstacle(graph: &Graph, id: NodeId) -> Option<String> {
         return Some(format!("it cannot give {dtype}"));
     }
     let mut inputs = node.inputs().iter().enumerate();
-    inputs.find_map(|(index, input)| refused_input(schema, index, graph[(*input)?].ty.dtype()?))
+    inputs.find_map(|(index, input)| refused_input(schema.input(index)?, &graph[(*input)?]))
 }
 
-/// The engine turns i32 into i64 before each operator.
-fn refused_input(schema: &Schema, index: usize, dtype: DType) -> Option<String> {
-    let formal = schema.input(index)?;
+fn refused_input(formal: &Formal, value: &Value) -> Option<String> {
+    if value.ty.leaf_dims().iter().skip(1).any(|size| size.is(0)) {
+        return Some("it takes an empty tensor only if the first axis is the empty one".into());
+    }
+    let dtype = value.ty.dtype()?;
+    if dtype == DType::Str && value.weight.is_some() {
+        return Some("it cannot be given constant strings".into());
+    }
+    // The engine turns i32 into i64 before each operator.
     let passed = if dtype == DType::I32 { DType::I64 } else { dtype };
     let taken = formal.types.allows(&Type::of(Some(passed), None));
     (!taken).then(|| format!("it cannot pass {} as {dtype}", formal.name))

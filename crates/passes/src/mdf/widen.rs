@@ -5,8 +5,15 @@ use graphlathe_ir::{AttrValue, DType, Model, Tensor, Type, Weight};
 use crate::{Context, Error};
 
 /// The attributes of standard operators that hold an element type.
-const TYPE_ATTRIBUTES: [&str; 7] =
-    ["dtype", "output_datatype", "output_dtype", "precision", "softmax_precision", "stash_type", "to"];
+const TYPE_ATTRIBUTES: [&str; 7] = [
+    "dtype",
+    "output_datatype",
+    "output_dtype",
+    "precision",
+    "softmax_precision",
+    "stash_type",
+    "to",
+];
 
 pub fn run(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
     let graph = &mut model.graph;
