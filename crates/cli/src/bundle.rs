@@ -1,16 +1,182 @@
 //! The `bundle` commands, and `optimize` of a bundle.
 
-use std::io::Write;
-use std::path::Path;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
 
-use crate::args::{Common, PrecisionArgs};
+use graphlathe::bundle::{self, Bundle, Optimization, Optimized, Outline, Recipe, Wiring};
+use graphlathe::{ByteCount, Error, Saved, passes};
+use itertools::Itertools;
+
+use crate::args::{Common, PrecisionArgs, RuntimeArgs};
 use crate::failure::Failure;
+use crate::progress::Progress;
 
 #[derive(clap::Subcommand)]
-pub enum BundleCommand {}
+pub enum BundleCommand {
+    /// Make a bundle in LEAPP's format from models and their wiring
+    #[command(
+        after_help = "Example:\n  graphlathe bundle create pre.onnx policy.onnx -o robot --connect pre/feat=policy/feat --feedback policy/h_out=policy/h_in"
+    )]
+    Create(CreateArgs),
+    /// Check a bundle's checksums, external data included, and its wiring
+    #[command(after_help = "Example:\n  graphlathe bundle verify robot/bundle.yaml")]
+    Verify {
+        /// The bundle's .yaml file
+        bundle: PathBuf,
+    },
+    /// Step a bundle over a sequence of inputs, carrying its state
+    #[command(
+        after_help = "Example:\n  graphlathe bundle run robot/bundle.yaml --inputs episode.npz -o actions.npz"
+    )]
+    Run(RunArgs),
+}
 
-pub fn run(command: BundleCommand, _json: bool, _: &mut impl Write) -> Result<(), Failure> {
-    match command {}
+#[derive(clap::Args)]
+pub struct CreateArgs {
+    /// The models, in any order; each is named after its file unless NAME= is given
+    #[arg(required = true, value_name = "[NAME=]MODEL", value_parser = named_model)]
+    models: Vec<(String, PathBuf)>,
+    /// The folder to write, which gets bundle.yaml; or FOLDER/NAME.yaml
+    #[arg(short, long)]
+    output: PathBuf,
+    /// Pass an output to an input within a step, as pre/feat=policy/feat
+    #[arg(long, value_name = "FROM=TO", value_parser = wire)]
+    connect: Vec<(String, String)>,
+    /// Pass an output to an input on the next step
+    #[arg(long, value_name = "FROM=TO", value_parser = wire)]
+    feedback: Vec<(String, String)>,
+    /// The first value of each feedback input, keyed MODEL/PORT: .safetensors or .npz [default: zeros]
+    #[arg(long, value_name = "FILE")]
+    initial_values: Option<PathBuf>,
+    /// An input of the pipeline [default: every unconnected one]
+    #[arg(long, value_name = "MODEL/PORT")]
+    pipeline_input: Vec<String>,
+    /// An output of the pipeline [default: every unconnected one]
+    #[arg(long, value_name = "MODEL/PORT")]
+    pipeline_output: Vec<String>,
+    /// The size of a named dimension, as batch=1
+    #[arg(long, value_name = "NAME=SIZE")]
+    dim: Vec<String>,
+    /// The shape of an input, as pre/image=1,3,224,224
+    #[arg(long, value_name = "MODEL/PORT=SIZES")]
+    input_shape: Vec<String>,
+}
+
+#[derive(clap::Args)]
+pub struct RunArgs {
+    /// The bundle's .yaml file
+    bundle: PathBuf,
+    /// An array named MODEL/PORT for each input, with the steps along its first axis
+    #[arg(long, value_name = "DATA")]
+    inputs: Option<PathBuf>,
+    /// An .npz file for the outputs, laid out likewise
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// Take this many steps, repeating the inputs if need be
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=10_000_000))]
+    steps: Option<u32>,
+    #[command(flatten)]
+    runtime: RuntimeArgs,
+}
+
+fn named_model(text: &str) -> Result<(String, PathBuf), &'static str> {
+    if let Some((name, path)) = text.split_once('=').filter(|(name, _)| !name.contains('/')) {
+        return Ok((name.into(), path.into()));
+    }
+    let stem = Path::new(text).file_stem().and_then(|stem| stem.to_str());
+    Ok((stem.ok_or("expected a file")?.into(), text.into()))
+}
+
+fn wire(text: &str) -> Result<(String, String), &'static str> {
+    let ends = text.split_once('=').filter(|(from, to)| from.contains('/') && to.contains('/'));
+    let (from, to) = ends.ok_or("expected MODEL/OUTPUT=MODEL/INPUT")?;
+    Ok((from.into(), to.into()))
+}
+
+pub fn run(command: BundleCommand, json: bool, out: &mut impl Write) -> Result<(), Failure> {
+    match command {
+        BundleCommand::Create(args) => create(args, json, out),
+        BundleCommand::Verify { bundle } => verify(&bundle, json, out),
+        BundleCommand::Run(args) => step(&args, json, out),
+    }
+}
+
+fn create(args: CreateArgs, json: bool, out: &mut impl Write) -> Result<(), Failure> {
+    let recipe = Recipe {
+        models: args.models,
+        wiring: Wiring {
+            data: args.connect,
+            feedback: args.feedback,
+            inputs: args.pipeline_input,
+            outputs: args.pipeline_output,
+        },
+        initial_values: args.initial_values,
+        dims: args.dim,
+        input_shapes: args.input_shape,
+    };
+    let (pipeline, output) = bundle::create(&recipe, &args.output)?;
+    if json {
+        return crate::write_json(
+            out,
+            &serde_json::json!({"pipeline": pipeline, "output": output}),
+        );
+    }
+    write_outline(&pipeline, out)?;
+    Ok(write_saved(&output, out)?)
+}
+
+fn verify(path: &Path, json: bool, out: &mut impl Write) -> Result<(), Failure> {
+    let found = bundle::verify(path)?;
+    if json {
+        crate::write_json(out, &found)?;
+    } else if let Some(pipeline) = &found.pipeline {
+        write_outline(pipeline, out)?;
+        write_names("verified", &found.verified, out)?;
+        found.notes.iter().try_for_each(|note| row("note", note, out))?;
+    }
+    match found.problems.is_empty() {
+        true => Ok(()),
+        false => {
+            Err(Failure::Refused(format!("{}: {}", path.display(), found.problems.join("\n  "))))
+        }
+    }
+}
+
+fn step(args: &RunArgs, json: bool, out: &mut impl Write) -> Result<(), Failure> {
+    let is_npz = |path: &PathBuf| path.extension().is_some_and(|ending| ending == "npz");
+    if !args.output.iter().all(is_npz) || (args.output.is_some() && args.output == args.inputs) {
+        return Err(Failure::Usage("--output must be an .npz file other than the inputs".into()));
+    }
+    let bundle = Bundle::open(&args.bundle)?;
+    args.output.iter().try_for_each(|path| bundle.check_spared(path))?;
+    let inputs = Outline::of(bundle.pipeline()).inputs;
+    let sequence = match &args.inputs {
+        Some(path) => bundle::read_sequence(path, bundle.pipeline())?,
+        None if inputs.is_empty() => vec![Vec::new()],
+        None => return Err(Failure::Usage(format!("give --inputs, with arrays for {inputs:?}"))),
+    };
+    let steps = args.steps.map_or(sequence.len(), |steps| steps as usize);
+    let run = bundle
+        .run(&args.runtime.runtime(), sequence.iter().cycle().take(steps))
+        .map_err(Failure::about(&args.bundle))?;
+    args.output.iter().try_for_each(|path| run.save(path))?;
+
+    let shapes = run.outputs.iter().map(|(key, tensor)| (key, tensor.ty().to_string()));
+    if json {
+        let mut report = serde_json::json!(run);
+        report["outputs"] = shapes.map(|(key, ty)| (key.as_str(), ty)).collect();
+        return crate::write_json(out, &report);
+    }
+    row("steps", format!("{} in {}", run.steps, run.evaluator), out)?;
+    row(
+        "step time",
+        format!("median {:.1} µs, 99% under {:.1} µs", run.median_step, run.slow_step),
+        out,
+    )?;
+    for (key, ty) in shapes {
+        row("output", format!("{}: {ty}", key.escape_debug()), out)?;
+    }
+    Ok(args.output.iter().try_for_each(|path| row("wrote", path.display(), out))?)
 }
 
 pub fn is_named(path: &Path) -> bool {
@@ -20,10 +186,90 @@ pub fn is_named(path: &Path) -> bool {
 }
 
 pub fn optimize(
-    _: &Common,
-    _: &PrecisionArgs,
-    _json: bool,
-    _: &mut impl Write,
+    args: &Common,
+    precision: &PrecisionArgs,
+    json: bool,
+    out: &mut impl Write,
 ) -> Result<(), Failure> {
-    Err(Failure::Refused("bundles cannot be optimized yet".into()))
+    let debug = &args.debug;
+    let looks_inside = debug.dump.is_some() || debug.timings || debug.explain || debug.trace;
+    if precision.plan.is_some() || precision.save_plan.is_some() || looks_inside {
+        let flags = "--plan, --save-plan, --dump, --timings, --explain and --trace";
+        return Err(Failure::Usage(format!("{flags} are for one model; see --json for a bundle")));
+    }
+    let optimized = optimized(args, precision).map_err(|error| match error {
+        Error::Compile(miss @ passes::Error::Miss { .. }) => {
+            Failure::Refused(format!("{}: {miss}\nNothing was written.", args.input.display()))
+        }
+        _ => Failure::about(&args.input)(error),
+    })?;
+    if json { crate::write_json(out, &optimized) } else { Ok(write_optimized(&optimized, out)?) }
+}
+
+fn optimized(args: &Common, precision: &PrecisionArgs) -> Result<Optimized, Error> {
+    let progress = Progress::start(true);
+    progress.show("reading");
+    let bundle = Bundle::open(&args.input)?;
+    let read = |path: &PathBuf| bundle::read_sequence(path, bundle.pipeline());
+    let how = Optimization {
+        evaluator: &args.runtime.runtime(),
+        settings: args.settings(),
+        precision: precision.options(),
+        sequence: args.calibration.as_ref().map(read).transpose()?,
+        external_data: args.external_data,
+        progress: &|stage| progress.show(stage),
+    };
+    bundle.optimize(&how, &args.output)
+}
+
+fn write_optimized(optimized: &Optimized, out: &mut impl Write) -> io::Result<()> {
+    for model in &optimized.models {
+        row("model", model.name.escape_debug(), out)?;
+        // The models are checked together, below.
+        for line in model.report.to_string().lines().filter(|line| !line.starts_with("checked")) {
+            writeln!(out, "  {line}")?;
+        }
+    }
+    optimized.repair.iter().try_for_each(|repair| row("repair", repair, out))?;
+    let checked = match optimized.check.as_ref().and_then(|check| Some((check, check.worst()?))) {
+        Some((check, worst)) => format!(
+            "error {:.1e} (tolerance {}) on {:?}, in {} over {} {}steps with its own state{}",
+            worst.error,
+            worst.tolerance,
+            worst.name,
+            check.evaluator,
+            check.batches,
+            if check.generated_inputs { "generated " } else { "" },
+            if check.emulated { ", with true rounding" } else { "" },
+        ),
+        None => "by the verifier and each rewrite's preconditions; nothing was run (see --verify)"
+            .into(),
+    };
+    row("checked", checked, out)?;
+    write_saved(&optimized.output, out)
+}
+
+fn write_outline(outline: &Outline, out: &mut impl Write) -> io::Result<()> {
+    write_names("models", &outline.models, out)?;
+    write_names("inputs", &outline.inputs, out)?;
+    write_names("outputs", &outline.outputs, out)?;
+    write_names("state", &outline.state, out)
+}
+
+fn write_names(label: &str, names: &[String], out: &mut impl Write) -> io::Result<()> {
+    let list = names.iter().map(|name| name.escape_debug()).join(", ");
+    row(label, if names.is_empty() { "none" } else { &list }, out)
+}
+
+fn write_saved(saved: &Saved, out: &mut impl Write) -> io::Result<()> {
+    saved.notes.iter().try_for_each(|note| row("note", note, out))?;
+    row(
+        "wrote",
+        format!("{} and its files ({})", saved.path.display(), ByteCount(saved.bytes)),
+        out,
+    )
+}
+
+fn row(label: &str, text: impl std::fmt::Display, out: &mut impl Write) -> io::Result<()> {
+    writeln!(out, "{label:<10} {text}")
 }

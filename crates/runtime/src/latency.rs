@@ -5,10 +5,10 @@ use std::path::Path;
 use std::time::Instant;
 
 use graphlathe_ir::evaluate::{EvalError, Feeds};
-use ort::memory::{AllocationDevice, AllocatorType, MemoryInfo, MemoryType};
 use ort::session::Session;
 
 use crate::evaluator::Purpose;
+use crate::resident::memory_of;
 use crate::weights::Resident;
 use crate::{OnnxRuntime, Provider, values};
 
@@ -71,12 +71,7 @@ fn time(
     warmup: usize,
     runs: usize,
 ) -> Result<(Vec<f64>, serde_json::Value), Box<dyn std::error::Error>> {
-    let (device, id) = match provider {
-        Provider::Cpu => (AllocationDevice::CPU, 0),
-        Provider::Cuda(id) => (AllocationDevice::CUDA, id.into()),
-        Provider::TensorRt => (AllocationDevice::CUDA, 0),
-    };
-    let memory = MemoryInfo::new(device, id, AllocatorType::Device, MemoryType::Default)?;
+    let memory = memory_of(provider)?;
     let given = Resident::new(feeds.clone())?;
     let lent = given.iter().map(|(name, tensor, bytes)| Ok((name, values::lend(tensor, bytes)?)));
     let lent = lent.collect::<ort::Result<Vec<_>>>()?;

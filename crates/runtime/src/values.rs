@@ -7,7 +7,9 @@ use std::ptr::{self, NonNull};
 use graphlathe_ir::evaluate::Datum;
 use graphlathe_ir::{Bytes, DType, Tensor};
 use ort::memory::{Allocator, MemoryInfo};
-use ort::value::{DynTensorValueType, DynValue, DynValueTypeMarker, TensorElementType, ValueType};
+use ort::value::{
+    DynTensor, DynTensorValueType, DynValue, DynValueTypeMarker, TensorElementType, ValueType,
+};
 use ort::{AsPointer, Error, Result};
 
 /// The element types that both sides have.
@@ -66,9 +68,7 @@ pub(crate) fn lend<'a>(tensor: &Tensor, bytes: &'a [u8]) -> Result<Lent<'a>> {
             PhantomData,
         ));
     }
-    let element = TYPES.iter().find(|(dtype, _)| *dtype == tensor.dtype());
-    let (_, element) = element
-        .ok_or_else(|| Error::new(format!("{} tensors cannot be passed to it", tensor.dtype())))?;
+    let element = element_type(tensor.dtype())?;
     let (memory, mut value) = (MemoryInfo::default(), ptr::null_mut());
     // SAFETY: the runtime checks the length against the shape, and only reads its inputs.
     // `Lent` keeps `bytes` borrowed for as long as the value, which it owns, exists.
@@ -81,12 +81,35 @@ pub(crate) fn lend<'a>(tensor: &Tensor, bytes: &'a [u8]) -> Result<Lent<'a>> {
             bytes.len(),
             shape.as_ptr(),
             shape.len(),
-            (*element).into(),
+            element.into(),
             &mut value,
         ))?;
         let value = NonNull::new(value).ok_or_else(|| Error::new("it made no tensor"))?;
         Ok(Lent(DynValue::from_ptr(value, Some(&Allocator::default())), PhantomData))
     }
+}
+
+/// A value with its own copy of a numeric tensor, on the host.
+#[allow(unsafe_code)]
+pub(crate) fn copy(tensor: &Tensor) -> Result<DynValue> {
+    let shape: Vec<i64> = tensor.shape().iter().map(|&size| size as i64).collect();
+    let mut value = DynTensor::new(&Allocator::default(), element_type(tensor.dtype())?, shape)?;
+    if tensor.strings().is_some() {
+        return Err(Error::new("tensors of strings cannot be held"));
+    }
+    if !tensor.is_empty() {
+        // SAFETY: the value is new, on the host, and has the tensor's type and shape.
+        let bytes = unsafe {
+            std::slice::from_raw_parts_mut(value.data_ptr_mut().cast(), tensor.byte_len())
+        };
+        tensor.read_into(0..tensor.len(), bytes);
+    }
+    Ok(value.into_dyn())
+}
+
+fn element_type(dtype: DType) -> Result<TensorElementType> {
+    let known = TYPES.iter().find(|(own, _)| *own == dtype).map(|(_, element)| *element);
+    known.ok_or_else(|| Error::new(format!("{dtype} tensors cannot be passed to it")))
 }
 
 pub(crate) fn datum(value: &DynValue) -> Result<Datum> {
@@ -121,8 +144,11 @@ fn strings(shape: &[usize], strings: Vec<String>) -> Result<Tensor> {
 }
 
 #[allow(unsafe_code)]
-fn tensor(value: &DynValue) -> Result<Tensor> {
+pub(crate) fn tensor(value: &DynValue) -> Result<Tensor> {
     let value = value.view().downcast::<DynTensorValueType>()?;
+    if !value.memory_info().is_cpu_accessible() {
+        return Err(Error::new("it is not in the host's memory"));
+    }
     let shape: Vec<usize> = value.shape().iter().map(|&size| size as usize).collect();
     let (dtype, _) = TYPES
         .iter()
@@ -133,7 +159,7 @@ fn tensor(value: &DynValue) -> Result<Tensor> {
     }
     let bytes = match dtype.byte_len(shape.iter().product()).unwrap_or(0) {
         0 => Bytes::new(),
-        // SAFETY: a run without bindings returns tensors in host memory, of the size of their shape.
+        // SAFETY: the tensor is in host memory, and has the size of its shape.
         len => Bytes::copy_from_slice(unsafe {
             std::slice::from_raw_parts(value.data_ptr().cast(), len)
         }),

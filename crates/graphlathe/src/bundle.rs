@@ -1,1 +1,0 @@
-//! Pipelines of models with state.

@@ -1,0 +1,174 @@
+//! Makes a bundle from models and their wiring.
+
+use std::collections::{HashMap, HashSet};
+use std::path::{Path, PathBuf};
+
+use graphlathe_bundle::{
+    Manifest, Pipeline, Port, Problems, Stage, Wiring, in_running_order, state,
+};
+use graphlathe_ir::evaluate::Feeds;
+use graphlathe_ir::{Dim, Model, Type};
+use graphlathe_passes::manager::{PassManager, Registry};
+use graphlathe_passes::{Context, Target};
+use itertools::Itertools;
+
+use super::open::interface;
+use super::write::{Contents, Member, Writer};
+use super::{Outline, refused, unreadable};
+use crate::{Error, Saved, Settings};
+
+/// What a bundle is made from.
+#[derive(Clone, Debug, Default)]
+pub struct Recipe {
+    /// Each model's name and file, in any order and any format that can be read.
+    pub models: Vec<(String, PathBuf)>,
+    /// If it lists no inputs, all unconnected ones are the pipeline's. Likewise for outputs.
+    pub wiring: Wiring,
+    /// A safetensors or npz file, keyed by `MODEL/PORT`. State without a value starts at zero.
+    pub initial_values: Option<PathBuf>,
+    /// `batch=1` for each named dimension, since a bundle's shapes are static.
+    pub dims: Vec<String>,
+    /// `MODEL/PORT=1,3,224,224` for each input with unnamed dynamic dimensions.
+    pub input_shapes: Vec<String>,
+}
+
+/// Checks the wiring, and writes the bundle into the folder `target`.
+pub fn create(recipe: &Recipe, target: &Path) -> Result<(Outline, Saved), Error> {
+    let writer = Writer::new(target, "bundle")?;
+    let (mut loaded, mut stages, mut used) = (HashMap::new(), Vec::new(), HashSet::new());
+    for (name, path) in &recipe.models {
+        let (model, source) = crate::load(path)?;
+        let settings = settings_for(name, &model, recipe, &mut used);
+        let stage = stage(name, &model, &settings);
+        stages.push(stage.map_err(|error| refused(format!("{}: {error}", path.display())))?);
+        loaded.insert(name, (model, path, source.data_files));
+    }
+    if let Some(unused) = recipe.dims.iter().chain(&recipe.input_shapes).find(|x| !used.contains(x))
+    {
+        return Err(refused(format!("{unused:?} fits no input of any model")));
+    }
+    let wiring = completed(recipe.wiring.clone(), &stages);
+    let pipeline = in_running_order(stages, &wiring)
+        .and_then(|stages| Pipeline::new(stages, &wiring, &[]))
+        .map_err(refused)?;
+    let initial = initial_values(recipe.initial_values.as_deref(), &pipeline)?;
+
+    let member = |stage: &Stage| {
+        let (model, path, data_files) = &loaded[&stage.name];
+        let is_whole = has_extension(path, "onnx") && data_files.is_empty();
+        Member { model, file: is_whole.then_some(path), external_data: !data_files.is_empty() }
+    };
+    let members = pipeline.stages().iter().map(member).collect();
+    let manifest = Manifest::new(&pipeline).map_err(refused)?;
+    let sources = loaded.values().flat_map(|(_, path, data)| data.iter().chain([*path]));
+    let spared = sources.cloned().collect_vec();
+    let contents = Contents { manifest, pipeline: &pipeline, members, initial: &initial };
+    Ok((Outline::of(&pipeline), writer.write(contents, &spared)?))
+}
+
+fn has_extension(path: &Path, extension: &str) -> bool {
+    path.extension().is_some_and(|own| own.eq_ignore_ascii_case(extension))
+}
+
+/// LEAPP splits `MODEL/PORT` at every slash. Ports bind by position, so they can be renamed.
+fn port_name(name: &str) -> String {
+    name.replace('/', "_")
+}
+
+/// The recipe's sizes that concern one model. They are added to `used`.
+fn settings_for<'a>(
+    name: &str,
+    model: &Model,
+    recipe: &'a Recipe,
+    used: &mut HashSet<&'a String>,
+) -> Settings {
+    let [inputs, _] = interface(&model.graph);
+    let mut settings = Settings::default();
+    for given in &recipe.dims {
+        let mut symbols =
+            inputs.iter().flat_map(|(_, ty)| ty.leaf_dims()).filter_map(Dim::as_symbol);
+        if symbols.any(|symbol| given.rsplit_once('=').is_some_and(|(dim, _)| dim == symbol)) {
+            settings.dims.push(given.clone());
+            used.insert(given);
+        }
+    }
+    for (given, (input, _)) in recipe.input_shapes.iter().cartesian_product(&inputs) {
+        if let Some(sizes) = given.strip_prefix(&format!("{name}/{}=", port_name(input))) {
+            settings.input_shapes.push(format!("{input}={sizes}"));
+            used.insert(given);
+        }
+    }
+    settings
+}
+
+fn stage(name: &str, model: &Model, settings: &Settings) -> Result<Stage, Error> {
+    let (mut typed, mut passes) = (model.clone(), settings.fix_shapes());
+    // Folding shows the sizes that inference alone leaves open.
+    passes.append("simplify,infer-shapes")?;
+    let context = &mut Context::new(Target::onnx(model));
+    PassManager::new(&Registry::default()).run(&passes, &mut typed, context)?;
+
+    let port = |(own, ty): (&str, &Type)| {
+        let key = format!("{name}/{}", port_name(own));
+        let dtype = ty.dtype().filter(|&dtype| state::can_hold(dtype));
+        let dtype = dtype.ok_or_else(|| format!("{key:?} is {ty}, which a bundle cannot pass"))?;
+        let shape = ty.fixed_shape().ok_or_else(|| {
+            format!("{key:?} is {ty}, but a bundle's shapes are static; fix the inputs with --dim or --input-shape")
+        })?;
+        Ok::<_, String>(Port { name: port_name(own), dtype, shape })
+    };
+    let [inputs, outputs] = interface(&typed.graph)
+        .map(|side| side.into_iter().map(port).try_collect().map_err(refused));
+    Ok(Stage { name: name.into(), inputs: inputs?, outputs: outputs? })
+}
+
+/// Makes the unconnected ports of a side the pipeline's, unless some are listed already.
+fn completed(mut wiring: Wiring, stages: &[Stage]) -> Wiring {
+    let wires = wiring.data.iter().chain(&wiring.feedback).cloned();
+    let (sources, targets): (HashSet<_>, HashSet<_>) = wires.unzip();
+    let free = |ports: fn(&Stage) -> &[Port], taken: HashSet<String>| {
+        let keys = stages.iter().flat_map(|stage| ports(stage).iter().map(|port| stage.key(port)));
+        keys.filter(|key| !taken.contains(key)).collect()
+    };
+    if wiring.inputs.is_empty() {
+        wiring.inputs = free(|stage| &stage.inputs, targets);
+    }
+    if wiring.outputs.is_empty() {
+        wiring.outputs = free(|stage| &stage.outputs, sources);
+    }
+    wiring
+}
+
+/// A value for each state.
+fn initial_values(path: Option<&Path>, pipeline: &Pipeline) -> Result<Feeds, Error> {
+    let mut given = match path {
+        Some(path) => read_state(path, pipeline)?.into_iter().collect(),
+        None => HashMap::new(),
+    };
+    let first = |id| {
+        let key = pipeline.input_key(id).into();
+        let value = given.remove(&key).map_or_else(|| state::zeros(pipeline.input(id)), Ok);
+        value.map(|value| (key, value)).map_err(refused)
+    };
+    pipeline.state().map(first).collect()
+}
+
+fn read_state(path: &Path, pipeline: &Pipeline) -> Result<Feeds, Error> {
+    let keys = Outline::of(pipeline).state;
+    if keys.is_empty() {
+        return Err(unreadable(path, "there is no feedback, and so no state to give values to"));
+    }
+    if !has_extension(path, "safetensors") {
+        let batches = super::run::read_arrays(path, &pipeline.signature(pipeline.state()))?;
+        let one = batches.into_iter().exactly_one();
+        return one.map_err(|_| unreadable(path, "it holds several values for a state"));
+    }
+    let bytes = std::fs::read(path).map_err(|error| unreadable(path, error))?;
+    let values = state::decode(&bytes).map_err(|why| unreadable(path, why))?;
+    let strays = values.iter().filter(|(key, _)| !keys.iter().any(|own| own == key));
+    let strays = strays.map(|(key, _)| format!("{key:?} is not a state; those are {keys:?}"));
+    Problems::check(strays.collect())
+        .and_then(|()| state::check(pipeline, &values))
+        .map_err(|problems| unreadable(path, problems))?;
+    Ok(values)
+}

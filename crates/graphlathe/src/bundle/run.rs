@@ -1,0 +1,123 @@
+//! The parts that need ONNX Runtime's crate: stepping a bundle, and reading arrays.
+
+use std::path::Path;
+use std::time::Instant;
+
+use graphlathe_bundle::{Device, Pipeline, Stepper, stack};
+use graphlathe_files::{StagedFile, npz};
+use graphlathe_ir::evaluate::{EvalError, Evaluator, Feeds, Samples};
+use graphlathe_ir::{Graph, Tensor};
+use graphlathe_passes as passes;
+use graphlathe_runtime::resident::{BoundSession, Held};
+use graphlathe_runtime::{OnnxRuntime, read_whole_batches};
+use itertools::Itertools;
+
+use super::{Bundle, Outline, refused, unwritable};
+use crate::Error;
+
+/// A session for each model. Only the pipeline's inputs and outputs pass through the host.
+pub struct Sessions(Vec<BoundSession>);
+
+impl Device for Sessions {
+    type Value = Held;
+
+    fn put(&self, tensor: &Tensor) -> Result<Held, EvalError> {
+        Held::new(tensor)
+    }
+
+    fn get(&self, value: &Held) -> Result<Tensor, EvalError> {
+        value.to_tensor()
+    }
+
+    fn run(&mut self, stage: usize, inputs: &[Held]) -> Result<Vec<Held>, EvalError> {
+        self.0[stage].run(inputs)
+    }
+}
+
+/// What [`Bundle::run`] gave.
+#[derive(Debug, serde::Serialize)]
+pub struct Run {
+    /// What ran the models.
+    pub evaluator: String,
+    /// How many were taken.
+    pub steps: usize,
+    /// From the inputs on the host to the outputs on the host, in microseconds.
+    pub median_step: f64,
+    /// The time that 99 steps in 100 stay under, likewise.
+    pub slow_step: f64,
+    /// By `MODEL/PORT`, with the steps along a new first axis.
+    #[serde(skip)]
+    pub outputs: Feeds,
+}
+
+impl Run {
+    /// Writes the outputs as an npz.
+    pub fn save(&self, path: &Path) -> Result<(), Error> {
+        let arrays = self.outputs.iter().map(|(key, tensor)| (key.as_str(), tensor));
+        StagedFile::written(path, |out| npz::write(out, arrays))
+            .and_then(StagedFile::commit)
+            .map_err(|error| unwritable(path, error))
+    }
+}
+
+impl Bundle {
+    /// Loads the models, with the state at its initial values.
+    pub fn start(&self, runtime: &OnnxRuntime) -> Result<Stepper<'_, Sessions>, Error> {
+        self.onnx_models()?;
+        let mut sessions = Vec::new();
+        for (stage, (path, _)) in self.models.iter().enumerate() {
+            let outputs = self.pipeline.outputs().iter().filter(|id| id.stage == stage);
+            let session = runtime.bind(path, &outputs.map(|id| id.index).collect_vec());
+            sessions.push(session.map_err(|error| match error {
+                EvalError::Load(_) => refused(format!("{}: {error}", path.display())),
+                _ => passes::Error::Runtime(error).into(),
+            })?);
+        }
+        Stepper::new(&self.pipeline, Sessions(sessions), &self.initial).map_err(refused)
+    }
+
+    /// Takes one step for each item of `sequence`, which holds the pipeline's inputs in order.
+    pub fn run<'a>(
+        &self,
+        runtime: &OnnxRuntime,
+        sequence: impl IntoIterator<Item = &'a Feeds>,
+    ) -> Result<Run, Error> {
+        let mut stepper = self.start(runtime)?;
+        let (mut results, mut times) = (Vec::new(), Vec::new());
+        for (step, inputs) in sequence.into_iter().enumerate() {
+            let start = Instant::now();
+            let outputs = stepper.step(inputs);
+            times.push(start.elapsed().as_secs_f64() * 1e6);
+            results.push(outputs.map_err(|error| refused(format!("on step {step}, {error}")))?);
+        }
+        times.sort_by(f64::total_cmp);
+        let quantile = |share: f64| times.get((times.len() as f64 * share) as usize).copied();
+        let keys = Outline::of(&self.pipeline).outputs.into_iter().map(Into::into);
+        Ok(Run {
+            evaluator: runtime.describe(),
+            steps: times.len(),
+            median_step: quantile(0.5).unwrap_or_default(),
+            slow_step: quantile(0.99).unwrap_or_default(),
+            outputs: keys.zip(stack(&results).map_err(refused)?).collect(),
+        })
+    }
+
+    /// Fails if `path` is one of the bundle's files.
+    pub fn check_spared(&self, path: &Path) -> Result<(), Error> {
+        let real = path.canonicalize().ok();
+        match real.is_some() && self.files.iter().any(|file| file.canonicalize().ok() == real) {
+            true => Err(unwritable(path, "that is a file of the bundle")),
+            false => Ok(()),
+        }
+    }
+}
+
+/// The pipeline's inputs on each step, from arrays named `MODEL/PORT` with the steps along their
+/// first axis. An array of the port's own shape serves for all steps.
+pub fn read_sequence(path: &Path, pipeline: &Pipeline) -> Result<Vec<Feeds>, Error> {
+    read_arrays(path, &pipeline.signature(pipeline.inputs().iter().copied()))
+}
+
+pub(super) fn read_arrays(path: &Path, signature: &Graph) -> Result<Vec<Feeds>, Error> {
+    read_whole_batches(path, signature)?.batches().try_collect().map_err(refused)
+}
