@@ -4,7 +4,8 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use graphlathe::bundle::{self, Bundle, Optimization, Optimized, Outline, Recipe, Wiring};
-use graphlathe::{ByteCount, Error, Saved, passes};
+use graphlathe::inspect::ByteCount;
+use graphlathe::{Error, Saved, passes};
 use itertools::Itertools;
 
 use crate::args::{Common, PrecisionArgs, RuntimeArgs};

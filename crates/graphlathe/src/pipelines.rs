@@ -98,7 +98,7 @@ impl Settings {
         Ok(model)
     }
 
-    fn fix_shapes(&self) -> Pipeline {
+    pub(crate) fn fix_shapes(&self) -> Pipeline {
         let mut pipeline = Pipeline::default();
         if !self.input_shapes.is_empty() || !self.dims.is_empty() {
             pipeline.push(
