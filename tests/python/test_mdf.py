@@ -68,7 +68,7 @@ TRAPS = {
     "split": (X, "y, z = Split<axis=1>(x, s)", "int64[2] s = {1, 2}"),
     "dynamic split": ("float[n,2] x", "y, z = Split<num_outputs=2>(x)", ""),
     "skipped min": (X, "y = Clip(x, , top)", "float top = {0.1}"),
-    "skipped axes": (X, "y = Slice(x, a, b, , s)", "int64[1] a = {1}, int64[1] b = {-9}, int64[1] s = {-1}"),
+    "skipped axes": (X, "y = Slice(x, a, b, , a)", "int64[1] a = {-1}, int64[1] b = {-9}"),
     "text attribute": (X, 'y = Pad<mode="edge">(x, p)', "int64[4] p = {1, 0, 0, 2}"),
     "equation": (X, 'y = Einsum<equation="ij,kj->ik">(x, x)', ""),
     "resize to sizes": (IMAGE, 'y = Resize<mode="linear">(x, , , s)', "int64[4] s = {1, 2, 7, 3}"),
@@ -81,7 +81,7 @@ TRAPS = {
         "y, h, c = LSTM<hidden_size=2>(x, w, r, , , zero, zero)",
         "float[1,8,3] w, float[1,8,2] r, float[1,1,2] zero = {0, 0}",
     ),
-}  # fmt: skip
+}
 
 
 def feeds_for(model: onnx.ModelProto) -> dict[str, np.ndarray]:
@@ -176,6 +176,21 @@ def test_half_precision_is_widened():
     x = weight("x", 2, 3)
     want = x @ weight("w", 3, 4).astype(np.float16).astype(np.float32)
     assert relative_error(mdf.evaluate(JSON, {"x": x})[0], want) < 1e-6
+
+
+@pytest.mark.parametrize("operator", ["RandomUniformLike", "Bernoulli", "Multinomial"])
+def test_random_numbers_of_a_given_type(operator):
+    code = onnx.TensorProto.FLOAT if operator == "RandomUniformLike" else onnx.TensorProto.INT64
+    model = sketch(17, "float[500,2] x", f"y = {operator}<dtype={code}, seed=1.0>(x)")
+    assert not mdf.unrunnable(mdf.export(model))
+    [drawn] = mdf.evaluate(JSON, {"x": np.full((500, 2), 0.5, np.float32)})
+    assert abs(drawn.mean() - 0.5) < 0.1 < drawn.std()
+    assert (drawn.dtype == np.int64) == (code == onnx.TensorProto.INT64)
+
+
+def test_weight_that_is_also_an_output():
+    text = "(float[2,40] x) => (float[2,40] y, float[40,40] A) { y = MatMul(x, A) }"
+    assert_runs_alike(parse(17, text, A=weight("A", 40, 40)))
 
 
 def test_any_names_become_distinct_ids():

@@ -148,7 +148,10 @@ impl<'a> Writer<'a> {
             let slot = operator::slot(node, index);
             // The engine ignores the order of a list, and passes each of the node's ports once.
             // So each item gets a port of its own, in order, even if it is constant or repeated.
-            let expression = if self.graph[value].source() == Source::Constant && !slot.listed {
+            // An output has chosen its id first, so that may be the name of another operand here.
+            let is_held =
+                self.graph[value].source() == Source::Constant && !self.graph.is_interface(value);
+            let expression = if is_held && !slot.listed {
                 self.hold(draft, &slot.id, value)?
             } else {
                 self.receive(draft, &slot.id, value)?;

@@ -3,14 +3,15 @@
 use graphlathe_ir::{DType, Dim, Graph, NodeId, Tensor, ValueId};
 use itertools::Itertools;
 
-use crate::op;
 use crate::rewrite::{Matching, Operand, OrDecline, Patch, Rewrite, Rule, ensure, matches};
+use crate::{families, op};
 
 pub const RULES: &[Rule] = &[
     Rule { name: "split-as-slices", roots: &["Split"], rewrite: split_as_slices },
     Rule { name: "zero-state", roots: &["GRU", "LSTM", "RNN"], rewrite: drop_zero_state },
     Rule { name: "resize-by-scales", roots: &["Resize"], rewrite: resize_by_scales },
     Rule { name: "integer-depth", roots: &["OneHot"], rewrite: integer_depth },
+    Rule { name: "draw-then-cast", roots: &[], rewrite: draw_then_cast },
     Rule { name: "fill-skipped-input", roots: &[], rewrite: fill_skipped_input },
 ];
 
@@ -97,6 +98,17 @@ fn integer_depth(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let depth = patch.cast(depth, DType::I64);
     let encoded = patch.emit_like(node, &[(1, depth)], Vec::new());
     patch.finish(encoded)
+}
+
+/// The engine refuses the attribute `dtype` on operators that draw random numbers.
+fn draw_then_cast(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
+    matches(families::is_random(&patch[id]) && patch[id].given("dtype").is_some())?;
+    let (node, wanted) = (patch[id].clone(), patch.dtype(patch.result(id)?)?);
+    let inputs = node.operands().map(|x| patch.cast(x, DType::F32).into()).collect();
+    let attributes = node.attributes().iter().filter(|given| given.name != "dtype");
+    let drawn = patch.emit(node.kind(), inputs, attributes.cloned().collect());
+    let converted = patch.cast(drawn, wanted);
+    patch.finish(converted)
 }
 
 /// The position of an optional input that is left out before one that is given.
