@@ -10,7 +10,8 @@ use safetensors::{Dtype, SafeTensors};
 
 use crate::{Pipeline, Port, Problems};
 
-const TYPES: [(DType, Dtype); 13] = [
+/// The element types that LEAPP has.
+const TYPES: [(DType, Dtype); 10] = [
     (DType::Bool, Dtype::BOOL),
     (DType::F16, Dtype::F16),
     (DType::BF16, Dtype::BF16),
@@ -21,9 +22,6 @@ const TYPES: [(DType, Dtype); 13] = [
     (DType::I32, Dtype::I32),
     (DType::I64, Dtype::I64),
     (DType::U8, Dtype::U8),
-    (DType::U16, Dtype::U16),
-    (DType::U32, Dtype::U32),
-    (DType::U64, Dtype::U64),
 ];
 
 /// Whether a port may have this type.

@@ -1,12 +1,11 @@
 //! The `bundle` commands, and `optimize` of a bundle.
 
-use std::io::{self, Write};
+use std::fmt::Display;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use graphlathe::bundle::{self, Bundle, Optimization, Optimized, Outline, Recipe, Wiring};
-use graphlathe::inspect::ByteCount;
-use graphlathe::{Error, Saved, passes};
-use itertools::Itertools;
+use graphlathe::{Error, passes};
 
 use crate::args::{Common, PrecisionArgs, RuntimeArgs};
 use crate::failure::Failure;
@@ -74,7 +73,7 @@ pub struct RunArgs {
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
     /// Take this many steps, repeating the inputs if need be
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=10_000_000))]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
     steps: Option<u32>,
     #[command(flatten)]
     runtime: RuntimeArgs,
@@ -115,26 +114,12 @@ fn create(args: CreateArgs, json: bool, out: &mut impl Write) -> Result<(), Fail
         dims: args.dim,
         input_shapes: args.input_shape,
     };
-    let (pipeline, output) = bundle::create(&recipe, &args.output)?;
-    if json {
-        return crate::write_json(
-            out,
-            &serde_json::json!({"pipeline": pipeline, "output": output}),
-        );
-    }
-    write_outline(&pipeline, out)?;
-    Ok(write_saved(&output, out)?)
+    report(&bundle::create(&recipe, &args.output)?, json, out)
 }
 
 fn verify(path: &Path, json: bool, out: &mut impl Write) -> Result<(), Failure> {
     let found = bundle::verify(path)?;
-    if json {
-        crate::write_json(out, &found)?;
-    } else if let Some(pipeline) = &found.pipeline {
-        write_outline(pipeline, out)?;
-        write_names("verified", &found.verified, out)?;
-        found.notes.iter().try_for_each(|note| row("note", note, out))?;
-    }
+    report(&found, json, out)?;
     match found.problems.is_empty() {
         true => Ok(()),
         false => {
@@ -161,23 +146,7 @@ fn step(args: &RunArgs, json: bool, out: &mut impl Write) -> Result<(), Failure>
         .run(&args.runtime.runtime(), sequence.iter().cycle().take(steps))
         .map_err(Failure::about(&args.bundle))?;
     args.output.iter().try_for_each(|path| run.save(path))?;
-
-    let shapes = run.outputs.iter().map(|(key, tensor)| (key, tensor.ty().to_string()));
-    if json {
-        let mut report = serde_json::json!(run);
-        report["outputs"] = shapes.map(|(key, ty)| (key.as_str(), ty)).collect();
-        return crate::write_json(out, &report);
-    }
-    row("steps", format!("{} in {}", run.steps, run.evaluator), out)?;
-    row(
-        "step time",
-        format!("median {:.1} µs, 99% under {:.1} µs", run.median_step, run.slow_step),
-        out,
-    )?;
-    for (key, ty) in shapes {
-        row("output", format!("{}: {ty}", key.escape_debug()), out)?;
-    }
-    Ok(args.output.iter().try_for_each(|path| row("wrote", path.display(), out))?)
+    report(&run, json, out)
 }
 
 pub fn is_named(path: &Path) -> bool {
@@ -193,10 +162,17 @@ pub fn optimize(
     out: &mut impl Write,
 ) -> Result<(), Failure> {
     let debug = &args.debug;
-    let looks_inside = debug.dump.is_some() || debug.timings || debug.explain || debug.trace;
-    if precision.plan.is_some() || precision.save_plan.is_some() || looks_inside {
-        let flags = "--plan, --save-plan, --dump, --timings, --explain and --trace";
-        return Err(Failure::Usage(format!("{flags} are for one model; see --json for a bundle")));
+    let one_model_only = [
+        ("--plan", precision.plan.is_some()),
+        ("--save-plan", precision.save_plan.is_some()),
+        ("--report", args.report.is_some()),
+        ("--dump", debug.dump.is_some()),
+        ("--timings", debug.timings),
+        ("--explain", debug.explain),
+        ("--trace", debug.trace),
+    ];
+    if let Some((flag, _)) = one_model_only.iter().find(|(_, given)| *given) {
+        return Err(Failure::Usage(format!("{flag} is for one model; a bundle has --json")));
     }
     let optimized = optimized(args, precision).map_err(|error| match error {
         Error::Compile(miss @ passes::Error::Miss { .. }) => {
@@ -204,7 +180,7 @@ pub fn optimize(
         }
         _ => Failure::about(&args.input)(error),
     })?;
-    if json { crate::write_json(out, &optimized) } else { Ok(write_optimized(&optimized, out)?) }
+    report(&optimized, json, out)
 }
 
 fn optimized(args: &Common, precision: &PrecisionArgs) -> Result<Optimized, Error> {
@@ -223,54 +199,10 @@ fn optimized(args: &Common, precision: &PrecisionArgs) -> Result<Optimized, Erro
     bundle.optimize(&how, &args.output)
 }
 
-fn write_optimized(optimized: &Optimized, out: &mut impl Write) -> io::Result<()> {
-    for model in &optimized.models {
-        row("model", model.name.escape_debug(), out)?;
-        // The models are checked together, below.
-        for line in model.report.to_string().lines().filter(|line| !line.starts_with("checked")) {
-            writeln!(out, "  {line}")?;
-        }
-    }
-    optimized.repair.iter().try_for_each(|repair| row("repair", repair, out))?;
-    let checked = match optimized.check.as_ref().and_then(|check| Some((check, check.worst()?))) {
-        Some((check, worst)) => format!(
-            "error {:.1e} (tolerance {}) on {:?}, in {} over {} {}steps with its own state{}",
-            worst.error,
-            worst.tolerance,
-            worst.name,
-            check.evaluator,
-            check.batches,
-            if check.generated_inputs { "generated " } else { "" },
-            if check.emulated { ", with true rounding" } else { "" },
-        ),
-        None => "by the verifier and each rewrite's preconditions; nothing was run (see --verify)"
-            .into(),
-    };
-    row("checked", checked, out)?;
-    write_saved(&optimized.output, out)
-}
-
-fn write_outline(outline: &Outline, out: &mut impl Write) -> io::Result<()> {
-    write_names("models", &outline.models, out)?;
-    write_names("inputs", &outline.inputs, out)?;
-    write_names("outputs", &outline.outputs, out)?;
-    write_names("state", &outline.state, out)
-}
-
-fn write_names(label: &str, names: &[String], out: &mut impl Write) -> io::Result<()> {
-    let list = names.iter().map(|name| name.escape_debug()).join(", ");
-    row(label, if names.is_empty() { "none" } else { &list }, out)
-}
-
-fn write_saved(saved: &Saved, out: &mut impl Write) -> io::Result<()> {
-    saved.notes.iter().try_for_each(|note| row("note", note, out))?;
-    row(
-        "wrote",
-        format!("{} and its files ({})", saved.path.display(), ByteCount(saved.bytes)),
-        out,
-    )
-}
-
-fn row(label: &str, text: impl std::fmt::Display, out: &mut impl Write) -> io::Result<()> {
-    writeln!(out, "{label:<10} {text}")
+fn report(
+    report: &(impl Display + serde::Serialize),
+    json: bool,
+    out: &mut impl Write,
+) -> Result<(), Failure> {
+    if json { crate::write_json(out, report) } else { Ok(write!(out, "{report}")?) }
 }

@@ -40,7 +40,7 @@ impl Held {
 
 impl OnnxRuntime {
     /// Loads an ONNX file. The outputs at the positions `on_host` can be read, and the others stay
-    /// on the device. Only the basic optimisations are on, which do not change results.
+    /// on the device. Only the basic optimisations are on, as in LEAPP.
     pub fn bind(&self, path: &Path, on_host: &[usize]) -> Result<BoundSession, EvalError> {
         let builder = self.builder(Purpose::Timing)?;
         let open = || -> ort::Result<_> {

@@ -14,8 +14,8 @@ use itertools::Itertools;
 
 use super::open::interface;
 use super::write::{Contents, Member, Writer};
-use super::{Outline, refused, unreadable};
-use crate::{Error, Saved, Settings};
+use super::{Created, Outline, refused, unreadable};
+use crate::{Error, Settings};
 
 /// What a bundle is made from.
 #[derive(Clone, Debug, Default)]
@@ -33,7 +33,7 @@ pub struct Recipe {
 }
 
 /// Checks the wiring, and writes the bundle into the folder `target`.
-pub fn create(recipe: &Recipe, target: &Path) -> Result<(Outline, Saved), Error> {
+pub fn create(recipe: &Recipe, target: &Path) -> Result<Created, Error> {
     let writer = Writer::new(target, "bundle")?;
     let (mut loaded, mut stages, mut used) = (HashMap::new(), Vec::new(), HashSet::new());
     for (name, path) in &recipe.models {
@@ -63,7 +63,7 @@ pub fn create(recipe: &Recipe, target: &Path) -> Result<(Outline, Saved), Error>
     let sources = loaded.values().flat_map(|(_, path, data)| data.iter().chain([*path]));
     let spared = sources.cloned().collect_vec();
     let contents = Contents { manifest, pipeline: &pipeline, members, initial: &initial };
-    Ok((Outline::of(&pipeline), writer.write(contents, &spared)?))
+    Ok(Created { pipeline: Outline::of(&pipeline), output: writer.write(contents, &spared)? })
 }
 
 fn has_extension(path: &Path, extension: &str) -> bool {

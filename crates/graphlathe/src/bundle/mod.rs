@@ -16,6 +16,7 @@
 mod create;
 mod open;
 mod optimize;
+mod report;
 mod run;
 mod write;
 
@@ -29,9 +30,10 @@ use graphlathe_passes as passes;
 use crate::Error;
 pub use create::{Recipe, create};
 pub use graphlathe_bundle::{Pipeline, Stepper, Wiring};
-pub use open::{Verification, verify};
-pub use optimize::{ModelReport, Optimization, Optimized};
-pub use run::{Run, Sessions, read_sequence};
+pub use open::verify;
+pub use optimize::Optimization;
+pub use report::{Created, ModelReport, Optimized, Outline, Run, Verification};
+pub use run::{Sessions, read_sequence};
 
 /// A bundle whose checksums and wiring are right.
 pub struct Bundle {
@@ -41,34 +43,9 @@ pub struct Bundle {
     initial: Feeds,
     /// For each stage, its file and, if that is ONNX, its model.
     models: Vec<(PathBuf, Option<Model>)>,
-    /// Every file that it consists of.
+    /// The real path of every file that it consists of.
     files: Vec<PathBuf>,
     notes: Vec<String>,
-}
-
-/// A pipeline in brief, with each port as `MODEL/PORT`.
-#[derive(Clone, Debug, serde::Serialize)]
-pub struct Outline {
-    /// In the order in which they run.
-    pub models: Vec<String>,
-    /// What the caller feeds on each step.
-    pub inputs: Vec<String>,
-    /// What the caller gets from each step.
-    pub outputs: Vec<String>,
-    /// The inputs that feedback leads to.
-    pub state: Vec<String>,
-}
-
-impl Outline {
-    /// The names in a pipeline.
-    pub fn of(pipeline: &Pipeline) -> Outline {
-        Outline {
-            models: pipeline.stages().iter().map(|stage| stage.name.clone()).collect(),
-            inputs: pipeline.inputs().iter().map(|&id| pipeline.input_key(id)).collect(),
-            outputs: pipeline.outputs().iter().map(|&id| pipeline.output_key(id)).collect(),
-            state: pipeline.state().map(|id| pipeline.input_key(id)).collect(),
-        }
-    }
 }
 
 impl Bundle {
@@ -79,19 +56,13 @@ impl Bundle {
 
     /// Fails unless every model is ONNX.
     fn onnx_models(&self) -> Result<Vec<Model>, Error> {
-        let files = self.manifest.files();
-        let model = |((name, file), (_, model)): (
-            (&str, &graphlathe_bundle::ModelFile),
-            &(_, Option<Model>),
-        )| {
-            model.clone().ok_or_else(|| {
-                let backend = file.backend.as_deref().unwrap_or_default();
-                refused(format!(
-                    "the model {name:?} is for the backend {backend:?}; export it with LEAPP as ONNX"
-                ))
-            })
-        };
-        files.zip(&self.models).map(model).collect()
+        let mut models = Vec::new();
+        for ((name, file), (_, model)) in self.manifest.files().zip(&self.models) {
+            let backend = file.backend.as_deref().unwrap_or_default();
+            let why = || format!("{name:?} is for LEAPP's backend {backend:?}; export it as ONNX");
+            models.push(model.clone().ok_or_else(|| refused(why()))?);
+        }
+        Ok(models)
     }
 }
 

@@ -1,6 +1,6 @@
 //! Reads a bundle, and checks its files and its wiring.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::HashSet;
 use std::io::{self, ErrorKind};
 use std::path::{Component, Path, PathBuf};
 
@@ -10,23 +10,10 @@ use graphlathe_ir::evaluate::Feeds;
 use graphlathe_ir::{Dim, Graph, Model, Storage, Type};
 use itertools::Itertools;
 
-use super::{Bundle, Outline, unreadable};
+use super::{Bundle, Outline, Verification, unreadable};
 use crate::Error;
 
 const MAX_MANIFEST_BYTES: usize = 16 << 20;
-
-/// What [`verify`] found.
-#[derive(Clone, Debug, serde::Serialize)]
-pub struct Verification {
-    /// `None` if there are problems.
-    pub pipeline: Option<Outline>,
-    /// The files that match their checksums.
-    pub verified: Vec<String>,
-    /// Each of these keeps the bundle from running, or from running right.
-    pub problems: Vec<String>,
-    /// What could not be checked.
-    pub notes: Vec<String>,
-}
 
 /// Checks the checksums of all files, the wiring, and the ports against the models.
 /// It only fails if the manifest itself cannot be read.
@@ -47,9 +34,10 @@ impl Bundle {
 #[derive(Default)]
 struct Audit {
     folder: PathBuf,
-    /// The checksums of files that are not models, if graphlathe wrote the bundle.
-    recorded: Option<BTreeMap<String, String>>,
-    files: Vec<PathBuf>,
+    /// Whether graphlathe wrote the bundle, so that every file has a checksum.
+    is_ours: bool,
+    /// The real path of each file so far.
+    seen: HashSet<PathBuf>,
     verified: Vec<String>,
     problems: Vec<String>,
     notes: Vec<String>,
@@ -60,8 +48,8 @@ fn audit(path: &Path) -> Result<(Option<Bundle>, Audit), Error> {
     let stages = manifest.stages().map_err(|cause| unreadable(path, cause))?;
     let mut audit = Audit {
         folder: path.parent().unwrap_or(Path::new("")).into(),
-        recorded: manifest.other_checksums().cloned(),
-        files: vec![path.into()],
+        is_ours: manifest.other_checksums().is_some(),
+        seen: path.canonicalize().into_iter().collect(),
         ..Audit::default()
     };
     for (name, sha256) in manifest.other_checksums().into_iter().flatten() {
@@ -80,7 +68,7 @@ fn audit(path: &Path) -> Result<(Option<Bundle>, Audit), Error> {
     let pipeline = pipeline.map_err(|Problems(problems)| audit.problems.extend(problems)).ok();
     audit.problems = audit.problems.into_iter().unique().collect();
     let bundle = pipeline.filter(|_| audit.problems.is_empty()).map(|pipeline| {
-        let (files, notes) = (audit.files.clone(), audit.notes.clone());
+        let (files, notes) = (audit.seen.iter().cloned().collect(), audit.notes.clone());
         Bundle { path: path.into(), manifest, pipeline, initial, models, files, notes }
     });
     Ok((bundle, audit))
@@ -126,7 +114,7 @@ impl Audit {
 
     /// `None` unless the file is as it was.
     fn checksum(&mut self, name: &str, path: &Path, sha256: &str, md5: Option<&str>) -> Option<()> {
-        self.files.push(path.into());
+        self.seen.extend(path.canonicalize());
         let wrong = match Checksums::of(path) {
             Err(error) => return self.fail(describe(name, &error)),
             Ok(found) if found.sha256 != sha256 => "SHA-256",
@@ -140,12 +128,15 @@ impl Audit {
     }
 
     /// For a file that LEAPP's own checksums leave out.
-    fn expect_recorded(&mut self, name: &str) {
-        let same = |recorded: &String| Path::new(recorded) == Path::new(name);
-        match &self.recorded {
-            Some(recorded) if recorded.keys().any(same) => {}
-            Some(_) => self.problems.push(format!("the bundle has no checksum for {name:?}")),
-            None => self.notes.push(format!("LEAPP records no checksum for {name:?}")),
+    fn expect_recorded(&mut self, path: &Path) {
+        let Ok(real) = path.canonicalize() else { return };
+        let name = path.file_name().unwrap_or_default();
+        if !self.seen.insert(real) {
+            return;
+        }
+        match self.is_ours {
+            true => self.problems.push(format!("the bundle has no checksum for {name:?}")),
+            false => self.notes.push(format!("LEAPP records no checksum for {name:?}")),
         }
     }
 
@@ -163,13 +154,12 @@ impl Audit {
             ));
         };
         // LEAPP leaves a prebuilt model where it lies. Its checksum keeps other files from being read.
-        let path =
-            if self.recorded.is_none() && !stays_inside(name) && Path::new(name).is_relative() {
-                self.notes.push(format!("{name:?} is outside the bundle's folder"));
-                self.folder.join(name)
-            } else {
-                self.inside(name)?
-            };
+        let path = if !self.is_ours && !stays_inside(name) && Path::new(name).is_relative() {
+            self.notes.push(format!("{name:?} is outside the bundle's folder"));
+            self.folder.join(name)
+        } else {
+            self.inside(name)?
+        };
         self.checksum(name, &path, sha256, Some(md5))?;
         if backend != "onnx" {
             self.notes.push(format!("{name:?} is not ONNX, so its ports were not held against it"));
@@ -179,33 +169,20 @@ impl Audit {
             Ok(loaded) => loaded,
             Err(error) => return self.fail(format!("{name:?} cannot be read: {error}")),
         };
-        for location in locations(&path, &loaded.data_files) {
-            self.expect_recorded(&Path::new(name).with_file_name(location).to_string_lossy());
-        }
-        self.files.extend(loaded.data_files);
+        loaded.data_files.iter().sorted().for_each(|file| self.expect_recorded(file));
         self.problems.extend(port_problems(stage, &loaded.model.graph));
         Some((path, Some(loaded.model)))
     }
 
     fn initial_values(&mut self, name: &str) -> Option<Feeds> {
         let path = self.inside(name)?;
-        self.expect_recorded(name);
+        self.expect_recorded(&path);
         let values = match Mapping::open(&path) {
             Ok(file) => state::decode(file.bytes()).map_err(|why| format!("{name:?}: {why}")),
             Err(error) => Err(describe(name, &error)),
         };
-        self.files.push(path);
         values.map_or_else(|problem| self.fail(problem), Some)
     }
-}
-
-/// A model's data files, relative to its folder.
-fn locations(model: &Path, data_files: &[PathBuf]) -> BTreeSet<PathBuf> {
-    let folder =
-        std::path::absolute(model).ok().and_then(|path| path.parent()?.canonicalize().ok());
-    let relative = |file: &PathBuf| Some(file.strip_prefix(folder.as_ref()?).ok()?.to_path_buf());
-    // Each file is listed as the model names it, and then with links resolved.
-    data_files.iter().step_by(2).filter_map(relative).collect()
 }
 
 /// The inputs and the outputs that a model's ports bind to, each with its name and type.

@@ -11,7 +11,7 @@ use graphlathe_passes::check::{Comparison, Tolerance, Tolerances};
 use itertools::Itertools;
 
 use super::write::{Contents, Member, Writer};
-use super::{Bundle, refused};
+use super::{Bundle, ModelReport, Optimized, refused};
 use crate::compiler::EXACT_TOLERANCE;
 use crate::{Compiler, Error, PrecisionOptions, Report, Saved, Settings};
 
@@ -35,29 +35,6 @@ pub struct Optimization<'a> {
     pub external_data: bool,
     /// Is told what is being done.
     pub progress: &'a dyn Fn(&str),
-}
-
-/// What [`Bundle::optimize`] did.
-#[derive(Debug, serde::Serialize)]
-pub struct Optimized {
-    /// In the order in which they run.
-    pub models: Vec<ModelReport>,
-    /// The pipeline against the original, with a batch for each step; `None` if it was not run.
-    pub check: Option<Comparison>,
-    /// What was done against drift.
-    pub repair: Option<&'static str>,
-    /// The manifest, and the size of all files.
-    pub output: Saved,
-}
-
-/// What was done to one model.
-#[derive(Debug, serde::Serialize)]
-pub struct ModelReport {
-    /// Its name in the pipeline.
-    pub name: String,
-    /// Without a check of its own: that of the pipeline counts.
-    #[serde(flatten)]
-    pub report: Report,
 }
 
 /// A way to convert the models. Later ones keep more in fp32.
@@ -177,11 +154,16 @@ impl Search<'_> {
         let generated = self.how.sequence.is_none();
         let aim = self.how.precision.as_ref().map_or(1.0, |own| own.precision.aim(generated));
         let (mut passing, mut misses) = (None, Vec::new());
+        let mut advice =
+            self.how.precision.as_ref().map(|_| "keeping more nodes in fp32 did not help");
         for strategy in STRATEGIES.iter().filter(is_worth_trying) {
             let attempt = self.attempt(strategy)?;
             let mut precisions =
                 attempt.reports.iter().filter_map(|x| x.findings.precision.as_ref());
             if strategy.repair.is_some() && precisions.all(|report| report.gains_nothing()) {
+                advice = Some(
+                    "to do better, every matrix product and convolution would have to stay fp32",
+                );
                 continue;
             }
             match &attempt.check {
@@ -190,21 +172,13 @@ impl Search<'_> {
                 _ => return Ok(attempt),
             }
         }
-        passing.ok_or_else(|| self.miss(misses, aim))
-    }
-
-    /// Reports the attempt that came closest.
-    fn miss(&self, misses: Vec<Comparison>, aim: f64) -> Error {
         let closest = misses.into_iter().min_by(|a, b| a.strain(aim).total_cmp(&b.strain(aim)));
-        let Some(check) = closest else { return refused("no model could be converted") };
-        let mut advice =
-            vec![format!("the pipeline ran for {} steps with its own state", check.batches)];
-        if self.how.precision.is_some() {
-            advice.push(
-                "to do better, every matrix product and convolution would have to stay fp32".into(),
-            );
-        }
-        PassError::Miss { check: Box::new(check), advice }.into()
+        passing.ok_or_else(|| {
+            let Some(check) = closest else { return refused("no model could be converted") };
+            let steps = format!("the pipeline ran for {} steps with its own state", check.batches);
+            let advice = [steps].into_iter().chain(advice.map(String::from)).collect();
+            PassError::Miss { check: Box::new(check), advice }.into()
+        })
     }
 
     fn attempt(&self, strategy: &Strategy) -> Result<Attempt, Error> {

@@ -12,7 +12,7 @@ use graphlathe_runtime::resident::{BoundSession, Held};
 use graphlathe_runtime::{OnnxRuntime, read_whole_batches};
 use itertools::Itertools;
 
-use super::{Bundle, Outline, refused, unwritable};
+use super::{Bundle, Outline, Run, refused, unwritable};
 use crate::Error;
 
 /// A session for each model. Only the pipeline's inputs and outputs pass through the host.
@@ -32,22 +32,6 @@ impl Device for Sessions {
     fn run(&mut self, stage: usize, inputs: &[Held]) -> Result<Vec<Held>, EvalError> {
         self.0[stage].run(inputs)
     }
-}
-
-/// What [`Bundle::run`] gave.
-#[derive(Debug, serde::Serialize)]
-pub struct Run {
-    /// What ran the models.
-    pub evaluator: String,
-    /// How many were taken.
-    pub steps: usize,
-    /// From the inputs on the host to the outputs on the host, in microseconds.
-    pub median_step: f64,
-    /// The time that 99 steps in 100 stay under, likewise.
-    pub slow_step: f64,
-    /// By `MODEL/PORT`, with the steps along a new first axis.
-    #[serde(skip)]
-    pub outputs: Feeds,
 }
 
 impl Run {
@@ -104,8 +88,7 @@ impl Bundle {
 
     /// Fails if `path` is one of the bundle's files.
     pub fn check_spared(&self, path: &Path) -> Result<(), Error> {
-        let real = path.canonicalize().ok();
-        match real.is_some() && self.files.iter().any(|file| file.canonicalize().ok() == real) {
+        match path.canonicalize().is_ok_and(|real| self.files.contains(&real)) {
             true => Err(unwritable(path, "that is a file of the bundle")),
             false => Ok(()),
         }
