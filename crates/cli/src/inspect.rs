@@ -16,9 +16,6 @@ use crate::args::ShapeArgs;
 use crate::failure::Failure;
 use crate::output::{Output, TableArgs};
 
-/// A picture of more nodes is of no use, and browsers give up on it.
-const MOST_NODES_IN_SVG: usize = 20_000;
-
 #[derive(clap::Args)]
 pub struct PrintArgs {
     model: PathBuf,
@@ -169,9 +166,9 @@ pub fn dot(args: &DotArgs, out: &mut Output) -> Result<(), Failure> {
         [] => drawing::whole(graph, colouring),
         _ => drawing::around(graph, colouring, &centres, args.depth),
     };
-    if as_svg && diagram.boxes() > MOST_NODES_IN_SVG {
+    if as_svg && !diagram.fits_svg() {
         return Err(Failure::Refused(format!(
-            "{}: the picture would have {} nodes, and the limit for SVG is {MOST_NODES_IN_SVG}; draw a part with --around",
+            "{}: its {} nodes and their edges are past the limit for SVG; draw a part with --around",
             args.model.display(),
             diagram.boxes()
         )));

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use graphlathe_ir::{DType, Graph, NodeId, Source, User, ValueId};
+use graphlathe_ir::{DType, Dim, Graph, NodeId, Source, User, ValueId};
 use itertools::Itertools;
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -14,7 +14,7 @@ use crate::text::shortened;
 use crate::{Category, Error, Pattern};
 
 /// The most characters of a line in a box, and the most weights that a box lists.
-const WIDTH: usize = 38;
+const WIDTH: usize = 32;
 const WEIGHTS: usize = 4;
 /// The most readers of one value that a neighbourhood takes in.
 const READERS: usize = 6;
@@ -161,14 +161,26 @@ impl<'a> Drawing<'a> {
         let read = computed.into_iter().chain(yielded.filter(|_| is_whole)).unique();
         let sources = read.map(|value| self.source(value)).collect_vec();
 
-        let mut lines =
-            vec![shortened(&node.op.to_string(), WIDTH), shortened(graph.label(id), WIDTH)];
-        lines.extend(
-            weights.iter().take(WEIGHTS).map(|&value| format!("with {}", self.weight_line(value))),
-        );
-        lines.extend(
-            node.results().take(WEIGHTS).map(|value| format!("→ {}", self.type_line(value))),
-        );
+        let mut lines = vec![shortened(&node.op.to_string(), WIDTH)];
+        // An exporter's arithmetic on shapes is half of a graph, and all that matters of it is the result.
+        let sizes = node.output(0).and_then(|value| graph[value].contents.as_ref());
+        match sizes.filter(|sizes| !is_marked && sizes.iter().all(Dim::is_known)) {
+            Some(sizes) => lines.push(shortened(&format!("= {}", sizes.iter().format(",")), WIDTH)),
+            None => {
+                lines.push(shortened(graph.label(id), WIDTH));
+                lines.extend(
+                    weights
+                        .iter()
+                        .take(WEIGHTS)
+                        .map(|&value| format!("with {}", self.weight_line(value))),
+                );
+                lines.extend(
+                    node.results()
+                        .take(WEIGHTS)
+                        .map(|value| format!("→ {}", self.type_line(value))),
+                );
+            }
+        }
         let scope = scope(graph, node.block());
         lines.extend(
             scope

@@ -1,5 +1,6 @@
 """Runs the graphlathe binary, in the current directory."""
 
+import json
 import os
 import signal
 import subprocess
@@ -45,3 +46,13 @@ def refusal(model: onnx.ModelProto, command: str, *flags: object) -> str:
     message = run(command, SOURCE, "-o", "refused.onnx", *flags, status=1).stderr
     assert set(Path().iterdir()) == before
     return message
+
+
+def report(*words: object, status: int = 0) -> Any:
+    """The command's JSON report."""
+    return json.loads(run(*words, "--json", status=status).stdout)
+
+
+def save(model: onnx.ModelProto, name: str) -> Path:
+    onnx.save(model, name)
+    return Path(name)

@@ -178,7 +178,12 @@ pub fn sbs_page(title: &str, models: (&Model, &Model), comparison: &SideBySide) 
     let page = Page {
         title: title.into(),
         verdict: (verdict, report.outputs_agree),
-        summary: report.summary().into_iter().map(|(label, text)| (label.into(), text)).collect(),
+        summary: report
+            .summary()
+            .into_iter()
+            .filter(|line| line.0 != "culprit")
+            .map(|(label, text)| (label.into(), text))
+            .collect(),
         models: [("A", models.0), ("B", models.1)],
         comparison: Some(comparison),
         precision: None,

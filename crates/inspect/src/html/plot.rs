@@ -4,7 +4,7 @@ use std::fmt::{self, Write};
 
 use itertools::Itertools;
 
-use crate::sbs::{Criterion, Report, Row};
+use crate::sbs::{Criterion, FP16_MAX, Report, Row, Status};
 use crate::table::figure;
 use crate::text::markup;
 
@@ -15,7 +15,6 @@ const TOP: f64 = 30.0;
 const BOTTOM: f64 = HEIGHT - 22.0;
 /// With more values than this, each place shows the largest of several.
 const PLACES: usize = 1500;
-const FP16_MAX: f64 = 65504.0;
 const RED: &str = "#c1121f";
 
 struct Series {
@@ -57,7 +56,10 @@ pub(super) fn ranges(out: &mut String, report: &Report) -> fmt::Result {
         Series {
             name: "NaN or infinite",
             colour: RED,
-            of: |row| (row.b.nan + row.b.inf > row.a.nan + row.a.inf).then_some(f64::MAX),
+            of: |row| {
+                (row.status != Status::Ok && row.b.nan + row.b.inf > row.a.nan + row.a.inf)
+                    .then_some(f64::MAX)
+            },
         },
     ];
     Panel {

@@ -105,11 +105,15 @@ impl<'a> Matching<'a> {
             .values()
             .filter(computed)
             .filter_map(|value| Some((value, named.get_mut(&b[value].name)?.pop()?)));
-        let pairs = pairs.filter(|&(value, same)| self.may_match(value, same)).collect_vec();
-        // Two exporters that number their values give one name to unrelated things.
         let operator = |graph: &'a Graph, value| {
             Some(graph[graph.producer(through_copies(graph, value))?].op.name())
         };
+        // Under one name and one operator, another shape is a fault and not another quantity.
+        let is_plausible = |&(value, same): &_| {
+            self.may_match(value, same) || operator(b, value) == operator(a, same)
+        };
+        let pairs = pairs.filter(is_plausible).collect_vec();
+        // Two exporters that number their values give one name to unrelated things.
         let inner = pairs.iter().filter(|(value, _)| !b.is_interface(*value));
         let operators = inner
             .filter_map(|&(value, same)| operator(b, value).zip(operator(a, same)))

@@ -212,6 +212,7 @@ impl Matching<'_> {
                 };
                 if let Ok((own, other)) = pairs.filter(differs).exactly_one().map_err(drop)
                     && self.may_match(own, other)
+                    && !self.claimed[other.index()]
                 {
                     self.set(own, other, Evidence::Structure);
                 }

@@ -96,6 +96,13 @@ impl Layers {
     }
 }
 
+/// How many vertices the lanes would have.
+pub(super) fn lane_length(boxes: usize, edges: &[(usize, usize)]) -> usize {
+    let rows = rank(boxes, edges);
+    let lengths = edges.iter().map(|&(from, to)| (from, rows[to] - rows[from] - 1));
+    lengths.into_grouping_map().max().into_values().sum()
+}
+
 /// Each box goes as high as it can, and then down to its first reader, so that the arithmetic on
 /// shapes and masks stands beside what needs it.
 fn rank(boxes: usize, edges: &[(usize, usize)]) -> Vec<usize> {

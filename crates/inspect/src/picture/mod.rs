@@ -10,6 +10,10 @@ use itertools::Itertools;
 
 use crate::text::printable;
 
+const MOST_BOXES: usize = 20_000;
+/// In rows passed, over all long arrows.
+const LONGEST_LANES: usize = 2_000_000;
+
 /// Boxes and arrows. Arrows are drawn downwards if their boxes were added in that order.
 #[derive(Clone, Debug, Default)]
 pub struct Diagram {
@@ -76,6 +80,19 @@ impl Diagram {
     /// How many boxes it has.
     pub fn boxes(&self) -> usize {
         self.shapes.len()
+    }
+
+    /// Whether it is small enough to be laid out in seconds, and to be opened in a browser.
+    pub fn fits_svg(&self) -> bool {
+        self.boxes() <= MOST_BOXES
+            && layers::lane_length(self.boxes(), &self.edges()) <= LONGEST_LANES
+    }
+
+    /// The pairs of boxes that are connected, the earlier one first.
+    fn edges(&self) -> Vec<(usize, usize)> {
+        let ends =
+            self.arrows.iter().map(|arrow| (arrow.from.min(arrow.to), arrow.from.max(arrow.to)));
+        ends.filter(|(a, b)| a != b).unique().collect()
     }
 
     /// The picture as a self-contained SVG element.

@@ -1,7 +1,6 @@
 //! Gives each vertex its horizontal place. Chains of vertices are tied into upright columns, and
 //! each column is then drawn towards those that it is connected with.
 
-use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use itertools::Itertools;
@@ -35,42 +34,54 @@ pub(super) fn place(layers: &Layers, widths: &[f64]) -> Vec<f64> {
         }
     }
     let order = left_to_right(&columns);
-    let mut middles = vec![0.0; columns.len()];
     let lowest = |column: &Column, middles: &[f64]| {
         column.left.iter().map(|&(other, gap)| middles[other] + gap).fold(f64::MIN, f64::max)
     };
-    order.iter().for_each(|&index| middles[index] = lowest(&columns[index], &middles).max(0.0));
-    for &index in (0..ROUNDS).flat_map(|_| order.iter().rev().chain(&order)) {
-        let column = &columns[index];
-        if !column.connected.is_empty() {
-            let pull = column.connected.iter().map(|&other| middles[other]).sum::<f64>();
-            let highest = column.right.iter().map(|&(other, gap)| middles[other] - gap);
-            middles[index] = highest
-                .fold(pull / column.connected.len() as f64, f64::min)
-                .max(lowest(column, &middles));
+    let highest = |column: &Column, middles: &[f64]| {
+        column.right.iter().map(|&(other, gap)| middles[other] - gap).fold(f64::MAX, f64::min)
+    };
+    // Halfway between everything pushed to the left and everything pushed to the right.
+    let (mut leftmost, mut rightmost) = (vec![0.0; columns.len()], vec![0.0; columns.len()]);
+    order.iter().for_each(|&at| leftmost[at] = lowest(&columns[at], &leftmost).max(0.0));
+    order.iter().rev().for_each(|&at| rightmost[at] = highest(&columns[at], &rightmost).min(0.0));
+    let mut middles = leftmost.iter().zip(rightmost).map(|(a, b)| (a + b) / 2.0).collect_vec();
+    for &at in (0..ROUNDS).flat_map(|_| order.iter().rev().chain(&order)) {
+        let column = &columns[at];
+        let pulls = column
+            .connected
+            .iter()
+            .map(|&other| middles[other])
+            .sorted_by(f64::total_cmp)
+            .collect_vec();
+        // In line with a middle neighbour: of two, the nearer one.
+        let medians = [pulls.len().saturating_sub(1) / 2, pulls.len() / 2]
+            .into_iter()
+            .filter_map(|index| pulls.get(index));
+        let distance = |pull: &&f64| (**pull - middles[at]).abs();
+        if let Some(&pull) = medians.min_by(|a, b| distance(a).total_cmp(&distance(b))) {
+            middles[at] = pull.min(highest(column, &middles)).max(lowest(column, &middles));
         }
     }
     column_of.into_iter().map(|column| middles[column]).collect()
 }
 
 /// For each vertex, the topmost one of its column. Ties never cross, so columns have an order.
+/// A column of boxes ends at a fork or a join, or each layer of a network would stand beside the last.
 fn tie(layers: &Layers) -> Vec<usize> {
     let mut column_of = (0..layers.row_of.len()).collect_vec();
-    // How many boxes a vertex comes after, which tells the main line of a network from a side branch.
-    let mut depth = vec![0usize; column_of.len()];
+    let is_lane = |&(upper, lower): &(usize, usize)| !layers.is_box(upper) && !layers.is_box(lower);
+    let is_chain = |&(upper, lower): &(usize, usize)| {
+        layers.is_box(upper)
+            && layers.is_box(lower)
+            && layers.below[upper].len() == 1
+            && layers.above[lower].len() == 1
+    };
     for row in &layers.rows {
-        for &vertex in row {
-            let before = layers.above[vertex].iter().map(|&upper| depth[upper]).max();
-            depth[vertex] = before.unwrap_or(0) + usize::from(layers.is_box(vertex));
-        }
-        let priority = |&(upper, lower): &(usize, usize)| {
-            let kinds = (layers.is_box(upper), layers.is_box(lower));
-            (kinds.0 != kinds.1, kinds.0 || kinds.1, Reverse(depth[upper]))
-        };
-        let edges =
-            row.iter().flat_map(|&lower| layers.above[lower].iter().map(move |&u| (u, lower)));
+        let edges = row
+            .iter()
+            .flat_map(|&lower| layers.above[lower].iter().map(move |&upper| (upper, lower)));
         let mut tied = BTreeMap::new();
-        for (upper, lower) in edges.sorted_by_key(priority) {
+        for (upper, lower) in edges.clone().filter(is_lane).chain(edges.filter(is_chain)) {
             let (top, bottom) = (layers.position[upper], layers.position[lower]);
             let is_clear =
                 tied.range(..=top).next_back().is_none_or(|(&t, &b)| t < top && b < bottom)

@@ -52,9 +52,7 @@ fn size(shape: &Shape) -> (f64, f64) {
 impl<'a> Layout<'a> {
     fn new(diagram: &'a Diagram) -> Layout<'a> {
         let Diagram { shapes, arrows, legend } = diagram;
-        let ends = arrows.iter().map(|arrow| (arrow.from.min(arrow.to), arrow.from.max(arrow.to)));
-        let layers =
-            Layers::new(shapes.len(), &ends.filter(|(a, b)| a != b).unique().collect_vec());
+        let layers = Layers::new(shapes.len(), &diagram.edges());
         let mut labels = vec![Vec::new(); shapes.len()];
         for arrow in arrows.iter().filter(|arrow| !arrow.label.is_empty()) {
             labels[arrow.to].push(arrow.label.as_str());

@@ -10,6 +10,8 @@ use rayon::prelude::*;
 const MASK: f64 = -1e8;
 pub(crate) const MASKED: f64 = -5e3;
 
+pub(crate) const FP16_MAX: f64 = 65504.0;
+
 const LANES: usize = 8;
 /// Few enough elements to be summed in f32 and to stay in the L1 cache.
 const BLOCK: usize = 2048;
@@ -99,6 +101,11 @@ impl Deviation {
             [error, 0.0] => error.sqrt(),
             [error, reference] => (error / reference).sqrt(),
         }
+    }
+
+    /// Whether the errors say anything.
+    pub fn has_finite_pairs(&self) -> bool {
+        self.non_finite == 0 || self.extents.iter().all(|extent| extent.min <= extent.max)
     }
 
     /// How many elements are beyond an elementwise criterion.

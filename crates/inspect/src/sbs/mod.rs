@@ -17,7 +17,7 @@ use itertools::Itertools;
 use crate::matching::Matching;
 use crate::{Error, Pattern};
 pub use deviation::Criterion;
-pub(crate) use deviation::{Deviation, MASKED};
+pub(crate) use deviation::{Deviation, FP16_MAX, MASKED};
 pub use replay::{Case, Choice};
 pub use report::{Culprit, Fault, Report, Row, Status};
 

@@ -2,11 +2,12 @@
 
 use std::fmt;
 
-use graphlathe_ir::{Graph, Name, NodeId};
+use graphlathe_ir::{DType, Graph, Name, NodeId, ValueId};
 use itertools::Itertools;
+use rustc_hash::FxHashSet;
 
 use super::culprit::{blame, lasting};
-use super::deviation::{Criterion, Deviation};
+use super::deviation::{Criterion, Deviation, FP16_MAX};
 use super::lockstep::{Measured, Measurement};
 use crate::Error;
 use crate::matching::{Evidence, Matching};
@@ -143,10 +144,11 @@ fn row(
     measured: &Measurement,
     criterion: Criterion,
     is_first: [bool; 2],
+    unfit: &FxHashSet<ValueId>,
 ) -> Option<Row> {
     let Measurement { value, counterpart, shapes, whole, own, is_reset } = measured;
     let (b, node) = (matching.b, matching.b.producer(*value)?);
-    let side = |index: usize, graph: &Graph, value: graphlathe_ir::ValueId| {
+    let side = |index: usize, graph: &Graph, value: ValueId| {
         let extent = whole.unwrap_or_default().extents[index];
         Elements {
             name: graph[value].name.clone(),
@@ -166,19 +168,22 @@ fn row(
         (None, None) if first_shape => Status::Shape,
         (None, _) => Status::Inherited,
         (Some(whole), _) if !whole.misses(criterion) => Status::Ok,
+        _ if b[node].operands().any(|operand| unfit.contains(&operand)) => Status::Inherited,
         (Some(whole), Some(own)) if whole.non_finite > 0 && own.non_finite > 0 => Status::Overflow,
         (_, Some(own)) if own.misses(criterion) => Status::Own,
         (Some(whole), None) if whole.non_finite > 0 && first_overflow => Status::Overflow,
         _ => Status::Inherited,
     };
+    let [whole_error, own_error] =
+        [whole, own].map(|deviation| deviation.filter(Deviation::has_finite_pairs));
     Some(Row {
         node: b.label(node).clone(),
         op: b[node].op.to_string(),
         status,
-        abs_error: whole.map(|whole| whole.largest),
-        rel_error: whole.as_ref().map(Deviation::relative),
-        own_abs_error: own.map(|own| own.largest),
-        own_rel_error: own.as_ref().map(Deviation::relative),
+        abs_error: whole_error.map(|whole| whole.largest),
+        rel_error: whole_error.as_ref().map(Deviation::relative),
+        own_abs_error: own_error.map(|own| own.largest),
+        own_rel_error: own_error.as_ref().map(Deviation::relative),
         b: side(1, b, *value),
         a: side(0, matching.a, *counterpart),
         matched_by: matching.evidence(*value),
@@ -209,8 +214,16 @@ pub(super) fn conclude(
         values.iter().position(|value| value.whole.is_none()),
         values.iter().position(|value| value.whole.is_some_and(|whole| whole.non_finite > 0)),
     ];
+    // Values that cannot hold A's elements, so that their readers have no fair trial.
+    let is_unfit = |value: &&Measurement| {
+        let reference = value.whole.unwrap_or_default().extents[0];
+        b[value.value].ty.dtype() == Some(DType::F16)
+            && value.own.is_some_and(|own| own.non_finite > 0)
+            && reference.max.max(-reference.min) > FP16_MAX
+    };
+    let unfit = values.iter().filter(is_unfit).map(|value| value.value).collect();
     let rows = values.iter().enumerate().filter_map(|(index, value)| {
-        row(matching, value, criterion, firsts.map(|first| first == Some(index)))
+        row(matching, value, criterion, firsts.map(|first| first == Some(index)), &unfit)
     });
     let (mut rows, values) =
         (rows.collect_vec(), values.iter().map(|value| value.value).collect_vec());
@@ -219,7 +232,7 @@ pub(super) fn conclude(
     }
     let computed =
         b.outputs().iter().map(|port| port.value()).filter(|&value| b.producer(value).is_some());
-    let compared: rustc_hash::FxHashSet<_> = values.iter().collect();
+    let compared: FxHashSet<_> = values.iter().collect();
     let unseen = computed
         .filter(|value| !compared.contains(value))
         .map(|value| &b[value].name)
@@ -227,6 +240,14 @@ pub(super) fn conclude(
     notes.extend(
         (!unseen.is_empty()).then(|| format!("these outputs of B were not compared: {unseen:?}")),
     );
+
+    let masked = rows.iter().find(|row| row.status == Status::Ok && row.b.inf > row.a.inf);
+    notes.extend(masked.map(|row| {
+        format!(
+            "{} {:?} is the first with -inf where A has a mask value, which means the same",
+            row.op, row.node
+        )
+    }));
 
     let blamed = blame(&rows).and_then(|(row, fault)| {
         Some((b.producer(values[row])?, fault, explain(&rows[row], fault), Some(row)))
@@ -262,8 +283,8 @@ fn explain(row: &Row, fault: Fault) -> String {
     let [own, peak] = [row.own_rel_error, row.a.peak()].map(|x| x.map(figure).unwrap_or_default());
     let what = match fault {
         Fault::Overflow => format!(
-            "its result has {} infinite and {} NaN elements; A's has {} and {}, and reaches {peak}",
-            row.b.inf, row.b.nan, row.a.inf, row.a.nan
+            "it overflows: {} elements are infinite and {} NaN, where A's result reaches {peak}",
+            row.b.inf, row.b.nan
         ),
         Fault::Shape => format!("its result is {}, and A's is {}", row.b.ty, row.a.ty),
         Fault::Accumulation => {
@@ -324,10 +345,10 @@ impl Report {
         });
         let verdict = if self.outputs_agree { "agree" } else { "DIFFER" };
         let how = |row: &Row| match (row.b.nan + row.b.inf, row.rel_error) {
-            (_, None) => format!("; {:?} is {}, not {}", row.b.name, row.b.ty, row.a.ty),
-            (count, _) if count != row.a.nan + row.a.inf => {
+            (count, error) if count != row.a.nan + row.a.inf || (count > 0 && error.is_none()) => {
                 format!("; {:?} has {count} NaN or infinite elements", row.b.name)
             }
+            (_, None) => format!("; {:?} is {}, and A's is {}", row.b.name, row.b.ty, row.a.ty),
             (_, Some(error)) => format!("; the worst is {:?}, with {}", row.b.name, figure(error)),
         };
         let mut lines = vec![
