@@ -1,0 +1,238 @@
+//! One use of a PyTorch operator, as its rule sees it.
+
+use std::cell::Cell;
+
+use graphlathe_ir::{DType, Dim, Name, Type};
+
+use crate::build::{Builder, Val};
+use crate::program::{Subgraph, TensorMeta};
+
+/// An error says why this use of the operator has no translation.
+pub type Lowered<T> = Result<T, String>;
+
+/// Arguments that change no value, or whose effect shows in the type of the result.
+const IMMATERIAL: &str = "allow_tf32 benchmark copy cudnn_enable cudnn_enabled deterministic device \
+    dtype half_to_float implicit layout memory_format momentum non_blocking out_dtype out_int32 \
+    pin_memory scale_grad_by_freq sparse sparse_grad stable";
+
+/// An argument, with its names resolved.
+#[derive(Clone)]
+pub enum Arg<'a> {
+    None,
+    Tensor(Val<'a>, &'a TensorMeta),
+    /// A Python number that is known only at run time.
+    Symbol(Val<'a>),
+    Bool(bool),
+    Int(i64),
+    Float(f64),
+    Text(&'a str),
+    DType(DType),
+    List(Vec<Arg<'a>>),
+    Graph(&'a Subgraph),
+    Other,
+}
+
+/// One result, as PyTorch typed it.
+#[derive(Clone)]
+pub struct Output<'a> {
+    pub name: &'a Name,
+    pub ty: Type,
+    /// `None` for a Python number.
+    pub meta: Option<&'a TensorMeta>,
+}
+
+#[derive(Clone)]
+pub struct Call<'a> {
+    pub builder: &'a Builder,
+    /// The operator's name in the table of rules.
+    pub name: &'static str,
+    /// Each with its name, and whether the rule has read it.
+    pub args: Vec<(&'a str, Arg<'a>, Cell<bool>)>,
+    pub outputs: Vec<Output<'a>>,
+}
+
+/// An argument's name, or its position. Those with defaults may be left out, so they go by name.
+pub trait Key: Copy + std::fmt::Debug {
+    fn matches(self, position: usize, name: &str) -> bool;
+}
+
+impl Key for usize {
+    fn matches(self, position: usize, _: &str) -> bool {
+        self == position
+    }
+}
+
+impl Key for &str {
+    fn matches(self, _: usize, name: &str) -> bool {
+        self == name
+    }
+}
+
+/// What a rule can read an argument as.
+pub trait FromArg<'a>: Sized {
+    fn from_arg(arg: &Arg<'a>, builder: &'a Builder) -> Option<Self>;
+}
+
+pub fn ensure(condition: bool, reason: &str) -> Lowered<()> {
+    if condition { Ok(()) } else { Err(reason.into()) }
+}
+
+impl<'a> Call<'a> {
+    /// `None` if it is left out or is Python's `None`.
+    pub fn arg(&self, key: impl Key) -> Option<&Arg<'a>> {
+        let mut args = self.args.iter().enumerate();
+        let (_, (_, arg, read)) = args.find(|(position, arg)| key.matches(*position, arg.0))?;
+        read.set(true);
+        Some(arg).filter(|arg| !matches!(arg, Arg::None))
+    }
+
+    pub fn has(&self, key: impl Key) -> bool {
+        self.arg(key).is_some()
+    }
+
+    /// Says that these arguments do not matter here.
+    pub fn ignore(&self, names: &str) {
+        names.split(' ').for_each(|name| _ = self.arg(name));
+    }
+
+    /// Fails for an argument that the rule did not read, such as one that a newer PyTorch added.
+    pub fn check_all_read(&self) -> Lowered<()> {
+        let matters = |name: &str| !IMMATERIAL.split(' ').any(|immaterial| immaterial == name);
+        let mut unread =
+            self.args.iter().filter(|(_, arg, read)| !read.get() && !matches!(arg, Arg::None));
+        match unread.find(|(name, ..)| matters(name)) {
+            Some((name, ..)) => Err(format!("its argument {name:?} has no translation")),
+            None => Ok(()),
+        }
+    }
+
+    pub fn opt<T: FromArg<'a>>(&self, key: impl Key) -> Lowered<Option<T>> {
+        let unfit = || format!("its argument {key:?} is dynamic, or of an unexpected kind");
+        self.arg(key).map(|arg| T::from_arg(arg, self.builder).ok_or_else(unfit)).transpose()
+    }
+
+    pub fn get<T: FromArg<'a>>(&self, key: impl Key) -> Lowered<T> {
+        self.opt(key)?.ok_or_else(|| format!("its argument {key:?} is missing"))
+    }
+
+    pub fn or<T: FromArg<'a>>(&self, key: impl Key, default: T) -> Lowered<T> {
+        Ok(self.opt(key)?.unwrap_or(default))
+    }
+
+    pub fn flag(&self, name: &str) -> Lowered<bool> {
+        self.or(name, false)
+    }
+
+    /// A tensor, or a number as a scalar.
+    pub fn val(&self, key: impl Key) -> Lowered<Val<'a>> {
+        self.get(key)
+    }
+
+    pub fn vals(&self, key: impl Key) -> Lowered<Vec<Val<'a>>> {
+        self.get(key)
+    }
+
+    /// A tensor or number in the type of the result, which is how arithmetic promotes.
+    pub fn typed(&self, key: impl Key) -> Lowered<Val<'a>> {
+        Ok(self.val(key)?.cast(self.dtype()))
+    }
+
+    pub fn opt_typed(&self, key: impl Key) -> Lowered<Option<Val<'a>>> {
+        Ok(self.opt::<Val>(key)?.map(|value| value.cast(self.dtype())))
+    }
+
+    /// The argument `dim`, as an axis of the first argument, counted from the front.
+    pub fn axis(&self, default: i64) -> Lowered<i64> {
+        self.val(0)?.axis(self.or("dim", default)?)
+    }
+
+    /// A list of axes of the first argument, counted from the front.
+    pub fn axes(&self, key: impl Key) -> Lowered<Vec<i64>> {
+        let x = self.val(0)?;
+        self.or(key, Vec::new())?.into_iter().map(|axis| x.axis(axis)).collect()
+    }
+
+    /// One number for each of `count` axes. One number alone stands for all.
+    pub fn per_axis(&self, name: &str, count: i64, default: i64) -> Lowered<Vec<i64>> {
+        let numbers = self.or(name, Vec::new())?;
+        match numbers[..] {
+            [] => Ok(vec![default; count as usize]),
+            [only] => Ok(vec![only; count as usize]),
+            _ if numbers.len() as i64 == count => Ok(numbers),
+            _ => Err(format!("its argument {name:?} must have {count} numbers")),
+        }
+    }
+
+    /// The element type of the first result.
+    pub fn dtype(&self) -> DType {
+        self.outputs.first().and_then(|output| output.ty.dtype()).unwrap_or(DType::F32)
+    }
+
+    /// The shape of the first result.
+    pub fn dims(&self) -> &[Dim] {
+        self.outputs.first().map_or(&[], |output| output.ty.leaf_dims())
+    }
+
+    /// A scalar of the type of the result.
+    pub fn scalar(&self, number: f64) -> Val<'a> {
+        self.builder.scalar(self.dtype(), number)
+    }
+}
+
+macro_rules! readers {
+    ($($target:ty { $($pattern:pat => $value:expr),* $(,)? })*) => {
+        $(impl<'a> FromArg<'a> for $target {
+            fn from_arg(arg: &Arg<'a>, _: &'a Builder) -> Option<$target> {
+                match *arg { $($pattern => $value,)* _ => None }
+            }
+        })*
+    };
+}
+
+/// Counts and axes. They are kept to 32 bits, so that a rule's arithmetic on them cannot overflow.
+fn modest(number: i64) -> Option<i64> {
+    i32::try_from(number).ok().map(i64::from)
+}
+
+readers! {
+    i64 { Arg::Int(number) => modest(number), Arg::Symbol(value) => modest(value.fixed()?) }
+    f64 {
+        Arg::Float(number) => Some(number),
+        Arg::Int(number) => Some(number as f64),
+        Arg::Bool(flag) => Some(f64::from(flag)),
+        Arg::Symbol(value) => value.item(),
+    }
+    bool { Arg::Bool(flag) => Some(flag), Arg::Int(number) => Some(number != 0) }
+    &'a str { Arg::Text(text) => Some(text) }
+    DType { Arg::DType(dtype) => Some(dtype) }
+    &'a TensorMeta { Arg::Tensor(_, meta) => Some(meta) }
+    &'a Subgraph { Arg::Graph(graph) => Some(graph) }
+}
+
+impl<'a> FromArg<'a> for Val<'a> {
+    fn from_arg(arg: &Arg<'a>, builder: &'a Builder) -> Option<Val<'a>> {
+        match *arg {
+            Arg::Tensor(value, _) | Arg::Symbol(value) => Some(value),
+            Arg::Bool(flag) => Some(builder.scalar(DType::Bool, flag.into())),
+            Arg::Int(number) => Some(builder.int(number)),
+            Arg::Float(number) => Some(builder.scalar(DType::F64, number)),
+            _ => None,
+        }
+    }
+}
+
+impl<'a, T: FromArg<'a>> FromArg<'a> for Option<T> {
+    fn from_arg(arg: &Arg<'a>, builder: &'a Builder) -> Option<Option<T>> {
+        if matches!(arg, Arg::None) { Some(None) } else { T::from_arg(arg, builder).map(Some) }
+    }
+}
+
+/// One item alone counts as a list.
+impl<'a, T: FromArg<'a>> FromArg<'a> for Vec<T> {
+    fn from_arg(arg: &Arg<'a>, builder: &'a Builder) -> Option<Vec<T>> {
+        match arg {
+            Arg::List(items) => items.iter().map(|item| T::from_arg(item, builder)).collect(),
+            only => Some(vec![T::from_arg(only, builder)?]),
+        }
+    }
+}

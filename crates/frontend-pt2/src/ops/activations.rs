@@ -1,0 +1,115 @@
+//! Activation functions, softmax and dropout.
+
+use graphlathe_ir::DType;
+
+use super::arithmetic::{clamp, unary};
+use super::{Many, One, Rule, Sharing, many, one};
+use crate::build::{Val, op};
+use crate::call::{Call, Lowered, ensure};
+
+pub const RULES: &[Rule] = &[
+    one("relu", |c| {
+        c.val(0).map(|x| if x.dtype().is_float() { x.apply("Relu") } else { x.max(0) })
+    }),
+    one("relu6", |c| between(c, 0.0, 6.0)),
+    one("hardtanh", |c| between(c, c.or("min_val", -1.0)?, c.or("max_val", 1.0)?)),
+    one("leaky_relu", |c| {
+        Ok(op!(LeakyRelu(c.val(0)?; alpha = c.or("negative_slope", 0.01)? as f32)))
+    }),
+    one("prelu", prelu),
+    one("_prelu_kernel", |c| Ok(op!(PRelu(c.typed(0)?, c.typed(1)?)))),
+    one("elu", elu),
+    one("selu", |c| unary(c, "Selu")),
+    one("celu", |c| Ok(op!(Celu(c.val(0)?.widened(); alpha = c.or("alpha", 1.0)? as f32)))),
+    one("gelu", |c| Ok(op!(Gelu(c.val(0)?; approximate = c.or("approximate", "none")?)))),
+    one("sigmoid special_expit", |c| unary(c, "Sigmoid")),
+    one("tanh", |c| unary(c, "Tanh")),
+    one("silu", |c| c.val(0).map(|x| x * x.apply("Sigmoid"))),
+    one("mish", |c| unary(c, "Mish")),
+    one("hardsigmoid", |c| Ok(op!(HardSigmoid(c.val(0)?; alpha = 1f32 / 6.0, beta = 0.5f32)))),
+    one("hardswish", |c| unary(c, "HardSwish")),
+    one("softplus", softplus),
+    one("log_sigmoid", |c| Ok(-(-c.val(0)?).apply("Softplus"))),
+    one("logit special_logit", logit),
+    one("threshold", |c| c.val(0).and_then(|x| Ok(x.at_most(c.typed(1)?).choose(c.typed(2)?, x)))),
+    one("hardshrink", |c| {
+        c.val(0).and_then(|x| Ok(x.apply("Abs").at_most(c.or("lambd", 0.5)?).choose(0, x)))
+    }),
+    one("softshrink", |c| {
+        c.or("lambd", 0.5).and_then(|limit: f64| Ok(c.val(0)? - between(c, -limit, limit)?))
+    }),
+    one("glu", glu),
+    one("softmax _softmax special_softmax", |c| {
+        along_axis(c, |x, axis| op!(Softmax(x; axis = axis)))
+    }),
+    one("log_softmax _log_softmax special_log_softmax", |c| {
+        along_axis(c, |x, axis| op!(LogSoftmax(x; axis = axis)))
+    }),
+    one("_safe_softmax", |c| along_axis(c, safe_softmax)),
+    one("dropout feature_dropout alpha_dropout feature_alpha_dropout", |c| {
+        no_dropout(c).and(c.val(0))
+    })
+    .sharing(Sharing::Same),
+    many("native_dropout", native_dropout),
+];
+
+pub const TRAINING: &str = "it was exported in training mode; call eval() on the module first";
+
+fn between<'a>(c: &Call<'a>, low: f64, high: f64) -> One<'a> {
+    Ok(clamp(c.val(0)?, Some(c.scalar(low)), Some(c.scalar(high))))
+}
+
+fn prelu<'a>(c: &Call<'a>) -> One<'a> {
+    let (x, slope) = (c.typed(0)?, c.typed(1)?.flat());
+    Ok(op!(PRelu(x, if x.rank() == 0 { slope.only() } else { slope.along(x, 1) })))
+}
+
+fn elu<'a>(c: &Call<'a>) -> One<'a> {
+    let (x, input_scale) = (c.val(0)?, c.or("input_scale", 1.0)?);
+    let x = if input_scale == 1.0 { x } else { x.greater(0).choose(x, x * input_scale) };
+    let alpha = c.or("alpha", 1.0)? as f32;
+    // Elu's exponent sees the scaled input, which is negative only if the scale is positive.
+    ensure(input_scale > 0.0, "its input scale is not positive")?;
+    Ok(op!(Elu(x; alpha = alpha)).scaled(c.or("scale", 1.0)?))
+}
+
+fn softplus<'a>(c: &Call<'a>) -> One<'a> {
+    let (x, beta, threshold) = (c.val(0)?, c.or("beta", 1.0)?, c.or("threshold", 20.0)?);
+    let smooth = x.scaled(beta).apply("Softplus").scaled(1.0 / beta);
+    // From 20 on the two sides round to the same f32.
+    let same = threshold >= 20.0 && x.dtype() != DType::F64;
+    Ok(if same { smooth } else { x.scaled(beta).greater(threshold).choose(x, smooth) })
+}
+
+fn logit<'a>(c: &Call<'a>) -> One<'a> {
+    let x = c.typed(0)?;
+    let x = c.opt("eps")?.map_or(x, |eps: f64| op!(Clip(x, eps, 1.0 - eps)));
+    Ok((x / (x.like(1.0) - x)).apply("Log"))
+}
+
+fn glu<'a>(c: &Call<'a>) -> One<'a> {
+    let halves = op!(2 of Split(c.val(0)?; axis = c.axis(-1)?, num_outputs = 2));
+    Ok(halves[0] * halves[1].apply("Sigmoid"))
+}
+
+fn along_axis<'a>(c: &Call<'a>, apply: fn(Val<'a>, i64) -> Val<'a>) -> One<'a> {
+    let (x, axis) = (c.typed(0)?, c.axis(-1)?);
+    Ok(if x.rank() == 0 { apply(x.flat(), 0).only() } else { apply(x, axis) })
+}
+
+/// Gives zeros, not NaN, for a row that is all minus infinity.
+pub fn safe_softmax(x: Val<'_>, axis: i64) -> Val<'_> {
+    let blind = x.reduce("ReduceMax", &[axis], true).equal(f64::NEG_INFINITY);
+    blind.choose(0, op!(Softmax(x; axis = axis)))
+}
+
+fn no_dropout(c: &Call<'_>) -> Lowered<()> {
+    let (rate, training) = (c.get::<f64>("p")?, c.or("train", true)?);
+    ensure(rate == 0.0 || !training, TRAINING)
+}
+
+fn native_dropout<'a>(c: &Call<'a>) -> Many<'a> {
+    no_dropout(c)?;
+    let x = c.val(0)?;
+    Ok(vec![x, c.builder.scalar(DType::Bool, 1.0).fill(&x.sizes())])
+}

@@ -1,0 +1,83 @@
+//! Convolutions, and the operators that cut images into patches or put them together.
+
+use graphlathe_ir::attrs;
+use itertools::{Itertools, izip};
+
+use super::views::windows;
+use super::{One, Rule, one};
+use crate::build::{Val, op};
+use crate::call::{Call, Lowered, ensure};
+
+pub const RULES: &[Rule] = &[
+    one("conv1d conv2d conv3d convolution _convolution", |c| convolution(c, c.flag("transposed")?)),
+    one("conv_transpose1d conv_transpose2d conv_transpose3d", |c| convolution(c, true)),
+    one("im2col", im2col),
+    one("col2im", col2im),
+];
+
+/// Applies what needs a tensor of `rank` to one that may lack the batch axis.
+pub fn batched<'a>(x: Val<'a>, rank: i64, apply: impl FnOnce(Val<'a>) -> Val<'a>) -> Val<'a> {
+    if x.rank() < rank { apply(x.unsqueeze(0)).squeeze(0) } else { apply(x) }
+}
+
+fn convolution<'a>(c: &Call<'a>, transposed: bool) -> One<'a> {
+    let (x, weight, bias) = (c.typed(0)?, c.typed(1)?, c.opt_typed("bias")?);
+    let axes = weight.rank() - 2;
+    ensure(axes > 0, "its weight has fewer than 3 axes")?;
+    let kernel =
+        (2..weight.rank()).map(|axis| weight.dim(axis).fixed()).collect::<Option<Vec<_>>>();
+    let dilations = c.per_axis("dilation", axes, 1)?;
+    let pads = match c.get("padding") {
+        Ok("same") => {
+            same_padding(kernel.as_deref().ok_or("its kernel has a dynamic size")?, &dilations)
+        }
+        Ok("valid") => vec![0; 2 * axes as usize],
+        _ => c.per_axis("padding", axes, 0)?.repeat(2),
+    };
+    let (strides, group) = (c.per_axis("stride", axes, 1)?, c.or("groups", 1i64)?);
+    let mut attributes =
+        attrs![dilations = dilations, group = group, pads = pads, strides = strides];
+    attributes.extend(kernel.into_iter().flat_map(|kernel| attrs![kernel_shape = kernel]));
+    let extra = c.per_axis("output_padding", axes, 0)?;
+    if transposed {
+        attributes.extend(attrs![output_padding = extra]);
+    }
+    let name = if transposed { "ConvTranspose" } else { "Conv" };
+    Ok(batched(x, weight.rank(), |x| {
+        c.builder.emit(name, vec![x.into(), weight.into(), bias.into()], attributes, 1)[0]
+    }))
+}
+
+/// An odd amount has its larger half at the end.
+fn same_padding(kernel: &[i64], dilations: &[i64]) -> Vec<i64> {
+    let totals = kernel.iter().zip(dilations).map(|(size, &step)| (size - 1).saturating_mul(step));
+    totals.clone().map(|total| total / 2).chain(totals.map(|total| total - total / 2)).collect()
+}
+
+/// The kernel's sizes, dilations, padding and strides.
+fn patches(c: &Call<'_>) -> Lowered<[Vec<i64>; 4]> {
+    let pair = |name| c.per_axis(name, 2, 1);
+    Ok([pair("kernel_size")?, pair("dilation")?, pair("padding")?, pair("stride")?])
+}
+
+fn im2col<'a>(c: &Call<'a>) -> One<'a> {
+    let [kernel, dilations, padding, strides] = patches(c)?;
+    Ok(batched(c.val(0)?, 4, |x| {
+        let mut x = op!(Pad(x, [0, 0].into_iter().chain(padding).collect_vec().repeat(2)));
+        // Each axis becomes two: the windows, and the places in one.
+        for (axis, size, dilation, step) in izip!([2, 4], kernel, dilations, strides) {
+            let count = (x.size(axis) - (dilation * (size - 1) + 1)) / step + 1;
+            x = x.gather(axis, windows(count, step, c.builder.int(size), dilation));
+        }
+        x.permute([0, 1, 3, 5, 2, 4]).merge(4, 5).merge(1, 3)
+    }))
+}
+
+fn col2im<'a>(c: &Call<'a>) -> One<'a> {
+    let ([kernel, dilations, padding, strides], image) = (patches(c)?, c.vals("output_size")?);
+    Ok(batched(
+        c.val(0)?,
+        3,
+        |x| op!(Col2Im(x, image, kernel; dilations = dilations, pads = padding.repeat(2), strides = strides)),
+    ))
+}

@@ -1,0 +1,84 @@
+//! Operators that make or overwrite whole tensors.
+
+use graphlathe_ir::DType;
+
+use super::{One, Rule, one};
+use crate::build::{Val, op};
+use crate::call::{Call, Lowered};
+
+pub const RULES: &[Rule] = &[
+    // What `empty` holds is undefined, so zeros will do.
+    one(
+        "zeros new_zeros zeros_like zero empty new_empty empty_like empty_strided new_empty_strided empty_permuted",
+        |c| Ok(c.scalar(0.0).fill(&sizes(c)?)),
+    ),
+    one("ones new_ones ones_like", |c| Ok(c.scalar(1.0).fill(&sizes(c)?))),
+    one("full new_full full_like", |c| Ok(c.typed("fill_value")?.fill(&sizes(c)?))),
+    one("fill", |c| Ok(c.typed("value")?.fill(&sizes(c)?))),
+    one("copy", |c| Ok(c.typed("src")?.expand(&sizes(c)?))),
+    one("scalar_tensor", |c| c.typed(0)),
+    one("arange", arange),
+    one("linspace", linspace),
+    one("eye", |c| {
+        c.val("n").and_then(|n| Ok(n.range().unsqueeze(1).equal(c.or("m", n)?.range())))
+    }),
+    one("one_hot", one_hot),
+    one("rand rand_like", |c| Ok(uniform(c, &sizes(c)?))).older_opset(),
+    one("randn randn_like", |c| Ok(op!(RandomNormalLike(noise_type(c).fill(&sizes(c)?)))))
+        .older_opset(),
+    one("randint randint_like", randint).older_opset(),
+    one("randperm", |c| c.val("n").map(|n| op!(2 of TopK(uniform(c, &[n]), vec![n]))[1]))
+        .older_opset(),
+];
+
+/// The argument `size`, or else the shape of the first argument.
+fn sizes<'a>(c: &Call<'a>) -> Lowered<Vec<Val<'a>>> {
+    c.ignore("self stride physical_layout");
+    if c.has("size") { c.vals("size") } else { Ok(c.val(0)?.sizes()) }
+}
+
+fn arange<'a>(c: &Call<'a>) -> One<'a> {
+    let bounds = [c.or("start", c.builder.int(0))?, c.val("end")?, c.or("step", c.builder.int(1))?];
+    if bounds.iter().all(|bound| bound.dtype() == DType::I64) {
+        return Ok(op!(Range(bounds[0], bounds[1], bounds[2])));
+    }
+    // Range would add the step again and again, and gather its rounding error.
+    let [start, end, step] = bounds.map(|bound| bound.cast(DType::F64));
+    let count = match c.dims().first().and_then(|count| count.fixed()) {
+        Some(count) => c.builder.int(count),
+        None => ((end - start) / step).apply("Ceil").cast(DType::I64),
+    };
+    Ok(count.range().cast(DType::F64) * step + start)
+}
+
+fn linspace<'a>(c: &Call<'a>) -> One<'a> {
+    let [start, end] = [c.val("start")?, c.val("end")?].map(|bound| bound.cast(DType::F64));
+    let steps = c.val("steps")?;
+    let gaps = (steps - 1).max(1).settled().cast(DType::F64);
+    Ok(steps.range().cast(DType::F64) * (end - start) / gaps + start)
+}
+
+fn one_hot<'a>(c: &Call<'a>) -> One<'a> {
+    let (x, classes) = (c.typed(0)?, c.or("num_classes", c.builder.int(-1))?);
+    let classes = match classes.fixed() {
+        Some(-1) => x.flat().reduce("ReduceMax", &[0], false) + 1,
+        _ => classes,
+    };
+    Ok(x.unsqueeze(-1).equal(classes.range()))
+}
+
+/// A scalar of the type in which random numbers are drawn.
+fn noise_type<'a>(c: &Call<'a>) -> Val<'a> {
+    c.builder.scalar(if c.dtype() == DType::F32 { DType::F32 } else { DType::F64 }, 0.0)
+}
+
+fn uniform<'a>(c: &Call<'a>, sizes: &[Val<'a>]) -> Val<'a> {
+    op!(RandomUniformLike(noise_type(c).fill(sizes)))
+}
+
+fn randint<'a>(c: &Call<'a>) -> One<'a> {
+    let noise = uniform(c, &sizes(c)?);
+    let [low, high] =
+        [c.or("low", c.builder.int(0))?, c.val("high")?].map(|x| x.cast(noise.dtype()));
+    Ok((noise * (high - low)).apply("Floor") + low)
+}

@@ -1,0 +1,164 @@
+//! Joining, repeating, padding and reordering.
+
+use graphlathe_ir::DType;
+use itertools::Itertools;
+
+use super::arithmetic::remainder;
+use super::{Many, One, Rule, Sharing, many, one};
+use crate::build::{Val, op};
+use crate::call::{Call, ensure};
+
+pub const RULES: &[Rule] = &[
+    one("cat concat concatenate", |c| Ok(concat(c, parts(c)?, c.or("dim", 0)?))),
+    one("stack", |c| Ok(c.builder.stack(parts(c)?, c.or("dim", 0)?))),
+    one("hstack", |c| Ok(concat(c, raised(c)?, i64::from(c.dims().len() > 1)))),
+    one("vstack row_stack", |c| Ok(concat(c, raised(c)?, 0))),
+    one("repeat tile", repeat),
+    one("repeat_interleave", repeat_interleave),
+    one("flip", |c| Ok(flip(c.val(0)?, c.axes(1)?))),
+    one("flipud", |c| Ok(flip(c.val(0)?, vec![0]))),
+    one("fliplr", |c| Ok(flip(c.val(0)?, vec![1]))),
+    one("roll", roll),
+    one("tril", |c| triangle(c, 0)),
+    one("triu", |c| triangle(c, 1)),
+    one("diff", diff),
+    one("pad constant_pad_nd", |c| pad(c, c.or("mode", "constant")?)),
+    one("reflection_pad1d reflection_pad2d reflection_pad3d", |c| pad(c, "reflect")),
+    one("replication_pad1d replication_pad2d replication_pad3d", |c| pad(c, "replicate")),
+    many("meshgrid", meshgrid).sharing(Sharing::Untracked),
+    many("broadcast_tensors", broadcast_tensors).sharing(Sharing::Untracked),
+];
+
+fn parts<'a>(c: &Call<'a>) -> Many<'a> {
+    Ok(c.vals(0)?.into_iter().map(|part| part.cast(c.dtype())).collect())
+}
+
+/// The parts, with leading axes up to the rank of the result.
+fn raised<'a>(c: &Call<'a>) -> Many<'a> {
+    Ok(parts(c)?
+        .into_iter()
+        .map(|part| part.framed(c.dims().len() as i64 - part.rank(), 0))
+        .collect())
+}
+
+/// PyTorch lets an empty vector stand among parts of any rank.
+fn concat<'a>(c: &Call<'a>, mut parts: Vec<Val<'a>>, axis: i64) -> Val<'a> {
+    let counts = |part: &Val<'a>| !(part.rank() == 1 && part.dim(0).is(0));
+    if parts.iter().any(counts) {
+        parts.retain(counts);
+    } else {
+        parts.truncate(1);
+    }
+    c.builder.concat(parts, axis)
+}
+
+fn repeat<'a>(c: &Call<'a>) -> One<'a> {
+    let (x, repeats) = (c.val(0)?, c.vals(1)?);
+    let extra = repeats.len() as i64 - x.rank();
+    let repeats = (extra..0).map(|_| c.builder.int(1)).chain(repeats).collect_vec();
+    Ok(if repeats.is_empty() { x } else { op!(Tile(x.framed(extra, 0), repeats)) })
+}
+
+fn repeat_interleave<'a>(c: &Call<'a>) -> One<'a> {
+    c.ignore("output_size");
+    let repeats = c.val("repeats")?.cast(DType::I64);
+    if !c.has("self") {
+        return Ok(owners(repeats));
+    }
+    let (x, axis) = if c.has("dim") { (c.val(0)?, c.axis(0)?) } else { (c.val(0)?.flat(), 0) };
+    if repeats.rank() > 0 && !repeats.dim(0).is(1) {
+        return Ok(x.gather(axis, owners(repeats)));
+    }
+    let sizes = [x.sizes_of(0..=axis), vec![repeats.only()], x.sizes_of(axis + 1..x.rank())];
+    Ok(x.unsqueeze(axis + 1).expand(&sizes.concat()).merge(axis, axis + 1))
+}
+
+/// Each position of `lengths`, as often as its element says.
+fn owners(lengths: Val<'_>) -> Val<'_> {
+    let ends = op!(CumSum(lengths, 0));
+    segments(ends, lengths.reduce("ReduceSum", &[0], false))
+}
+
+/// For each integer below `total`, how many of `cuts` are at or before it. No cut is past `total`.
+pub fn segments<'a>(cuts: Val<'a>, total: Val<'a>) -> Val<'a> {
+    let marks = total.like(0.0).fill(&[total + 1]).put(cuts, total.like(1.0), "add");
+    op!(CumSum(marks.narrow(0, 0, -1), 0))
+}
+
+fn flip(x: Val<'_>, axes: Vec<i64>) -> Val<'_> {
+    let all = |number: i64| vec![number; axes.len()];
+    if axes.is_empty() || x.rank() == 0 {
+        x
+    } else {
+        op!(Slice(x, all(-1), all(i64::MIN), axes.clone(), all(-1)))
+    }
+}
+
+fn roll<'a>(c: &Call<'a>) -> One<'a> {
+    let rolled = |x: Val<'a>, (shift, axis): (Val<'a>, i64)| {
+        let cut = remainder(-shift, x.size(axis).max(1)).settled();
+        let [start, end] = [0, i64::MAX].map(|bound| c.builder.int(bound));
+        c.builder.concat([x.slice(axis, cut, end), x.slice(axis, start, cut)], axis)
+    };
+    let (x, shifts, axes) = (c.val(0)?, c.vals(1)?.into_iter(), c.axes("dims")?);
+    Ok(match axes.is_empty() {
+        true => shifts.zip([0]).fold(x.flat(), rolled).reshape(&x.sizes()),
+        false => shifts.zip(axes).fold(x, rolled),
+    })
+}
+
+fn triangle<'a>(c: &Call<'a>, upper: i64) -> One<'a> {
+    Ok(op!(Trilu(c.val(0)?, c.opt::<Val>("diagonal")?; upper = upper)))
+}
+
+fn diff<'a>(c: &Call<'a>) -> One<'a> {
+    let (axis, order) = (c.axis(-1)?, c.or("n", 1i64)?);
+    ensure((1..=64).contains(&order), "its order is not from 1 to 64")?;
+    let parts = [c.opt_typed("prepend")?, Some(c.typed(0)?), c.opt_typed("append")?];
+    let joined = c.builder.concat(parts.into_iter().flatten(), axis);
+    let step = |x: Val<'a>, _| x.narrow(axis, 1, i64::MAX) - x.narrow(axis, 0, -1);
+    // The difference of two bools is whether they differ, which the cast of the result gives.
+    Ok((0..order).fold(joined, step))
+}
+
+/// PyTorch lists a pair of amounts for each axis, from the last axis backwards.
+fn pad<'a>(c: &Call<'a>, mode: &str) -> One<'a> {
+    let (x, amounts, value) = (c.val(0)?, c.vals(1)?, c.opt_typed("value")?);
+    let amount = |axis: i64, side: i64| {
+        let given = amounts.get((2 * (x.rank() - 1 - axis) + side) as usize);
+        given.copied().unwrap_or_else(|| c.builder.int(0))
+    };
+    let pads = [0, 1].into_iter().flat_map(|side| (0..x.rank()).map(move |axis| (axis, side)));
+    let pads = pads.map(|(axis, side)| amount(axis, side)).collect_vec();
+    let mode = match mode {
+        "replicate" => "edge",
+        "circular" => "wrap",
+        same => same,
+    };
+    // PyTorch reflects or wraps before it crops, and ONNX Runtime after.
+    let crops = pads.iter().any(|amount| amount.fixed().is_some_and(|amount| amount < 0));
+    if crops && mode != "constant" {
+        let part = |name| pads.iter().map(|amount| amount.combine(name, 0)).collect_vec();
+        return Ok(op!(Pad(op!(Pad(x, part("Max"); mode = mode)), part("Min"))));
+    }
+    Ok(op!(Pad(x, pads, value; mode = mode)))
+}
+
+fn meshgrid<'a>(c: &Call<'a>) -> Many<'a> {
+    let mut vectors = c.vals(0)?;
+    let swapped = usize::from(c.or("indexing", "ij")? == "xy" && vectors.len() > 1) * 2;
+    vectors[..swapped].reverse();
+    let sizes = vectors.iter().map(|vector| vector.count()).collect_vec();
+    let spread =
+        |(vector, after): (&Val<'a>, usize)| vector.flat().framed(0, after as i64).expand(&sizes);
+    let mut grids = vectors.iter().zip((0..vectors.len()).rev()).map(spread).collect_vec();
+    grids[..swapped].reverse();
+    Ok(grids)
+}
+
+fn broadcast_tensors<'a>(c: &Call<'a>) -> Many<'a> {
+    let tensors = c.vals(0)?;
+    let widest = tensors.iter().copied().reduce(|a, b| op!(Expand(a, b.sizes())));
+    let sizes = widest.map(Val::sizes).unwrap_or_default();
+    Ok(tensors.into_iter().map(|tensor| tensor.expand(&sizes)).collect())
+}

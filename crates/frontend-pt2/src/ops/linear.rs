@@ -1,0 +1,91 @@
+//! Matrix products and distances.
+
+use graphlathe_ir::attrs;
+
+use super::arithmetic::times;
+use super::reductions::vector_norm;
+use super::{One, Rule, one};
+use crate::build::{Operand, Val, op};
+use crate::call::Call;
+
+pub const RULES: &[Rule] = &[
+    one("matmul linalg_matmul mm bmm mv dot vdot", |c| Ok(op!(MatMul(c.typed(0)?, c.typed(1)?)))),
+    one("linear", |c| Ok(linear(c.typed(0)?, c.typed(1)?, c.opt_typed("bias")?))),
+    one("addmm addmv baddbmm", add_product),
+    one("outer ger", |c| Ok(c.typed(0)?.unsqueeze(1) * c.typed(1)?)),
+    one("einsum", einsum),
+    one("bilinear", bilinear),
+    one("linalg_cross", cross),
+    one("cosine_similarity", cosine_similarity),
+    one("cdist _cdist_forward", |c| {
+        c.ignore("compute_mode");
+        Ok(distances(c.typed(0)?, c.typed(1)?, c.or("p", 2.0)?))
+    }),
+    one("pdist _pdist_forward", pdist),
+];
+
+/// `x` times the transpose of `weight`, plus `bias`.
+pub fn linear<'a>(x: Val<'a>, weight: Val<'a>, bias: Option<Val<'a>>) -> Val<'a> {
+    if x.rank() == 2 && weight.rank() == 2 && x.dtype().is_float() {
+        return op!(Gemm(x, weight, bias; transB = 1));
+    }
+    op!(MatMul(x, weight.transposed())).plus(bias)
+}
+
+fn add_product<'a>(c: &Call<'a>) -> One<'a> {
+    let (a, b) = (c.typed(1)?, c.typed(2)?);
+    // With a factor of 0 the term is ignored, even where it is NaN.
+    let ignored = c.opt::<Val>("beta")?.is_some_and(|beta| beta.item() == Some(0.0));
+    let term = Some(times(c, c.typed(0)?, "beta")?).filter(|_| !ignored);
+    if c.name == "addmm" && c.dtype().is_float() && c.or("alpha", 1.0) == Ok(1.0) {
+        return Ok(op!(Gemm(a, b, term)));
+    }
+    Ok(times(c, op!(MatMul(a, b)), "alpha")?.plus(term))
+}
+
+fn einsum<'a>(c: &Call<'a>) -> One<'a> {
+    c.ignore("path");
+    let equation = c.get::<&str>(0)?.replace(' ', "");
+    let operands = c.vals(1)?.into_iter().map(|x| Operand::from(x.cast(c.dtype()))).collect();
+    Ok(c.builder.emit("Einsum", operands, attrs![equation = equation.as_str()], 1)[0])
+}
+
+/// Whether an einsum has one operand, of which it may then return a view.
+pub fn is_rearrangement(c: &Call<'_>) -> bool {
+    c.vals(1).is_ok_and(|operands| operands.len() == 1)
+}
+
+fn bilinear<'a>(c: &Call<'a>) -> One<'a> {
+    let (a, b, weight) = (c.typed(0)?, c.typed(1)?, c.typed(2)?);
+    let pairs = (a.unsqueeze(-1) * b.unsqueeze(-2)).merge(a.rank() - 1, a.rank());
+    Ok(linear(pairs, weight.merge(1, 2), c.opt_typed("bias")?))
+}
+
+fn cross<'a>(c: &Call<'a>) -> One<'a> {
+    let (a, b, axis) = (c.typed(0)?, c.typed(1)?, c.axis(-1)?);
+    let next = |x: Val<'a>| op!(Gather(x, vec![1, 2, 0]; axis = axis));
+    Ok(next(a * next(b) - next(a) * b))
+}
+
+fn cosine_similarity<'a>(c: &Call<'a>) -> One<'a> {
+    let (a, b, eps) = (c.typed(0)?.widened(), c.typed(1)?.widened(), c.or("eps", 1e-8)?);
+    let both = a * b;
+    let axis = [both.axis(c.or("dim", 1)?)?];
+    let unit = |x: Val<'a>| {
+        let x = x.expand(&both.sizes());
+        x / vector_norm(x, 2.0, &axis, true).max(eps)
+    };
+    Ok((unit(a) * unit(b)).reduce("ReduceSum", &axis, false))
+}
+
+/// Between each row of `a` and each row of `b`.
+fn distances<'a>(a: Val<'a>, b: Val<'a>, order: f64) -> Val<'a> {
+    vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), order, &[-1], false)
+}
+
+fn pdist<'a>(c: &Call<'a>) -> One<'a> {
+    let x = c.val(0)?;
+    let rows = x.size(0).range();
+    let above_diagonal = rows.unsqueeze(1).less(rows).flat();
+    Ok(op!(Compress(distances(x, x, c.or("p", 2.0)?).flat(), above_diagonal; axis = 0)))
+}

@@ -1,0 +1,171 @@
+//! One rule for each PyTorch operator, in a table for each family.
+//!
+//! A rule serves every overload of its operators, and their in-place forms. Three checks around it
+//! keep an overload that it was not written for from being mistranslated: it must have read every
+//! argument, its nodes must be valid, and its results must have the shapes that PyTorch recorded.
+//! Results are cast to PyTorch's element types, so a rule may compute in a wider one.
+
+mod activations;
+mod arithmetic;
+mod attention;
+mod convolution;
+mod factories;
+mod images;
+mod indexing;
+mod joining;
+mod linear;
+mod logic;
+mod norms;
+mod pooling;
+mod quantization;
+mod recurrent;
+mod reductions;
+mod scatter;
+mod views;
+
+use std::sync::LazyLock;
+
+use rustc_hash::FxHashMap;
+
+use crate::build::Val;
+use crate::call::{Call, Lowered};
+
+const FAMILIES: [&[Rule]; 17] = [
+    activations::RULES,
+    arithmetic::RULES,
+    attention::RULES,
+    convolution::RULES,
+    factories::RULES,
+    images::RULES,
+    indexing::RULES,
+    joining::RULES,
+    linear::RULES,
+    logic::RULES,
+    norms::RULES,
+    pooling::RULES,
+    quantization::RULES,
+    recurrent::RULES,
+    reductions::RULES,
+    scatter::RULES,
+    views::RULES,
+];
+
+static BY_NAME: LazyLock<FxHashMap<&str, &Rule>> = LazyLock::new(|| named_rules().collect());
+
+type One<'a> = Lowered<Val<'a>>;
+/// The first results, in order. It is an error only to use one that is left out.
+type Many<'a> = Lowered<Vec<Val<'a>>>;
+
+pub struct Rule {
+    /// Separated by spaces, with no overload, and with no namespace if that is `aten`.
+    names: &'static str,
+    body: Body,
+    sharing: Sharing,
+    pub needs_older_opset: bool,
+}
+
+enum Body {
+    One(for<'a> fn(&Call<'a>) -> One<'a>),
+    Many(for<'a> fn(&Call<'a>) -> Many<'a>),
+}
+
+/// What the results share with the first argument.
+#[derive(Clone, Copy)]
+pub enum Sharing {
+    Fresh,
+    /// The result is that very tensor.
+    Same,
+    View(Inverse),
+    /// A view of all elements in their order if the strides allow it, and otherwise a copy.
+    ViewIfPossible,
+    /// The results may view any argument, so none of them may be written afterwards.
+    Untracked,
+}
+
+/// How a write to a view reaches the tensor that it views.
+#[derive(Clone, Copy)]
+pub enum Inverse {
+    Reshape,
+    /// From the view's call and its new value, the new value of the first argument.
+    By(for<'a> fn(&Call<'a>, Val<'a>) -> One<'a>),
+    /// Element by element, to where the view of a tensor of positions says.
+    Scatter,
+}
+
+#[derive(Clone, Copy)]
+pub struct Found {
+    pub name: &'static str,
+    pub rule: &'static Rule,
+    pub in_place: bool,
+}
+
+const fn one(names: &'static str, body: for<'a> fn(&Call<'a>) -> One<'a>) -> Rule {
+    Rule { names, body: Body::One(body), sharing: Sharing::Fresh, needs_older_opset: false }
+}
+
+const fn many(names: &'static str, body: for<'a> fn(&Call<'a>) -> Many<'a>) -> Rule {
+    Rule { names, body: Body::Many(body), sharing: Sharing::Fresh, needs_older_opset: false }
+}
+
+impl Rule {
+    const fn sharing(self, sharing: Sharing) -> Rule {
+        Rule { sharing, ..self }
+    }
+
+    const fn view(self, inverse: Inverse) -> Rule {
+        self.sharing(Sharing::View(inverse))
+    }
+
+    /// Says that ONNX Runtime runs the rule's nodes only up to opset 21.
+    const fn older_opset(self) -> Rule {
+        Rule { needs_older_opset: true, ..self }
+    }
+
+    pub fn sharing_in(&self, call: &Call<'_>) -> Sharing {
+        match call.name {
+            "einsum" if linear::is_rearrangement(call) => Sharing::Untracked,
+            _ => self.sharing,
+        }
+    }
+
+    pub fn apply<'a>(&self, call: &Call<'a>) -> Many<'a> {
+        match self.body {
+            Body::One(body) => Ok(vec![body(call)?]),
+            Body::Many(body) => body(call),
+        }
+    }
+}
+
+fn named_rules() -> impl Iterator<Item = (&'static str, &'static Rule)> {
+    FAMILIES
+        .into_iter()
+        .flatten()
+        .flat_map(|rule| rule.names.split(' ').map(move |name| (name, rule)))
+}
+
+/// The rule for an operator such as `aten.relu_.default` or `_operator.add`.
+pub fn find(operator: &str) -> Option<Found> {
+    let name = match operator.matches('.').count() {
+        2 => operator.rsplit_once('.')?.0,
+        _ => operator,
+    };
+    let name = name.strip_prefix("aten.").unwrap_or(name);
+    let look_up = |name: &str, in_place| {
+        BY_NAME.get_key_value(name).map(|(&name, &rule)| Found { name, rule, in_place })
+    };
+    // `__iand__` is the in-place form of `__and__`.
+    look_up(name, false)
+        .or_else(|| look_up(name.strip_suffix('_')?, true))
+        .or_else(|| look_up(&format!("__{}", name.strip_prefix("__i")?), true))
+}
+
+#[cfg(test)]
+mod tests {
+    use itertools::Itertools;
+
+    #[test]
+    fn no_operator_has_two_rules() {
+        let twice = super::named_rules().map(|(name, _)| name).duplicates().collect_vec();
+        assert_eq!(twice, [""; 0]);
+    }
+}

@@ -1,0 +1,103 @@
+//! Pooling.
+
+use graphlathe_ir::{Attribute, attrs};
+use itertools::Itertools;
+
+use super::convolution::batched;
+use super::{Many, One, Rule, many, one};
+use crate::build::Val;
+use crate::call::{Call, Lowered, ensure};
+
+pub const RULES: &[Rule] = &[
+    many(
+        "max_pool1d max_pool2d max_pool3d max_pool1d_with_indices max_pool2d_with_indices max_pool3d_with_indices",
+        max_pool,
+    ),
+    one("avg_pool1d avg_pool2d avg_pool3d", average_pool),
+    one(
+        "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d",
+        |c| adaptive_pool(c, "Average"),
+    ),
+    one("adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d", |c| adaptive_pool(c, "Max")),
+];
+
+/// The number of spatial axes, which is the digit in the operator's name.
+pub fn spatial_axes(c: &Call<'_>) -> i64 {
+    c.name.chars().find_map(|letter| letter.to_digit(10)).map_or(2, i64::from)
+}
+
+fn window(c: &Call<'_>) -> Lowered<Vec<Attribute>> {
+    let axes = spatial_axes(c);
+    let kernel = c.per_axis("kernel_size", axes, 1)?;
+    let strides = c.per_axis("stride", axes, 0)?;
+    let strides = if strides.contains(&0) { kernel.clone() } else { strides };
+    let (pads, ceil) = (c.per_axis("padding", axes, 0)?.repeat(2), i64::from(c.flag("ceil_mode")?));
+    Ok(attrs![ceil_mode = ceil, kernel_shape = kernel, pads = pads, strides = strides])
+}
+
+fn pool<'a>(x: Val<'a>, name: &str, attributes: Vec<Attribute>) -> Val<'a> {
+    x.builder.emit(name, vec![x.into()], attributes, 1)[0]
+}
+
+fn max_pool<'a>(c: &Call<'a>) -> Many<'a> {
+    let (x, axes) = (c.val(0)?, spatial_axes(c));
+    let attributes = [window(c)?, attrs![dilations = c.per_axis("dilation", axes, 1)?]].concat();
+    let values = batched(x, axes + 2, |x| pool(x, "MaxPool", attributes.clone()));
+    // The indices have a node of their own, which is dropped if they are unused, as they mostly are.
+    let indices = batched(x, axes + 2, |x| {
+        let in_tensor = c.builder.emit("MaxPool", vec![x.into()], attributes, 2)[1];
+        in_tensor.combine("Mod", c.builder.product(&x.sizes_of(2..axes + 2)))
+    });
+    Ok(vec![values, indices])
+}
+
+fn average_pool<'a>(c: &Call<'a>) -> One<'a> {
+    let (axes, divisor) = (spatial_axes(c), c.opt::<f64>("divisor_override")?);
+    let counts_pads = c.or("count_include_pad", true)? || divisor.is_some();
+    let attributes = [window(c)?, attrs![count_include_pad = i64::from(counts_pads)]].concat();
+    let means = batched(c.val(0)?, axes + 2, |x| pool(x, "AveragePool", attributes));
+    let Some(divisor) = divisor else { return Ok(means) };
+    ensure(!c.flag("ceil_mode")?, "it has both ceil_mode and divisor_override")?;
+    let volume: f64 = c.per_axis("kernel_size", axes, 1)?.iter().map(|&size| size as f64).product();
+    Ok(means * (volume / divisor))
+}
+
+fn adaptive_pool<'a>(c: &Call<'a>, kind: &str) -> One<'a> {
+    let (axes, mut sizes) = (spatial_axes(c), c.vals("output_size")?);
+    if let [only] = sizes[..] {
+        sizes = vec![only; axes as usize];
+    }
+    Ok(batched(c.val(0)?, axes + 2, |x| {
+        let targets = (2..).zip(sizes).collect_vec();
+        let even =
+            |&(axis, size): &(i64, Val<'a>)| x.dim(axis).exact_div(&size.symbolic())?.fixed();
+        match targets.iter().map(even).collect::<Option<Vec<_>>>() {
+            _ if targets.iter().all(|(_, size)| size.fixed() == Some(1)) => {
+                x.apply(&format!("Global{kind}Pool"))
+            }
+            Some(kernel) => pool(
+                x,
+                &format!("{kind}Pool"),
+                attrs![kernel_shape = kernel.clone(), strides = kernel],
+            ),
+            None => targets.into_iter().fold(x, |x, (axis, size)| uneven_pool(x, axis, size, kind)),
+        }
+    }))
+}
+
+/// Pools one axis to `count` windows whose lengths may differ.
+fn uneven_pool<'a>(x: Val<'a>, axis: i64, count: Val<'a>, kind: &str) -> Val<'a> {
+    let (length, windows) = (x.size(axis), count.range().unsqueeze(1));
+    let starts = windows * length / count;
+    let ends = ((windows + 1) * length + (count - 1)) / count;
+    let longest = (length + count * 2 - 2) / count;
+    let places = starts + longest.range();
+    // A short window repeats its last element, which a sum must then leave out.
+    let picked = x.gather(axis, places.min(ends - 1));
+    if kind == "Max" {
+        return picked.reduce("ReduceMax", &[axis + 1], false);
+    }
+    let inside = places.less(ends).along(picked, axis + 1);
+    let lengths = (ends - starts).cast(x.dtype()).along(picked, axis + 1);
+    (inside.choose(picked, 0) / lengths).reduce("ReduceSum", &[axis + 1], false)
+}
