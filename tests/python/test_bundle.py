@@ -82,6 +82,14 @@ def test_we_run_and_optimize_what_leapp_exports(backend):
     assert after["system information"] == before["system information"]
 
 
+def test_model_from_pt2_becomes_onnx():
+    layer, inputs = torch.nn.Linear(48, 3), episode(4, "head/input")
+    torch.export.save(torch.export.export(layer, (torch.zeros(1, 48),)), "head.pt2")
+    [got] = theirs(create("head.pt2"), inputs).values()
+    want = layer(torch.as_tensor(inputs["head/input"])).detach().numpy()
+    np.testing.assert_allclose(got, want, atol=1e-5)
+
+
 @needs_cuda
 def test_cuda_gives_the_same(robot):
     assert_same(ours(robot, episode(), "--provider", "cuda"), ours(robot, episode()), 2e-2)

@@ -113,7 +113,7 @@ fn stage(name: &str, model: &Model, settings: &Settings) -> Result<Stage, Error>
         let dtype = ty.dtype().filter(|&dtype| state::can_hold(dtype));
         let dtype = dtype.ok_or_else(|| format!("{key:?} is {ty}, which a bundle cannot pass"))?;
         let shape = ty.fixed_shape().ok_or_else(|| {
-            format!("{key:?} is {ty}, but a bundle's shapes are static; fix the inputs with --dim or --input-shape")
+            format!("{key:?} is {ty}, but must be static; give --dim or --input-shape")
         })?;
         Ok::<_, String>(Port { name: port_name(own), dtype, shape })
     };
