@@ -115,6 +115,30 @@ def test_traps_of_the_engine(trap):
     assert_runs_alike(sketch(18, *TRAPS[trap]), YAML)
 
 
+@pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
+@pytest.mark.parametrize(
+    ("gates", "call"),
+    [
+        (4, "y, h, c = LSTM<@>(x, w, r, b, , h0, c0)"),
+        (4, "y = LSTM<@>(x, w, r, , , , c0)"),
+        (3, "y, h = GRU<@>(x, w, r, b, , h0)"),
+        (3, "y, h = GRU<@, linear_before_reset=1>(x, w, r, b, , h0)"),
+        (1, "y, h = RNN<@>(x, w, r, b, , h0)"),
+    ],
+)
+def test_recurrent_layer_with_a_state(gates, call, direction):
+    d, rows = 1 + (direction == "bidirectional"), 5 * gates
+    inputs = f"float[2,batch,4] x, float[{d},batch,5] h0, float[{d},batch,5] c0"
+    weights = f"float[{d},{rows},4] w, float[{d},{rows},5] r, float[{d},{2 * rows}] b"
+    body = call.replace("@", f'hidden_size=5, direction="{direction}"')
+    assert_runs_alike(sketch(17, inputs, body, weights))
+
+
+def test_what_the_engine_does_less_well_is_noted():
+    doubles, search = mdf.export(sketch(17, "double[3] x", "y = NonZero(x)"))
+    assert "f64" in doubles and "NonZero" in search
+
+
 def test_resnet18_from_pt2():
     torch.manual_seed(0)
     network, x = torchvision.models.resnet18().eval(), torch.randn(1, 3, 64, 64)

@@ -6,7 +6,7 @@ use std::path::Path;
 use graphlathe_backend_mdf::{Annotation, Document, OPSET, Syntax};
 use graphlathe_files::StagedFile;
 use graphlathe_inspect::Category;
-use graphlathe_ir::{DType, Graph, Model, NodeId};
+use graphlathe_ir::{Graph, Model, NodeId};
 use graphlathe_passes::manager::{PassManager, Registry};
 use graphlathe_passes::{Context, mdf};
 use itertools::Itertools;
@@ -79,16 +79,13 @@ fn fill(
     Ok(out.get_ref().metadata()?.len())
 }
 
-/// A sentence for each reason why the engine cannot run nodes, or computes less exactly.
+/// A sentence for each reason why the engine cannot run nodes, and for each caveat.
 fn engine_limits(graph: &Graph) -> Vec<String> {
     let blocked = |node| Some((mdf::obstacle(graph, node)?, graph.describe(node)));
     let by_reason = graph.walk().into_iter().filter_map(blocked).into_group_map();
     let sentence = |(reason, nodes)| format!("MDF's engine cannot run {}: {reason}", listed(nodes));
-    let mut notes = by_reason.into_iter().map(sentence).sorted().collect_vec();
-    if graph.values().any(|value| graph[value].ty.dtype() == Some(DType::F64)) {
-        notes.push("MDF's engine computes f64 values in f32".into());
-    }
-    notes
+    let caveats = mdf::caveats(graph).into_iter().map(|phrase| format!("MDF's engine {phrase}"));
+    by_reason.into_iter().map(sentence).sorted().chain(caveats).collect()
 }
 
 fn listed(items: Vec<String>) -> String {

@@ -44,6 +44,17 @@ pub fn obstacle(graph: &Graph, id: NodeId) -> Option<String> {
     inputs.find_map(|(index, input)| refused_input(schema.input(index)?, &graph[(*input)?]))
 }
 
+/// Where the engine runs the graph, but less well than a runtime would, as phrases.
+pub fn caveats(graph: &Graph) -> Vec<&'static str> {
+    let has_doubles = graph.values().any(|value| graph[value].ty.dtype() == Some(DType::F64));
+    let searches = graph.walk().iter().any(|&node| graph[node].op.standard_name() == "NonZero");
+    let caveats = [
+        (has_doubles, "computes f64 values in f32"),
+        (searches, "stops on inputs for which a NonZero finds nothing"),
+    ];
+    caveats.into_iter().filter_map(|(applies, phrase)| applies.then_some(phrase)).collect()
+}
+
 fn refused_input(formal: &Formal, value: &Value) -> Option<String> {
     if value.ty.leaf_dims().iter().skip(1).any(|size| size.is(0)) {
         return Some("it takes an empty tensor only if the first axis is the empty one".into());

@@ -1,6 +1,7 @@
 //! The target and the passes for ModECI MDF, whose engine runs one ONNX operator at a time.
 
 mod engine;
+mod recurrent;
 mod rules;
 mod widen;
 
@@ -11,7 +12,7 @@ use crate::manager::PassInfo;
 use crate::opset::{self, decompose};
 use crate::rewrite::{self, Need};
 use crate::{Context, Contrib, Error, Gap, Target};
-pub use engine::obstacle;
+pub use engine::{caveats, obstacle};
 
 /// The passes that fit a clean model to the engine. What the first `fit-mdf` spells out is folded,
 /// and the second mends what folding brought back.
@@ -49,7 +50,7 @@ pub(crate) fn passes() -> Vec<PassInfo> {
 }
 
 fn fit(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
-    let rules = [rules::RULES, &[decompose::RULE]].concat();
+    let rules = [recurrent::RULES, rules::RULES, &[decompose::RULE]].concat();
     rewrite::apply(&mut model.graph, context, &rules, Need::Essential);
     Ok(())
 }

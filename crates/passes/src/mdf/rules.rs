@@ -3,12 +3,11 @@
 use graphlathe_ir::{DType, Dim, Graph, NodeId, Tensor, ValueId};
 use itertools::Itertools;
 
-use crate::rewrite::{Matching, Operand, OrDecline, Patch, Rewrite, Rule, ensure, matches};
+use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, ensure, matches};
 use crate::{families, op};
 
 pub const RULES: &[Rule] = &[
     Rule { name: "split-as-slices", roots: &["Split"], rewrite: split_as_slices },
-    Rule { name: "zero-state", roots: &["GRU", "LSTM", "RNN"], rewrite: drop_zero_state },
     Rule { name: "resize-by-scales", roots: &["Resize"], rewrite: resize_by_scales },
     Rule { name: "integer-depth", roots: &["OneHot"], rewrite: integer_depth },
     Rule { name: "draw-then-cast", roots: &[], rewrite: draw_then_cast },
@@ -32,33 +31,6 @@ fn split_as_slices(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
     let part = |(&start, &end)| Some(op!(patch, Slice(x, start, end, [axis])));
     let parts = bounds.iter().tuple_windows::<(&ValueId, &ValueId)>().map(part).collect_vec();
     patch.finish_all(&parts)
-}
-
-/// The initial state comes after the lengths, which are i32 and so cannot be passed. Zeros are the
-/// default, and can be left out.
-fn drop_zero_state(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
-    const LENGTHS: usize = 4;
-    let node = patch[id].clone();
-    let states = node.inputs().get(LENGTHS + 1..).unwrap_or_default();
-    matches(!states.is_empty() && states.iter().flatten().all(|&state| is_zero(patch, state)))?;
-    let inputs = node.inputs()[..=LENGTHS].iter().copied().map(Operand::from).collect();
-    let (attributes, count) = (node.attributes().to_vec(), node.outputs().len());
-    let results = patch.emit_results(node.op, inputs, attributes, count);
-    patch.finish_all(&results.into_iter().map(Some).collect_vec())
-}
-
-fn is_zero(graph: &Graph, value: ValueId) -> bool {
-    let copied = |&value: &ValueId| {
-        let node = &graph[graph.producer(value)?];
-        let copies = ["Expand", "Reshape", "Slice", "Squeeze", "Unsqueeze"].contains(&node.kind());
-        node.input(0).filter(|_| copies)
-    };
-    let source = std::iter::successors(Some(value), copied).last().unwrap_or(value);
-    let elements = match graph.made_by(source, "ConstantOfShape") {
-        Some(node) => graph[node].tensor("value").map_or(Some(Vec::new()), Tensor::to_f64s),
-        None => graph.constant(source).and_then(|tensor| tensor.to_f64s()),
-    };
-    elements.is_some_and(|elements| elements.iter().all(|&x| x == 0.0))
 }
 
 /// The engine hides that `scales` is empty, and then refuses `sizes` beside it.
