@@ -1,12 +1,35 @@
 //! Legalizes a model for Circle, and writes it.
 
+use std::io::{BufWriter, Write};
+
+use graphlathe_backend_circle::Layout;
 use graphlathe_ir::Model;
+use graphlathe_passes::manager::{PassManager, Pipeline, Registry};
+use graphlathe_passes::{Context, Error, circle};
 
 use super::Written;
 use crate::Destination;
 use crate::files::Cause;
+use crate::pipelines::CLEAN;
 
-pub(crate) fn save(_: &Model, destination: &Destination) -> Result<Written, Cause> {
-    destination.stage(destination.path())?;
-    Err("Circle cannot be written yet".into())
+pub(crate) fn save(model: &Model, destination: &Destination) -> Result<Written, Cause> {
+    let mut staged = destination.stage(destination.path())?;
+    let (mut model, mut context) = (model.clone(), Context::new(circle::target()));
+    PassManager::new(&Registry::default()).run(&pipeline(&model)?, &mut model, &mut context)?;
+    let layout = Layout::new(&model)?;
+    let mut writer = BufWriter::new(staged.file());
+    layout.write(&mut writer)?;
+    writer.flush()?;
+    drop(writer);
+    staged.commit()?;
+    let notes = context.findings.notes;
+    Ok(Written { bytes: layout.byte_len() as u64, external_data: false, notes })
+}
+
+fn pipeline(model: &Model) -> Result<Pipeline, Error> {
+    match model.opsets.get(circle::DOMAIN) {
+        // It has been legalized, and the other passes know nothing of quantized types.
+        Some(_) => circle::FINISH.parse(),
+        None => [circle::PREPARE, CLEAN, circle::LEGALIZE, circle::FINISH].join(",").parse(),
+    }
 }

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use itertools::Itertools;
+
 use super::{Data, Tensor, convert};
 use crate::DType;
 
@@ -33,7 +35,7 @@ impl Tensor {
     }
 
     /// Defers a transpose or a slice: `strides` and `offset` count elements of this tensor.
-    /// `None` if they lead outside it, or if its own bytes do not exist yet.
+    /// `None` if they lead outside it, or if it is a recipe whose axes they cut across.
     pub fn strided(&self, shape: &[usize], offset: usize, strides: &[isize]) -> Option<Tensor> {
         let ends =
             shape.iter().zip(strides).map(|(&size, &stride)| (size as i128 - 1) * stride as i128);
@@ -45,9 +47,45 @@ impl Tensor {
             && !shape.contains(&0)
             && first >= 0
             && last < self.len() as i128;
-        let recipe = Recipe::Strided { shape: shape.into(), offset, strides: strides.into() };
-        (inside && self.as_bytes().is_some() && matches!(self.dtype().bits(), 8 | 16 | 32 | 64))
-            .then(|| self.derived(self.dtype(), shape, recipe))
+        if !inside || !matches!(self.dtype().bits(), 8 | 16 | 32 | 64) {
+            return None;
+        }
+        let Data::Derived(source, recipe) = &self.0.data else {
+            let recipe = Recipe::Strided { shape: shape.into(), offset, strides: strides.into() };
+            return Some(self.derived(self.dtype(), shape, recipe));
+        };
+        // A view reads from all over its source, so it goes below any other recipe.
+        match recipe {
+            Recipe::Converted => source.strided(shape, offset, strides)?.converted(self.dtype()),
+            Recipe::Scaled { factors, run } => {
+                let rounds = self.len().div_ceil(factors.len() * run);
+                let (start, steps) = walk(&[rounds, factors.len(), *run], shape, offset, strides)?;
+                let view = source.strided(shape, offset, strides)?;
+                let moving = (0..shape.len()).filter(|&axis| steps[axis][1] != 0);
+                let Some(axis) = moving.at_most_one().ok()? else {
+                    return view.scaled(&[factors[start[1]]], view.len());
+                };
+                let met = factors[start[1]..].iter().step_by(steps[axis][1]).take(shape[axis]);
+                view.scaled(&met.copied().collect_vec(), shape[axis + 1..].iter().product())
+            }
+            Recipe::Strided { shape: own, offset: base, strides: own_strides } => {
+                let (start, steps) = walk(own, shape, offset, strides)?;
+                let distance = |at: &[usize]| -> isize {
+                    at.iter().zip(own_strides).map(|(&at, stride)| at as isize * stride).sum()
+                };
+                let strides = steps.iter().map(|step| distance(step)).collect_vec();
+                let offset = base.wrapping_add_signed(distance(&start));
+                source.in_order(shape, &strides).or_else(|| source.strided(shape, offset, &strides))
+            }
+            Recipe::Joined(_) => None,
+        }
+    }
+
+    /// This tensor in `shape`, if `strides` visit all of its elements in their own order.
+    fn in_order(&self, shape: &[usize], strides: &[isize]) -> Option<Tensor> {
+        let dense = |axis: usize| shape[axis + 1..].iter().product::<usize>() as isize;
+        let ordered = (0..shape.len()).all(|axis| shape[axis] == 1 || strides[axis] == dense(axis));
+        ordered.then(|| self.reshaped(shape))?
     }
 
     /// Defers multiplying an f32 tensor by `factors`, each for `run` elements in turn.
@@ -144,6 +182,29 @@ impl Recipe {
             }
         }
     }
+}
+
+/// A view in the coordinates of `grid`: those of its first element, and those of a step along
+/// each of its axes. `None` if it goes backwards, or runs over the end of one of the grid's axes.
+fn walk(
+    grid: &[usize],
+    shape: &[usize],
+    offset: usize,
+    strides: &[isize],
+) -> Option<(Vec<usize>, Vec<Vec<usize>>)> {
+    let coordinates = |flat: usize| {
+        let at = |axis: usize| flat / grid[axis + 1..].iter().product::<usize>() % grid[axis];
+        (0..grid.len()).map(at).collect_vec()
+    };
+    let step = |(&size, &stride): (&usize, &isize)| {
+        Some(coordinates(if size == 1 { 0 } else { stride.try_into().ok()? }))
+    };
+    let start = coordinates(offset);
+    let steps: Vec<_> = shape.iter().zip(strides).map(step).collect::<Option<_>>()?;
+    let reach = |axis: usize| -> usize {
+        steps.iter().zip(shape).map(|(step, size)| step[axis] * (size - 1)).sum()
+    };
+    (0..grid.len()).all(|axis| start[axis] + reach(axis) < grid[axis]).then_some((start, steps))
 }
 
 /// The rows of joined tensors that hold `elements`, and their width.

@@ -170,7 +170,7 @@ pub(crate) fn once(
     target: &Target,
     node: NodeId,
     name: &str,
-    rewrite: fn(&mut Patch<'_>, NodeId) -> Rewrite,
+    rewrite: impl FnOnce(&mut Patch<'_>, NodeId) -> Rewrite,
 ) -> bool {
     let mut patch = Patch::new(graph, target, node);
     let accepted = rewrite(&mut patch, node).and_then(|()| patch.check()).is_ok();

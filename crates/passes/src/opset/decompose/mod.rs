@@ -19,7 +19,8 @@ use crate::op;
 use crate::rewrite::{Matching, Patch, Rewrite, Rule, matches};
 use crate::simplify::layout::swap_last;
 
-pub(super) use elementwise::data_input;
+pub(crate) use elementwise::data_input;
+pub(crate) use norms::standardize;
 
 pub const RULE: Rule = Rule { name: "decompose", roots: &[], rewrite: decompose };
 /// Only for what the target lacks even in f32, whose parts may then take a low precision.

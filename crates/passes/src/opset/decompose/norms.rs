@@ -6,7 +6,7 @@ use crate::op;
 use crate::rewrite::{Matching, OrDecline, Patch, Rewrite};
 
 /// The normalised values in the type of `x`, the mean, and the standard deviation.
-fn standardize(
+pub fn standardize(
     patch: &mut Patch<'_>,
     node: NodeId,
     x: ValueId,

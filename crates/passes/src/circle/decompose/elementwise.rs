@@ -1,0 +1,157 @@
+//! Elementwise functions in terms of the few that both runtimes have.
+
+use graphlathe_ir::{Node, NodeId, ValueId};
+use itertools::Itertools;
+
+use crate::circle::emit::{is_f32, sizes};
+use crate::op;
+use crate::opset::decompose::spell_out;
+use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, matches};
+use crate::simplify::arithmetic::clamp;
+
+pub const RULES: &[Rule] = &[
+    Rule { name: "elementwise", roots: &[], rewrite: elementwise },
+    Rule { name: "two-operands", roots: &["Max", "Mean", "Min", "Sum"], rewrite: variadic },
+    Rule { name: "clip", roots: &["Clip"], rewrite: clip },
+    Rule { name: "power", roots: &["Pow"], rewrite: power },
+];
+
+/// Abramowitz and Stegun, formula 7.1.26, whose error is below 1.5e-7. The highest power is first.
+const ERF_SCALE: f64 = 0.3275911;
+const ERF_POLYNOMIAL: [f64; 5] =
+    [1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592];
+
+fn elementwise(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
+    let ([x], kind) = (patch.operands(id)?, patch[id].kind());
+    matches(!kind.is_empty())?;
+    let node = patch[id].clone();
+    if kind == "Elu" && node.float("alpha") != Some(1.0) {
+        return spell_out(patch, id);
+    }
+    let y = match (kind, node.input(1)) {
+        ("Xor", Some(other)) => op!(patch, Not(op!(patch, Equal(x, other)))),
+        ("PRelu", Some(slope)) => {
+            op!(patch, Add(op!(patch, Relu(x)), op!(patch, Mul(op!(patch, Min(x, 0.0)), slope))))
+        }
+        ("Mod", Some(divisor)) if node.flag("fmod") => {
+            let rest = op!(patch, Mod(op!(patch, Abs(x)), op!(patch, Abs(divisor))));
+            op!(patch, Where(op!(patch, Less(x, 0.0)), op!(patch, Neg(rest)), rest))
+        }
+        ("Sign", _) => {
+            let negative = op!(patch, Where(op!(patch, Less(x, 0.0)), -1.0, x));
+            op!(patch, Where(op!(patch, Greater(x, 0.0)), 1.0, negative))
+        }
+        _ if is_f32(patch, x) => function(patch, &node, x).or_no_match()?,
+        _ => return matches(false),
+    };
+    patch.finish(y)
+}
+
+/// A function of one float.
+fn function(patch: &mut Patch<'_>, node: &Node, x: ValueId) -> Option<ValueId> {
+    let number = |name: &str| node.float(name).map(f64::from);
+    Some(match node.kind() {
+        "Ceil" => op!(patch, Neg(op!(patch, Floor(op!(patch, Neg(x)))))),
+        "Reciprocal" => op!(patch, Div(1.0, x)),
+        "Tan" => op!(patch, Div(op!(patch, Sin(x)), op!(patch, Cos(x)))),
+        "Softsign" => op!(patch, Div(x, op!(patch, Add(op!(patch, Abs(x)), 1.0)))),
+        "Softplus" => {
+            let small = op!(patch, Exp(op!(patch, Neg(op!(patch, Abs(x))))));
+            op!(patch, Add(op!(patch, Relu(x)), log1p(patch, small)))
+        }
+        "HardSigmoid" => {
+            // Six times as large, it is a RELU6, which the Add takes in.
+            let [alpha, beta] =
+                [number("alpha")?, number("beta")?].map(|x| f64::from(x as f32 * 6.0));
+            let scaled = if alpha == 1.0 { x } else { op!(patch, Mul(x, alpha)) };
+            op!(patch, Mul(op!(patch, Clip(op!(patch, Add(scaled, beta)), 0.0, 6.0)), 1.0 / 6.0))
+        }
+        "ThresholdedRelu" => op!(patch, Where(op!(patch, Greater(x, number("alpha")?)), x, 0.0)),
+        "Shrink" => {
+            let (limit, bias) = (number("lambd")?, number("bias")?);
+            let high =
+                op!(patch, Where(op!(patch, Greater(x, limit)), op!(patch, Sub(x, bias)), 0.0));
+            op!(patch, Where(op!(patch, Less(x, -limit)), op!(patch, Add(x, bias)), high))
+        }
+        "IsNaN" => op!(patch, Not(op!(patch, Equal(x, x)))),
+        "IsInf" => {
+            let sides = [("detect_positive", f64::INFINITY), ("detect_negative", -f64::INFINITY)];
+            // Nothing equals NaN.
+            let sought = sides.map(|(side, end)| if node.flag(side) { end } else { f64::NAN });
+            let [above, below] = sought.map(|end| op!(patch, Equal(x, end)));
+            op!(patch, Or(above, below))
+        }
+        "Log1p" => log1p(patch, x),
+        "Expm1" => {
+            let half = op!(patch, Tanh(op!(patch, Mul(x, 0.5))));
+            op!(patch, Mul(half, op!(patch, Add(op!(patch, Exp(x)), 1.0))))
+        }
+        "Cosh" => {
+            let sum = op!(patch, Add(op!(patch, Exp(x)), op!(patch, Exp(op!(patch, Neg(x))))));
+            op!(patch, Mul(sum, 0.5))
+        }
+        "Sinh" => op!(patch, Mul(op!(patch, Tanh(x)), op!(patch, Cosh(x)))),
+        "Atanh" => {
+            let falling = op!(patch, Neg(x));
+            op!(patch, Mul(op!(patch, Sub(log1p(patch, x), log1p(patch, falling))), 0.5))
+        }
+        "Erf" => erf(patch, x),
+        _ => return None,
+    })
+}
+
+/// `log(1 + x)`, corrected for what the sum has rounded away.
+fn log1p(patch: &mut Patch<'_>, x: ValueId) -> ValueId {
+    let sum = op!(patch, Add(x, 1.0));
+    let lost = op!(patch, Div(op!(patch, Sub(x, op!(patch, Sub(sum, 1.0)))), sum));
+    let is_small = op!(patch, Less(op!(patch, Abs(x)), 0.5));
+    op!(patch, Add(op!(patch, Log(sum)), op!(patch, Where(is_small, lost, 0.0))))
+}
+
+fn erf(patch: &mut Patch<'_>, x: ValueId) -> ValueId {
+    let t =
+        op!(patch, Div(1.0, op!(patch, Add(op!(patch, Mul(op!(patch, Abs(x)), ERF_SCALE)), 1.0))));
+    let highest = op!(patch, Mul(t, ERF_POLYNOMIAL[0]));
+    let step = |sum, &coefficient| op!(patch, Mul(op!(patch, Add(sum, coefficient)), t));
+    let polynomial = ERF_POLYNOMIAL[1..].iter().fold(highest, step);
+    let bell = op!(patch, Exp(op!(patch, Neg(op!(patch, Mul(x, x))))));
+    let magnitude = op!(patch, Sub(1.0, op!(patch, Mul(polynomial, bell))));
+    op!(patch, Mul(magnitude, op!(patch, Sign(x))))
+}
+
+fn variadic(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
+    let (operands, kind) = (patch[node].operands().collect_vec(), patch[node].kind());
+    let (terms, op) = (operands.len(), if matches!(kind, "Mean" | "Sum") { "Add" } else { kind });
+    matches(terms != 2 || op == "Add")?;
+    let pair = |a: ValueId, b: ValueId| patch.emit(op, vec![a.into(), b.into()], Vec::new());
+    let all = operands.into_iter().reduce(pair).or_no_match()?;
+    let y = if kind == "Mean" { op!(patch, Div(all, terms as f64)) } else { all };
+    patch.finish(y)
+}
+
+/// Only the one from 0 to 6 stays.
+fn clip(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
+    let ([x], node) = (patch.operands(id)?, patch[id].clone());
+    matches(clamp(patch, id) != Some((x, 0.0, 6.0)))?;
+    let raised = match node.input(1) {
+        Some(low) if patch.item(low) == Some(0.0) && is_f32(patch, x) => op!(patch, Relu(x)),
+        low => low.map_or(x, |low| op!(patch, Max(x, low))),
+    };
+    let y = node.input(2).map_or(raised, |high| op!(patch, Min(raised, high)));
+    patch.finish(y)
+}
+
+fn power(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
+    let [x, exponent] = patch.operands(node)?;
+    matches(is_f32(patch, x))?;
+    let keeps_shape = sizes(patch, x)? == sizes(patch, patch.result(node)?)?;
+    let y = match patch.item(exponent).filter(|_| keeps_shape) {
+        Some(2.0) => op!(patch, Mul(x, x)),
+        Some(3.0) => op!(patch, Mul(op!(patch, Mul(x, x)), x)),
+        Some(0.5) => op!(patch, Sqrt(x)),
+        Some(-0.5) => op!(patch, Div(1.0, op!(patch, Sqrt(x)))),
+        _ if is_f32(patch, exponent) => return matches(false),
+        _ => op!(patch, Pow(x, patch.cast(exponent, patch.dtype(x)?))),
+    };
+    patch.finish(y)
+}

@@ -1,0 +1,40 @@
+//! Standard operators in terms of those that are one kernel, and of Circle's own for images.
+//!
+//! These rules need fixed shapes, or avoid a kernel that one runtime lacks. Everything else is left
+//! to the decompositions that all targets share.
+
+mod constants;
+mod convolution;
+mod elementwise;
+mod indexing;
+mod integers;
+mod movement;
+mod norms;
+mod pooling;
+mod products;
+mod quantized;
+mod reductions;
+mod resampling;
+mod window;
+
+use crate::opset::decompose;
+use crate::rewrite::Rule;
+
+pub fn rules() -> Vec<Rule> {
+    [
+        constants::RULES,
+        quantized::RULES,
+        convolution::RULES,
+        pooling::RULES,
+        resampling::RULES,
+        products::RULES,
+        norms::RULES,
+        reductions::RULES,
+        indexing::RULES,
+        movement::RULES,
+        integers::RULES,
+        elementwise::RULES,
+        &[super::regroup::SHUFFLE, decompose::RULE],
+    ]
+    .concat()
+}

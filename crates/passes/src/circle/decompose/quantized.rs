@@ -1,0 +1,135 @@
+//! Brings QuantizeLinear and DequantizeLinear to where `circle-quantize` can fold them: next to each
+//! other, or right after a weight in its final layout.
+
+use graphlathe_ir::{DType, NodeId, ValueId, attrs};
+use itertools::Itertools;
+
+use crate::circle::emit::{count, inverse, reshape, sizes, slice};
+use crate::circle::quantize::Parameters;
+use crate::circle::regroup::runs;
+use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, ensure, matches};
+use crate::simplify::layout::permutation;
+use crate::{families, op};
+
+const BOTH: &[&str] = &["DequantizeLinear", "QuantizeLinear"];
+
+pub const RULES: &[Rule] = &[
+    Rule { name: "quantize-weight", roots: &["QuantizeLinear"], rewrite: quantize_weight },
+    Rule { name: "quantize-by-arithmetic", roots: BOTH, rewrite: by_arithmetic },
+    Rule { name: "dequantize-early", roots: &["DequantizeLinear"], rewrite: dequantize_early },
+    Rule {
+        name: "move-quantized-weight",
+        roots: &["Reshape", "Slice", "Transpose"],
+        rewrite: move_weight,
+    },
+    Rule { name: "split-qlinear", roots: &["QLinearConv", "QLinearMatMul"], rewrite: qlinear },
+];
+
+fn quantize_weight(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
+    let [x] = patch.operands(node)?;
+    let weight = patch.constant(x).or_no_match()?;
+    let stored = Parameters::of(patch, node)?.quantize(&weight).or_no_match()?;
+    let stored = patch.add_constant(stored);
+    patch.finish(stored)
+}
+
+/// For what no tensor type describes, such as computed parameters, or an activation by channel.
+fn by_arithmetic(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
+    matches(Parameters::of(patch, id).is_err())?;
+    let ([x, scale], node) = (patch.operands(id)?, patch[id].clone());
+    ensure(node.int("block_size") == Some(0), "it quantizes by blocks")?;
+    let mut shape = vec![1; sizes(patch, x)?.len()];
+    if let length @ 2.. = count(&sizes(patch, scale)?) {
+        let axis = patch.axis(x, node.int("axis").or_no_match()?)?;
+        *shape.get_mut(axis as usize).or_decline("its axis is out of range")? = length;
+    }
+    let mut parameter = |value: ValueId| {
+        let wide = patch.cast(value, DType::F32);
+        reshape(patch, wide, &shape)
+    };
+    let (scale, zero) = (parameter(scale), node.input(2).map(parameter));
+    let x = patch.cast(x, DType::F32);
+    let y = if node.kind() == "DequantizeLinear" {
+        op!(patch, Mul(zero.map_or(x, |zero| op!(patch, Sub(x, zero))), scale))
+    } else {
+        let dtype = patch.dtype(patch.result(id)?)?;
+        let (low, high) = dtype.integer_range().or_decline("it quantizes to floats")?;
+        let steps = op!(patch, Round(op!(patch, Div(x, scale))));
+        let shifted = zero.map_or(steps, |zero| op!(patch, Add(steps, zero)));
+        op!(patch, Cast(op!(patch, Clip(shifted, low as f64, high as f64)); to = dtype))
+    };
+    patch.finish(y)
+}
+
+/// An operator that only picks among stored values gives the same on the real ones.
+fn dequantize_early(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
+    let [picked] = patch.operands(node)?;
+    matches(Parameters::of(patch, node)?.axis.is_none())?;
+    let inner = patch.producer(picked).or_no_match()?;
+    let data = match patch[inner].kind() {
+        "Clip" | "Concat" | "Max" | "Min" => patch[inner].inputs().len(),
+        "Pad" | "Split" | "Trilu" | "Where" => 0,
+        kind => usize::from(families::moves_data(kind) || kind == "MaxPool"),
+    };
+    matches(data > 0 && patch[inner].outputs().len() == 1)?;
+    let operands = patch[inner].inputs()[..data].iter().copied().enumerate().collect_vec();
+    let real = operands.into_iter().filter_map(|(index, stored)| {
+        Some((index, patch.emit_like(node, &[(0, stored?)], Vec::new())))
+    });
+    let real = real.collect_vec();
+    let y = patch.emit_like(inner, &real, Vec::new());
+    patch.finish(y)
+}
+
+/// Rearranges the stored weight, and its parameters with it.
+fn move_weight(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
+    let [real] = patch.operands(id)?;
+    let dequantize = patch.made_by(real, "DequantizeLinear").or_no_match()?;
+    let [stored] = patch.operands(dequantize)?;
+    matches(patch.constant(stored).is_some())?;
+    let mut inputs = vec![(0, patch.emit_like(id, &[(0, stored)], Vec::new()))];
+    let Some(axis) = Parameters::of(patch, dequantize)?.axis else {
+        let y = patch.emit_like(dequantize, &inputs, Vec::new());
+        return patch.finish(y);
+    };
+    let (from, to) = (sizes(patch, stored)?, sizes(patch, patch.result(id)?)?);
+    let moved = match permutation(patch, id) {
+        Some(order) => inverse(&order)[axis] as usize,
+        None if patch[id].kind() == "Slice" => {
+            let run = runs(patch, id)?.1[axis];
+            for index in 1..patch[dequantize].inputs().len() {
+                let all = patch[dequantize].input(index).or_no_match()?;
+                inputs.push((index, slice(patch, all, 0, run)));
+            }
+            axis
+        }
+        None => {
+            let is_same =
+                |&new: &usize| to[new] == from[axis] && count(&to[..new]) == count(&from[..axis]);
+            (0..to.len()).find(is_same).or_no_match()?
+        }
+    };
+    let y = patch.emit_like(dequantize, &inputs, attrs![axis = moved as i64]);
+    patch.finish(y)
+}
+
+fn qlinear(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
+    let [x, x_scale, x_zero, w, w_scale, w_zero, scale, zero] = patch.operands(id)?;
+    let (node, is_conv) = (patch[id].clone(), patch[id].kind() == "QLinearConv");
+    ensure(
+        count(&sizes(patch, x_scale)?) == 1 && count(&sizes(patch, scale)?) == 1,
+        "it has a scale for each row",
+    )?;
+    let x = op!(patch, DequantizeLinear(x, x_scale, x_zero));
+    let w = op!(patch, DequantizeLinear(w, w_scale, w_zero; axis = if is_conv { 0 } else { -1 }));
+    let real = if is_conv {
+        let bias = node.input(8).map(|bias| {
+            op!(patch, Mul(patch.cast(bias, DType::F32), op!(patch, Mul(x_scale, w_scale))))
+        });
+        patch.emit("Conv", vec![x.into(), w.into(), bias.into()], node.attributes().to_vec())
+    } else {
+        op!(patch, MatMul(x, w))
+    };
+    let y = op!(patch, QuantizeLinear(real, scale, zero));
+    patch.finish(y)
+}

@@ -1,0 +1,77 @@
+//! The last touches, and what the user should know about the runtimes.
+
+use graphlathe_ir::{DType, Graph, Model, NodeId, Opsets, Place, Source, Use, name};
+use itertools::Itertools;
+
+use super::emit::{int32s, sizes};
+use super::kernels::KERNELS;
+use super::{DOMAIN, dialect, quantize};
+use crate::context::Form;
+use crate::sanitize::dead_code::remove_dead;
+use crate::{Context, Error};
+
+pub fn run(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
+    let graph = &mut model.graph;
+    copy_outputs(graph)?;
+    remove_dead(graph);
+    graph.update_ports(Graph::MAIN, |_, own| own.clone());
+    for (runtime, lacks) in [("onert", onert_lacks as Lacks), ("LiteRT", litert_lacks)] {
+        let gaps = graph.nodes(Graph::MAIN).filter_map(|node| lacks(graph, node));
+        let gaps = gaps.unique().join(", ");
+        if !gaps.is_empty() {
+            context.note(format!("{runtime} has no kernel for these: {gaps}"));
+        }
+    }
+    model.opsets = Opsets(vec![(DOMAIN.into(), 1)]);
+    context.form = Form::Typed;
+    Ok(())
+}
+
+/// Each output must be written by an operator and read by none: onert reuses the memory of one
+/// that is read, and returns what it then holds.
+fn copy_outputs(graph: &mut Graph) -> Result<(), Error> {
+    for index in 0..graph.outputs().len() {
+        let value = graph.outputs()[index].value();
+        let (label, ty) = (graph[value].name.clone(), graph[value].ty.clone());
+        let shape = sizes(graph, value).map_err(|_| {
+            Error::Refused(format!("Circle cannot hold the output {label:?}: {ty}"))
+        })?;
+        if graph[value].uses().len() == 1 && graph.producer(value).is_some() {
+            continue;
+        }
+        // If it is listed twice, the first copy takes the name.
+        if graph[value].source() != Source::Input {
+            graph[value].name = name!("{label}/value");
+        }
+        let shape = graph.add_constant(Graph::MAIN, name!("{label}/shape"), int32s(&shape));
+        let (end, op) = (Place::End(Graph::MAIN), dialect::op("RESHAPE"));
+        let copy = graph.add_op(end, op, &[value, shape], Vec::new(), (label, ty));
+        graph.set_use(Use::by_block(Graph::MAIN, index), copy);
+    }
+    Ok(())
+}
+
+type Lacks = fn(&Graph, NodeId) -> Option<String>;
+
+fn onert_lacks(graph: &Graph, id: NodeId) -> Option<String> {
+    let (node, name) = (&graph[id], dialect::name(graph, id));
+    let data = node.input(usize::from(matches!(name, "SELECT_V2" | "SPLIT")))?;
+    let (dtype, result) = (graph[data].ty.dtype()?, graph[node.output(0)?].ty.dtype()?);
+    let kernel = KERNELS.iter().find(|kernel| kernel.circle == name.trim_end_matches("V2"));
+    match name {
+        _ if dtype == DType::I16 || result == DType::I16 => Some("anything on i16".into()),
+        "TOPK_V2" => Some(name.into()),
+        "CAST" if result == DType::I8 => Some("CAST to i8".into()),
+        _ if quantize::is_quantized(graph, data) && name != "CAST" => None,
+        _ => kernel
+            .filter(|kernel| !kernel.dtypes.contains(&dtype))
+            .map(|_| format!("{name} on {dtype}")),
+    }
+}
+
+fn litert_lacks(graph: &Graph, node: NodeId) -> Option<String> {
+    let weights = graph[graph[node].input(1)?].ty.as_tensor()?;
+    let per_channel = weights.quantization.as_ref()?.axis.is_some();
+    (per_channel && weights.dtype == Some(DType::U8))
+        .then(|| format!("{} with a zero point for each channel", dialect::name(graph, node)))
+}

@@ -1,0 +1,82 @@
+//! A finite value in attention masks. A quantizer that meets minus infinity spends its whole range
+//! on it. This changes results a little, so it runs only on request.
+
+use graphlathe_ir::{Graph, Model, NodeId, Tensor, Use, ValueId, name};
+use itertools::Itertools;
+use rustc_hash::FxHashSet;
+
+use crate::opset::decompose::spell_out;
+use crate::rewrite::{self, Need, Rule};
+use crate::{Context, Error, families};
+
+/// Its exponential is 0 in f32.
+pub const DEFAULT: f32 = -120.0;
+/// Exporters mask with minus infinity or the lowest number of a type, and that of f16 is the highest.
+const MASKED: f64 = -65504.0;
+
+const ATTENTION: Rule = Rule { name: "decompose", roots: &["Attention"], rewrite: spell_out };
+
+pub fn run(model: &mut Model, context: &mut Context<'_>, value: f32) -> Result<(), Error> {
+    if !(value.is_finite() && value < 0.0) {
+        return Err(Error::Pipeline(format!("finite-mask: {value} is not finite and negative")));
+    }
+    let graph = &mut model.graph;
+    rewrite::apply(graph, context, &[ATTENTION], Need::Essential);
+    let before = context.changes;
+    for node in leading_to_softmax(graph) {
+        let fill = graph[node].tensor("value").and_then(|fill| finite(fill, value));
+        if let Some(fill) = fill {
+            graph[node].set_attribute("value", fill);
+            context.count("finite-mask", 1);
+        }
+        for (index, operand) in graph[node].inputs().to_vec().into_iter().enumerate() {
+            let Some((old, mask)) = operand.and_then(|x| Some((x, graph.constant(x)?))) else {
+                continue;
+            };
+            if let Some(mask) = finite(&mask, value) {
+                // The constant may have other uses, which keep it as it is.
+                let name = name!("{}/finite", graph[old].name);
+                let new = graph.add_constant(graph[node].block(), name, mask);
+                graph.set_use(Use::by_node(node, index), new);
+                context.count("finite-mask", 1);
+            }
+        }
+    }
+    if context.changes == before {
+        context.note("finite-mask found no mask before a Softmax".into());
+    }
+    crate::sanitize::dead_code::remove_dead(graph);
+    Ok(())
+}
+
+/// The nodes through which a constant can reach the input of a Softmax, and still be huge.
+fn leading_to_softmax(graph: &Graph) -> Vec<NodeId> {
+    let softmaxes = graph.walk().into_iter().filter(|&node| graph[node].kind() == "Softmax");
+    let mut pending: Vec<ValueId> = softmaxes.filter_map(|node| graph[node].input(0)).collect();
+    let (mut seen, mut found) = (FxHashSet::default(), Vec::new());
+    while let Some(value) = pending.pop() {
+        let carries = |&node: &NodeId| {
+            let kind = graph[node].kind();
+            families::moves_data(kind)
+                || matches!(kind, "Add" | "Cast" | "ConstantOfShape" | "Max" | "Mul" | "Sub")
+        };
+        let is_float = graph[value].ty.dtype().is_some_and(|dtype| dtype.is_float());
+        let node = graph.producer(value).filter(|node| is_float && carries(node));
+        if let Some(node) = node.filter(|&node| seen.insert(node)) {
+            found.push(node);
+            pending.extend(graph[node].operands());
+        }
+    }
+    found
+}
+
+/// The tensor with `value` for each masked element, if it has any and the others are 0.
+fn finite(tensor: &Tensor, value: f32) -> Option<Tensor> {
+    let is_mask = |chunk| {
+        tensor.read_f64s(chunk).is_some_and(|all| all.iter().all(|&x| x == 0.0 || x <= MASKED))
+    };
+    let elements =
+        (tensor.dtype().is_float() && tensor.chunks().all(is_mask)).then(|| tensor.to_f64s())??;
+    let raised = elements.iter().map(|&x| if x == 0.0 { 0.0 } else { value.into() }).collect_vec();
+    (raised != elements).then(|| Tensor::from_f64s(tensor.dtype(), tensor.shape(), raised))?
+}
