@@ -179,11 +179,14 @@ CASES = {
         e = Pad<mode="wrap">(x, {0,1,0,0,0,2,0,0})""",
     ),
     "movement in many axes": (
-        "float[2,3,2,3,2,3,2,2] x",
-        """a = Transpose<perm=[7,5,3,1,6,4,2,0]>(x) b = Transpose<perm=[0,1,4,5,2,3,7,6]>(x)
+        "float[36,24] m",
+        """x = Reshape(m, {2,3,2,3,2,3,2,2})
+        a = Transpose<perm=[7,5,3,1,6,4,2,0]>(x) b = Transpose<perm=[0,1,4,5,2,3,7,6]>(x)
         c = Slice(x, {1,0}, {3,3}, {1,5}, {1,2}) d = Pad(x, {1,2,0,1}, 2.0, {0,5})
         e = Gather<axis=3>(x, {2,0}) f = Concat<axis=2>(x, x) g = Tile(x, {1,2,1,1,1,1,1,2})
-        h, i = Split<axis=4, num_outputs=2>(x) j = Tanh(x) k = Softmax<axis=3>(x)""",
+        h, i = Split<axis=4, num_outputs=2>(x) j = ArgMax<axis=1>(x) k = Softmax<axis=3>(x)
+        l = Expand(h, {2,1,1,1,1,3,1,1,1}) """
+        + " ".join(f"y{name} = Flatten({name})" for name in "abcdefghijkl"),
     ),
     "gathers": (
         "float[3,3,4] x, int64[2,2] i, int64[3,2,4] e, int64[3,2,1] n",
@@ -219,6 +222,7 @@ CASES = {
 # These need a kernel that only LiteRT has.
 LITERT_ONLY = {
     "top k": (IMAGE, "a, b = TopK(x, {3}) c, d = TopK<axis=1, largest=0>(x, {2})"),
+    "an output of seven axes": (IMAGE, "a = Reshape(x, {2,2,3,3,3,4,2})"),
     "moving i64": (INTS, "a = Transpose(i) b = Gather(i, j) d = ReduceSum(i, {0})"),
 }
 

@@ -1,7 +1,8 @@
 //! What the rules for Circle build with. All shapes are fixed here.
 
-use graphlathe_ir::{DType, Graph, Tensor, ValueId, attrs};
+use graphlathe_ir::{DType, Graph, NodeId, Tensor, ValueId, attrs};
 use itertools::Itertools;
+use rustc_hash::FxHashSet;
 
 use crate::op;
 use crate::rewrite::{Operand, OrDecline, Patch, Rewrite, ensure};
@@ -156,4 +157,19 @@ pub fn is_weight(graph: &Graph, value: ValueId) -> bool {
 
 pub fn is_f32(graph: &Graph, value: ValueId) -> bool {
     graph[value].ty.dtype() == Some(DType::F32)
+}
+
+/// The nodes that make the floats in `pending` and, in turn, their float operands, as long as they
+/// are of a kind that `carries` what is being traced.
+pub fn leading_to(graph: &Graph, mut pending: Vec<ValueId>, carries: fn(&str) -> bool) -> Vec<NodeId> {
+    let (mut seen, mut found) = (FxHashSet::default(), Vec::new());
+    while let Some(value) = pending.pop() {
+        let is_float = graph[value].ty.dtype().is_some_and(DType::is_float);
+        let node = graph.producer(value).filter(|&node| is_float && carries(graph[node].kind()));
+        if let Some(node) = node.filter(|&node| seen.insert(node)) {
+            found.push(node);
+            pending.extend(graph[node].operands());
+        }
+    }
+    found
 }

@@ -1,6 +1,6 @@
 //! The last touches, and what the user should know about the runtimes.
 
-use graphlathe_ir::{DType, Graph, Model, NodeId, Opsets, Place, Source, Use, name};
+use graphlathe_ir::{DType, Graph, Model, NodeId, Opsets, Place, Source, Type, Use, name};
 use itertools::Itertools;
 
 use super::emit::{int32s, sizes};
@@ -10,14 +10,20 @@ use crate::context::Form;
 use crate::sanitize::dead_code::remove_dead;
 use crate::{Context, Error};
 
+/// The most axes that onert's interface can describe.
+const ONERT_RANK: usize = 6;
+
 pub fn run(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
     let graph = &mut model.graph;
     copy_outputs(graph)?;
     remove_dead(graph);
     graph.update_ports(Graph::MAIN, |_, own| own.clone());
-    for (runtime, lacks) in [("onert", onert_lacks as Lacks), ("LiteRT", litert_lacks)] {
-        let gaps = graph.nodes(Graph::MAIN).filter_map(|node| lacks(graph, node));
-        let gaps = gaps.unique().join(", ");
+    let ports = graph.inputs().iter().chain(graph.outputs());
+    let ports = ports.filter_map(|port| onert_rejects(&port.declared));
+    let onert = graph.nodes(Graph::MAIN).filter_map(|node| onert_lacks(graph, node));
+    let litert = graph.nodes(Graph::MAIN).filter_map(|node| litert_lacks(graph, node));
+    let (onert, litert) = (onert.chain(ports).unique().join(", "), litert.unique().join(", "));
+    for (runtime, gaps) in [("onert", onert), ("LiteRT", litert)] {
         if !gaps.is_empty() {
             context.note(format!("{runtime} has no kernel for these: {gaps}"));
         }
@@ -51,7 +57,12 @@ fn copy_outputs(graph: &mut Graph) -> Result<(), Error> {
     Ok(())
 }
 
-type Lacks = fn(&Graph, NodeId) -> Option<String>;
+fn onert_rejects(port: &Type) -> Option<String> {
+    match port.fixed_shape()? {
+        shape if shape.contains(&0) => Some("an empty input".into()),
+        shape => (shape.len() > ONERT_RANK).then(|| format!("an input or output of over {ONERT_RANK} axes")),
+    }
+}
 
 fn onert_lacks(graph: &Graph, id: NodeId) -> Option<String> {
     let (node, name) = (&graph[id], dialect::name(graph, id));

@@ -1,10 +1,10 @@
 //! A finite value in attention masks. A quantizer that meets minus infinity spends its whole range
 //! on it. This changes results a little, so it runs only on request.
 
-use graphlathe_ir::{Graph, Model, NodeId, Tensor, Use, ValueId, name};
+use graphlathe_ir::{Graph, Model, NodeId, Tensor, Use, name};
 use itertools::Itertools;
-use rustc_hash::FxHashSet;
 
+use super::emit::leading_to;
 use crate::opset::decompose::spell_out;
 use crate::rewrite::{self, Need, Rule};
 use crate::{Context, Error, families};
@@ -52,22 +52,11 @@ pub fn run(model: &mut Model, context: &mut Context<'_>, value: f32) -> Result<(
 /// The nodes through which a constant can reach the input of a Softmax, and still be huge.
 fn leading_to_softmax(graph: &Graph) -> Vec<NodeId> {
     let softmaxes = graph.walk().into_iter().filter(|&node| graph[node].kind() == "Softmax");
-    let mut pending: Vec<ValueId> = softmaxes.filter_map(|node| graph[node].input(0)).collect();
-    let (mut seen, mut found) = (FxHashSet::default(), Vec::new());
-    while let Some(value) = pending.pop() {
-        let carries = |&node: &NodeId| {
-            let kind = graph[node].kind();
-            families::moves_data(kind)
-                || matches!(kind, "Add" | "Cast" | "ConstantOfShape" | "Max" | "Mul" | "Sub")
-        };
-        let is_float = graph[value].ty.dtype().is_some_and(|dtype| dtype.is_float());
-        let node = graph.producer(value).filter(|node| is_float && carries(node));
-        if let Some(node) = node.filter(|&node| seen.insert(node)) {
-            found.push(node);
-            pending.extend(graph[node].operands());
-        }
-    }
-    found
+    let scores = softmaxes.filter_map(|node| graph[node].input(0)).collect();
+    leading_to(graph, scores, |kind| {
+        families::moves_data(kind)
+            || matches!(kind, "Add" | "Cast" | "ConstantOfShape" | "Max" | "Mul" | "Sub")
+    })
 }
 
 /// The tensor with `value` for each masked element, if it has any and the others are 0.

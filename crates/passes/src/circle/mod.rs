@@ -12,6 +12,7 @@ mod decompose;
 mod dialect;
 mod finish;
 mod fuse;
+mod infinities;
 mod kernels;
 mod layout;
 mod mask;

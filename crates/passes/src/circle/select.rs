@@ -8,7 +8,7 @@ use super::emit::{Run, int32s, is_f32, sizes};
 use super::kernels::{DTYPES, kernel};
 use super::quantize::Parameters;
 use super::regroup::runs;
-use super::{DOMAIN, dialect, fitting_rules, ranks};
+use super::{DOMAIN, dialect, fitting_rules, infinities, ranks};
 use crate::opset::decompose::data_input;
 use crate::rewrite::{self, Matching, Need, Operand, OrDecline, Patch, Rewrite, Rule};
 use crate::rewrite::{Declines, ensure, matches};
@@ -23,9 +23,13 @@ const RULES: &[Rule] = &[
 ];
 const SELECT: Rule = Rule { name: "select", roots: &[], rewrite: select };
 
+/// Operators that are constants unless their arguments are computed, or that select by value.
+const SIZED_BY_DATA: [&str; 5] = ["Compress", "NonMaxSuppression", "NonZero", "Range", "Unique"];
+
 pub fn run(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
     let graph = &mut model.graph;
-    // Nothing of these is left to do, but they say why they declined.
+    infinities::keep(graph, context);
+    // These have little left to do, but they say why they declined.
     let mut declines = rewrite::apply(graph, context, &fitting_rules(), Need::Essential);
     // These take in their operands' producers, which must still be standard.
     rewrite::apply(graph, context, RULES, Need::Essential);
@@ -49,7 +53,7 @@ fn obstacle(graph: &Graph, id: NodeId, declines: &Declines) -> Option<Diagnostic
     }
     let mut dtypes = node.operands().chain(node.results()).filter_map(|x| graph[x].ty.dtype());
     let reason = match (dtypes.find(|dtype| !DTYPES.contains(dtype)), declines.get(&id)) {
-        _ if !is_known => "it has no such operator".into(),
+        _ if !is_known && !SIZED_BY_DATA.contains(&node.kind()) => "it has no such operator".into(),
         (Some(dtype), _) => format!("it has no tensors of {dtype}"),
         _ if node.results().any(is_dynamic) => "the shape of its result depends on data".into(),
         (_, Some((_, reason))) => reason.to_string(),

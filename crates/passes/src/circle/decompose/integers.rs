@@ -4,6 +4,7 @@
 use graphlathe_ir::{DType, Graph, NodeId, ValueId};
 
 use crate::circle::emit::sizes;
+use crate::circle::kernels::DTYPES;
 use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, ensure, matches};
 use crate::{families, op};
 
@@ -55,9 +56,9 @@ fn fits_i32(graph: &Graph, value: ValueId, factor: i64) -> bool {
     bound.is_some_and(|bound| bound * i128::from(factor) <= i32::MAX.into())
 }
 
-/// An i64 as i32, for a kernel that no runtime has in 64 bits. Other types stay.
+/// An integer as i32, for a kernel that no runtime has in 64 bits. Other types stay.
 pub fn narrowed(patch: &mut Patch<'_>, x: ValueId) -> Rewrite<ValueId> {
-    if patch.dtype(x)? != DType::I64 {
+    if !patch.dtype(x)?.is_integer() {
         return Ok(x);
     }
     ensure(
@@ -82,7 +83,7 @@ fn narrow(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
 fn arithmetic(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
     let ([a], node) = (patch.operands(id)?, patch[id].clone());
     let dtype = patch.dtype(a)?;
-    matches(dtype.is_integer() && dtype != DType::U64)?;
+    matches(dtype.is_integer() && DTYPES.contains(&dtype))?;
     let y = match (node.kind(), node.input(1)) {
         ("Abs", _) => {
             let x = if dtype == DType::I64 { a } else { patch.cast(a, DType::I32) };
@@ -92,7 +93,7 @@ fn arithmetic(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
             let [a, b] = [a, b].map(|x| patch.cast(x, DType::I64));
             patch.emit_like(id, &[(0, a), (1, b)], Vec::new())
         }
-        ("Div", Some(b)) if dtype.bits() >= 32 => {
+        ("Div", Some(b)) => {
             ensure(patch.rank(patch.result(id)?)? <= 4, "it has too many axes")?;
             let (a, b) = (narrowed(patch, a)?, narrowed(patch, b)?);
             // The kernel rounds down, and Div toward zero.

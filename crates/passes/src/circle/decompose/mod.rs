@@ -18,7 +18,16 @@ mod resampling;
 mod window;
 
 use crate::opset::decompose;
-use crate::rewrite::Rule;
+use crate::rewrite::{Rule, matches};
+
+/// Where a rule here has declined one of these two, its reason is the one to report.
+const SHARED: Rule = Rule {
+    rewrite: |patch, node| {
+        matches(!matches!(patch[node].kind(), "MaxPool" | "Pow"))?;
+        (decompose::RULE.rewrite)(patch, node)
+    },
+    ..decompose::RULE
+};
 
 pub fn rules() -> Vec<Rule> {
     [
@@ -34,7 +43,7 @@ pub fn rules() -> Vec<Rule> {
         movement::RULES,
         integers::RULES,
         elementwise::RULES,
-        &[super::regroup::SHUFFLE, decompose::RULE],
+        &[super::regroup::SHUFFLE, SHARED],
     ]
     .concat()
 }
