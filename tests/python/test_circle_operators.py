@@ -197,6 +197,7 @@ CASES = {
         "float[4,3] x, float[2,3] u, int64[1,1] i, float[1,3] r, int64[2,3] e, float[4,2] s",
         """rows = Reshape({1,2}, {2,1}) a = ScatterND(x, rows, u) b = ScatterND(x, i, r)
         c = ScatterElements<reduction="add">(x, e, u)
+        g = ScatterElements<reduction="max">(x, e, u) h = ScatterND<reduction="mul">(x, i, r)
         apart = Reshape({2,0,2,0,2,0,2,0}, {4,2}) d = ScatterElements<axis=1>(x, apart, s)
         mixed = Reshape({0,1,2,3,-2,1}, {2,3}) f = ScatterElements(x, mixed, u)""",
     ),

@@ -98,7 +98,7 @@ U8, I8, I16 = QuantType.QUInt8, QuantType.QInt8, QuantType.QInt16
         (U8, I8, True, EVERYWHERE),
         (I8, I8, False, EVERYWHERE),
         (I8, I8, True, EVERYWHERE),
-        (U8, U8, True, {"onert"}),
+        (U8, U8, True, EVERYWHERE),
         (I16, I8, False, EVERYWHERE - {"onert"}),
         (I16, I8, True, EVERYWHERE - {"onert"}),
     ],
@@ -116,7 +116,7 @@ def test_cnn(activations, weights, per_channel, runtimes):
 
 def test_operators_that_are_quantized_already():
     model = quantized(U8, I8, True, QuantFormat.QOperator)
-    assert not LAYERS & set(float_operators(convert(model)))
+    assert not any("CONV" in name for name in float_operators(convert(model)))
     assert check_layers(model) == EVERYWHERE
 
 
@@ -207,3 +207,25 @@ def test_integer_inputs_and_outputs_carry_their_parameters():
     found = [(x.name, TYPES[x.type], *x.quantization.scale, *x.quantization.zeroPoint) for x in ends]
     assert found == [(b"x", "INT8", np.float32(0.05), -5), (b"y", "UINT8", np.float32(0.08), 120)]
     assert not float_operators(converted)
+
+
+def test_a_zero_point_for_each_channel_runs_in_onert():
+    weights = """float[4] scales = {0.004, 0.005, 0.006, 0.007}, uint8[4] zeros = {100, 128, 90, 150}"""
+    nodes = """kq = QuantizeLinear<axis=0>(k, scales, zeros)
+        kr = DequantizeLinear<axis=0>(kq, scales, zeros) y = Conv(xr, kr)"""
+    nodes = rounded("x", "s", "u") + nodes + rounded("y", "t", "u")
+    model = sketch(21, "float[1,4,6,5] x", nodes, f"{GRIDS}, {weights}")
+    assert float_operators(convert(model)) == ["QUANTIZE", "DEQUANTIZE"]
+    assert check_layers(model) == {"onert"}
+
+
+@pytest.mark.parametrize(("zero", "kind", "low", "high"), [("u", "uint8", 0, 127), ("i", "int8", -20, 127)])
+def test_a_range_narrower_than_its_type(zero, kind, low, high):
+    """As PyTorch's `quant_min` and `quant_max` give it."""
+    nodes = f"""q = QuantizeLinear(x, s, {zero}) c = Clip(q, low, high)
+        r = DequantizeLinear(c, s, {zero})"""
+    nodes += rounded("k", "coarse", "zero") + "y = Conv(r, kr)" + rounded("y", "t", zero)
+    limits = f", {kind} low = {{{low}}}, {kind} high = {{{high}}}"
+    model = sketch(21, "float[1,4,6,5] x", nodes, GRIDS + limits)
+    assert float_operators(convert(model)) == ["QUANTIZE", "DEQUANTIZE"]
+    assert check_layers(model) == EVERYWHERE

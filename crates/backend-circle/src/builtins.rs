@@ -94,7 +94,6 @@ pub fn opcode(name: &str) -> Option<i32> {
         "FLOOR_MOD" => 95,
         "LEAKY_RELU" => 98,
         "ABS" => 101,
-        "ADD_N" => 106,
         "COS" => 108,
         "ELU" => 111,
         "QUANTIZE" => 114,

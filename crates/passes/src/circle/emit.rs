@@ -161,7 +161,11 @@ pub fn is_f32(graph: &Graph, value: ValueId) -> bool {
 
 /// The nodes that make the floats in `pending` and, in turn, their float operands, as long as they
 /// are of a kind that `carries` what is being traced.
-pub fn leading_to(graph: &Graph, mut pending: Vec<ValueId>, carries: fn(&str) -> bool) -> Vec<NodeId> {
+pub fn leading_to(
+    graph: &Graph,
+    mut pending: Vec<ValueId>,
+    carries: fn(&str) -> bool,
+) -> Vec<NodeId> {
     let (mut seen, mut found) = (FxHashSet::default(), Vec::new());
     while let Some(value) = pending.pop() {
         let is_float = graph[value].ty.dtype().is_some_and(DType::is_float);

@@ -60,7 +60,8 @@ fn copy_outputs(graph: &mut Graph) -> Result<(), Error> {
 fn onert_rejects(port: &Type) -> Option<String> {
     match port.fixed_shape()? {
         shape if shape.contains(&0) => Some("an empty input".into()),
-        shape => (shape.len() > ONERT_RANK).then(|| format!("an input or output of over {ONERT_RANK} axes")),
+        shape => (shape.len() > ONERT_RANK)
+            .then(|| format!("an input or output of over {ONERT_RANK} axes")),
     }
 }
 

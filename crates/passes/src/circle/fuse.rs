@@ -8,13 +8,11 @@ use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, matches};
 
 pub const RULES: &[Rule] = &[
     Rule { name: "fuse-activation", roots: &["circle.RELU", "circle.RELU6"], rewrite: activation },
-    MERGE_RESHAPES,
+    Rule { name: "merge-circle-reshapes", roots: &["circle.RESHAPE"], rewrite: merge_reshapes },
 ];
-pub const MERGE_RESHAPES: Rule =
-    Rule { name: "merge-circle-reshapes", roots: &["circle.RESHAPE"], rewrite: merge_reshapes };
 
-/// How far an activation is carried back through reshapes and concatenations.
-const MAX_DEPTH: usize = 3;
+/// How far an activation is carried back through data movement.
+const MAX_DEPTH: usize = 4;
 
 fn activation(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let ([x], name) = (patch.operands(node)?, dialect::name(patch, node));
@@ -26,7 +24,9 @@ fn activation(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
 /// The operands through which an activation passes, if `node` only moves them.
 fn carried(graph: &Graph, node: NodeId) -> Option<Vec<ValueId>> {
     match dialect::name(graph, node) {
-        "RESHAPE" => Some(vec![graph[node].input(0)?]),
+        "DEPTH_TO_SPACE" | "RESHAPE" | "STRIDED_SLICE" | "TRANSPOSE" => {
+            Some(vec![graph[node].input(0)?])
+        }
         "CONCATENATION" => Some(graph[node].operands().collect()),
         _ => None,
     }

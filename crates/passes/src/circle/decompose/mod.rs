@@ -15,6 +15,7 @@ mod products;
 mod quantized;
 mod reductions;
 mod resampling;
+mod scatter;
 mod window;
 
 use crate::opset::decompose;
@@ -40,6 +41,7 @@ pub fn rules() -> Vec<Rule> {
         norms::RULES,
         reductions::RULES,
         indexing::RULES,
+        scatter::RULES,
         movement::RULES,
         integers::RULES,
         elementwise::RULES,

@@ -16,6 +16,12 @@ const BOTH: &[&str] = &["DequantizeLinear", "QuantizeLinear"];
 pub const RULES: &[Rule] = &[
     Rule { name: "quantize-weight", roots: &["QuantizeLinear"], rewrite: quantize_weight },
     Rule { name: "quantize-by-arithmetic", roots: BOTH, rewrite: by_arithmetic },
+    Rule { name: "clip-weight", roots: &["Clip"], rewrite: clip_weight },
+    Rule {
+        name: "pick-among-reals",
+        roots: &["Clip", "Gather", "MaxPool", "Slice", "Transpose"],
+        rewrite: among_reals,
+    },
     Rule { name: "dequantize-early", roots: &["DequantizeLinear"], rewrite: dequantize_early },
     Rule {
         name: "move-quantized-weight",
@@ -31,6 +37,47 @@ fn quantize_weight(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let stored = Parameters::of(patch, node)?.quantize(&weight).or_no_match()?;
     let stored = patch.add_constant(stored);
     patch.finish(stored)
+}
+
+/// The limits of a Clip on integers, with `None` for one that its type never passes.
+fn limits(patch: &Patch<'_>, clip: NodeId) -> Rewrite<[Option<f64>; 2]> {
+    let (lowest, highest) = patch.dtype(patch.result(clip)?)?.integer_range().or_no_match()?;
+    let limit = |input: usize, end: i128| match patch[clip].input(input) {
+        Some(limit) => Ok(Some(patch.item(limit).or_no_match()?).filter(|&x| x != end as f64)),
+        None => Ok(None),
+    };
+    Ok([limit(1, lowest)?, limit(2, highest)?])
+}
+
+/// A range that is narrower than its type, on a weight that is too large for the folding kernels.
+fn clip_weight(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
+    let ([x], [low, high]) = (patch.operands(node)?, limits(patch, node)?);
+    let stored = patch.constant(x).filter(|stored| stored.dtype().bits() <= 16).or_no_match()?;
+    let clip = |x: f64, _, _| x.max(low.unwrap_or(x)).min(high.unwrap_or(f64::MAX));
+    let clipped =
+        Parameters::per_tensor(stored.dtype(), 1.0, 0).mapped(&stored, stored.dtype(), clip);
+    let clipped = patch.add_constant(clipped.or_no_match()?);
+    patch.finish(clipped)
+}
+
+/// An operator that picks among quantized values, as one on real values between the two markers.
+fn among_reals(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
+    let [stored] = patch.operands(node)?;
+    let quantize = patch.made_by(stored, "QuantizeLinear").or_no_match()?;
+    let Parameters { scales, zero_points, axis, .. } = Parameters::of(patch, quantize)?;
+    matches(axis.is_none() && patch[node].outputs().len() == 1)?;
+    let ([_, scale], zero) = (patch.operands(quantize)?, patch[quantize].input(2));
+    let real = op!(patch, DequantizeLinear(stored, scale, zero));
+    let picked = if patch[node].kind() == "Clip" {
+        let to_real = |limit: f64| (limit - zero_points[0] as f64) * f64::from(scales[0]);
+        let [low, high] = limits(patch, node)?
+            .map(|limit| limit.map(|limit| patch.number(Some(DType::F32), to_real(limit))));
+        op!(patch, Clip(real, low, high))
+    } else {
+        patch.emit_like(node, &[(0, real)], Vec::new())
+    };
+    let y = patch.emit_like(quantize, &[(0, picked)], Vec::new());
+    patch.finish(y)
 }
 
 /// For what no tensor type describes, such as computed parameters, or an activation by channel.
@@ -67,7 +114,7 @@ fn dequantize_early(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     matches(Parameters::of(patch, node)?.axis.is_none())?;
     let inner = patch.producer(picked).or_no_match()?;
     let data = match patch[inner].kind() {
-        "Clip" | "Concat" | "Max" | "Min" => patch[inner].inputs().len(),
+        "Concat" => patch[inner].inputs().len(),
         "Pad" | "Split" | "Trilu" | "Where" => 0,
         kind => usize::from(families::moves_data(kind) || kind == "MaxPool"),
     };

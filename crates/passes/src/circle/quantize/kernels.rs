@@ -1,6 +1,6 @@
 //! The operators that work on quantized tensors, and the types that they do it in.
 
-use graphlathe_ir::{DType, Graph, NodeId, ValueId};
+use graphlathe_ir::{DType, Graph, NodeId, Tensor, ValueId};
 
 use crate::circle::dialect;
 
@@ -31,6 +31,7 @@ pub fn kernel(graph: &Graph, node: NodeId) -> Option<Kernel> {
     let (kind, dtypes) = match dialect::name(graph, node) {
         "CONCATENATION" | "PAD" | "PADV2" | "RESHAPE" => (Kind::Moves, ALL),
         "GATHER" | "MAX_POOL_2D" | "SPLIT" | "STRIDED_SLICE" | "TRANSPOSE" => (Kind::Moves, NO_I8),
+        "MAXIMUM" | "MINIMUM" if literal(graph, node).is_some() => (Kind::Moves, NO_I8),
         "DEPTH_TO_SPACE" => (Kind::Moves, &ALL[..2]),
         "AVERAGE_POOL_2D" | "RESIZE_BILINEAR" => (Kind::Averages, ALL),
         "ADD" | "MUL" | "SUB" | "RELU" | "RELU6" => (Kind::Rescales, ALL),
@@ -57,4 +58,20 @@ pub fn activations(graph: &Graph, node: NodeId) -> Vec<(usize, ValueId)> {
         _ => 0..1,
     };
     positions.filter_map(|index| Some((index, graph[node].input(index)?))).collect()
+}
+
+/// The node that makes `value` for one use only, if it has a kernel of a kind that `fits`.
+pub fn sole_source(graph: &Graph, value: ValueId, fits: fn(Kind) -> bool) -> Option<NodeId> {
+    let node = graph.producer(value).filter(|&node| graph[node].outputs().len() == 1)?;
+    (fits(kernel(graph, node)?.kind) && graph.only_consumer(value).is_some()).then_some(node)
+}
+
+/// The constant that a node may give in place of its operand's elements, with its position.
+pub fn literal(graph: &Graph, node: NodeId) -> Option<(usize, Tensor)> {
+    let index = match dialect::name(graph, node) {
+        "MAXIMUM" | "MINIMUM" => 1,
+        "PADV2" => 2,
+        _ => return None,
+    };
+    Some((index, graph.constant(graph[node].input(index)?)?))
 }

@@ -5,22 +5,21 @@
 //! an operator on integers wherever one stands between the two. Any other operator stays in f32
 //! between DEQUANTIZE and QUANTIZE, so the result computes what the model says.
 
+mod backward;
 mod builder;
 mod kernels;
 mod layer;
 mod parameters;
 
-use graphlathe_ir::{DType, Graph, Model, NodeId, Op, Place, Source, Tensor, Type, Use, ValueId};
-use graphlathe_ir::{attrs, name};
+use graphlathe_ir::{DType, Graph, Model, NodeId, Place, Source, Tensor, Type, ValueId, attrs};
 use itertools::Itertools;
 
 use super::dialect::{self, made_by};
 use super::emit::{Run, int32s, sizes};
-use crate::rewrite::Matching;
 use crate::sanitize::dead_code::remove_dead;
 use crate::{Context, Error};
 use builder::Builder;
-use kernels::{Kind, activations, kernel};
+use kernels::{Kind, activations, kernel, literal, sole_source};
 use layer::Layer;
 pub use parameters::Parameters;
 
@@ -38,7 +37,7 @@ pub fn run(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
     let markers = graph.nodes(Graph::MAIN).filter(is_marker).collect_vec();
     let Some(&anchor) = markers.first() else { return Ok(()) };
     context.count(RULE, markers.len());
-    propagate_backward(graph, markers);
+    backward::propagate(graph, markers);
     let nodes = graph.nodes(Graph::MAIN).collect_vec();
     let mut builder = Builder::new(graph, anchor);
     for node in nodes {
@@ -63,52 +62,6 @@ pub fn run(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
         context.note(format!("some of these stay in f32 between quantized tensors: {islands}"));
     }
     Ok(())
-}
-
-/// The kernel that makes `value` for one use only, if it `moves` data or, failing that, computes.
-fn sole_source(graph: &Graph, value: ValueId, moves: bool) -> Option<NodeId> {
-    let node = graph.producer(value).filter(|&node| graph[node].outputs().len() == 1)?;
-    let fits = (kernel(graph, node)?.kind == Kind::Moves) == moves;
-    (fits && graph.only_consumer(value).is_some()).then_some(node)
-}
-
-/// Rounds the operands of data movement as its result is rounded.
-fn propagate_backward(graph: &mut Graph, mut pending: Vec<NodeId>) {
-    while let Some(marker) = pending.pop() {
-        let Ok(wanted) = Parameters::of(graph, marker) else { continue };
-        let moved = graph[marker].input(0).filter(|_| graph[marker].kind() == "QuantizeLinear");
-        let Some(node) = moved.and_then(|moved| sole_source(graph, moved, true)) else { continue };
-        for (index, real) in activations(graph, node) {
-            let source = graph.made_by(real, "DequantizeLinear");
-            let own = source.and_then(|source| Parameters::of(graph, source).ok());
-            // Rounding a whole table for the sake of a few rows would cost more than it saves.
-            if own.is_some_and(|own| own.same_grid(&wanted))
-                || graph.constant(real).is_some_and(|_| dialect::name(graph, node) == "GATHER")
-            {
-                continue;
-            }
-            let (place, label, ty) =
-                (Place::Before(node), graph[real].name.clone(), graph[real].ty.clone());
-            let with_parameters = |x: ValueId| {
-                std::iter::once(x).chain(graph[marker].operands().skip(1)).collect_vec()
-            };
-            let mut operands = with_parameters(real);
-            let stored = (name!("{label}/quantized"), ty.with_dtype(wanted.dtype));
-            let attributes = attrs![output_dtype = wanted.dtype];
-            operands[0] =
-                graph.add_op(place, Op::standard("QuantizeLinear"), &operands, attributes, stored);
-            pending.extend(graph.producer(operands[0]));
-            let rounded = (name!("{label}/rounded"), ty);
-            let rounded = graph.add_op(
-                place,
-                Op::standard("DequantizeLinear"),
-                &operands,
-                Vec::new(),
-                rounded,
-            );
-            graph.set_use(Use::by_node(node, index), rounded);
-        }
-    }
 }
 
 fn dequantize(builder: &mut Builder<'_>) -> Option<()> {
@@ -166,7 +119,7 @@ fn quantize(builder: &mut Builder<'_>) -> Option<()> {
     }
     builder.graph[result].ty = wanted.typed(&builder.graph[result].ty);
     let marker = builder.anchor;
-    if let Some(source) = sole_source(builder.graph, real, false) {
+    if let Some(source) = sole_source(builder.graph, real, |kind| kind != Kind::Moves) {
         builder.anchor = source;
         if compute(builder, &wanted, result).is_some() {
             return Some(());
@@ -241,8 +194,7 @@ fn move_stored(builder: &mut Builder<'_>) -> Option<()> {
     let dtype = kernel.working_type(first.dtype)?;
     let parameters = first.in_type(dtype);
     let mut operands = operands_in(builder, &stored, dtype)?;
-    if op == "PADV2" {
-        let fill = builder.graph.constant(operands[2])?;
+    if let Some((index, fill)) = literal(builder.graph, id) {
         let rounded = parameters.quantize(&fill)?;
         // To a maximum, the lowest stored value is as good as the lowest float.
         let user = builder.graph.only_consumer(node.output(0)?);
@@ -250,7 +202,7 @@ fn move_stored(builder: &mut Builder<'_>) -> Option<()> {
             user.is_some_and(|user| dialect::name(builder.graph, user) == "MAX_POOL_2D");
         let is_lowest = is_pooled && fill.item() == Some(f32::MIN.into());
         (is_lowest || parameters.dequantize(&rounded)? == fill).then_some(())?;
-        operands[2] = builder.constant(operands[2], rounded, Some(&parameters));
+        operands[index] = builder.constant(operands[index], rounded, Some(&parameters));
     }
     let results = node.results().map(|real| builder.quantized(real, &parameters)).collect_vec();
     if op == "STRIDED_SLICE" {

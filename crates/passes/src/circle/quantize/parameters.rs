@@ -91,7 +91,7 @@ impl Parameters {
     }
 
     /// Applies `map` to each element with its scale and zero point, a chunk at a time.
-    fn mapped(
+    pub fn mapped(
         &self,
         x: &Tensor,
         dtype: DType,
