@@ -6,7 +6,18 @@ from support.circle import convert
 from test_conformance import Case, cases, freeze, same, tally, usable  # noqa: F401
 
 # Inputs that say how an operator works. A real model has them as constants.
-ARGUMENTS = ("scale", "roi", "zero_point", "value", "depth", "min", "max", "start", "limit", "delta")
+ARGUMENTS = (
+    "scale",
+    "roi",
+    "zero_point",
+    "value",
+    "depth",
+    "min",
+    "max",
+    "start",
+    "limit",
+    "delta",
+)
 
 
 def as_circle(case: Case) -> str:

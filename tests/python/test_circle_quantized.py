@@ -75,7 +75,9 @@ def check_layers(model: onnx.ModelProto) -> set[str]:
     for node, output in zip(makers, graph.output, strict=True):
         node.output[0] = output.name = f"{output.name} again"
     for runtime, outputs in results.items():
-        for layer, got, want in zip(kept, outputs, reference(model, [*inputs, *outputs]), strict=True):
+        for layer, got, want in zip(
+            kept, outputs, reference(model, [*inputs, *outputs]), strict=True
+        ):
             assert (got.dtype, got.shape) == (want.dtype, want.shape)
             assert np.abs(got.astype(int) - want).max() <= 1, (runtime, layer.name)
             assert len(np.unique(got)) > 2, "the layer is saturated, so this proves nothing"
@@ -204,13 +206,17 @@ def test_integer_inputs_and_outputs_carry_their_parameters():
     converted = convert(model)
     graph = converted.graph()
     ends = [graph.tensors[index] for index in [*graph.inputs, *graph.outputs]]
-    found = [(x.name, TYPES[x.type], *x.quantization.scale, *x.quantization.zeroPoint) for x in ends]
+    found = [
+        (x.name, TYPES[x.type], *x.quantization.scale, *x.quantization.zeroPoint) for x in ends
+    ]
     assert found == [(b"x", "INT8", np.float32(0.05), -5), (b"y", "UINT8", np.float32(0.08), 120)]
     assert not float_operators(converted)
 
 
 def test_a_zero_point_for_each_channel_runs_in_onert():
-    weights = """float[4] scales = {0.004, 0.005, 0.006, 0.007}, uint8[4] zeros = {100, 128, 90, 150}"""
+    weights = (
+        """float[4] scales = {0.004, 0.005, 0.006, 0.007}, uint8[4] zeros = {100, 128, 90, 150}"""
+    )
     nodes = """kq = QuantizeLinear<axis=0>(k, scales, zeros)
         kr = DequantizeLinear<axis=0>(kq, scales, zeros) y = Conv(xr, kr)"""
     nodes = rounded("x", "s", "u") + nodes + rounded("y", "t", "u")
@@ -219,7 +225,9 @@ def test_a_zero_point_for_each_channel_runs_in_onert():
     assert check_layers(model) == {"onert"}
 
 
-@pytest.mark.parametrize(("zero", "kind", "low", "high"), [("u", "uint8", 0, 127), ("i", "int8", -20, 127)])
+@pytest.mark.parametrize(
+    ("zero", "kind", "low", "high"), [("u", "uint8", 0, 127), ("i", "int8", -20, 127)]
+)
 def test_a_range_narrower_than_its_type(zero, kind, low, high):
     """As PyTorch's `quant_min` and `quant_max` give it."""
     nodes = f"""q = QuantizeLinear(x, s, {zero}) c = Clip(q, low, high)
