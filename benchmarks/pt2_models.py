@@ -14,6 +14,7 @@ import argparse
 import sys
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -61,6 +62,12 @@ def t5_encoder() -> "Subject":
 
     sizes = {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 2, "num_heads": 4}
     return text(T5EncoderModel(T5Config(vocab_size=128, **sizes)))
+
+
+def fnet() -> "Subject":
+    subject = text_model("fnet")
+    subject.module.forward = lambda input_ids, attention_mask: subject.module.model(input_ids)[0]
+    return subject
 
 
 def signal_model(kind: str, shape: tuple[int, ...], part: str = "", **options: Any) -> "Subject":
@@ -118,6 +125,22 @@ OTHERS: dict[str, Callable[[], "Subject"]] = {
     "whisper": partial(signal_model, "whisper", (80, 40), "encoder", max_source_positions=20,
                        decoder_layers=0, pad_token_id=0),
     "wav2vec2": partial(signal_model, "wav2vec2", (2000,), conv_dim=(16,) * 7),
+    "maxvit": partial(timm_model, "maxvit_pico_rw_256", img_size=64, depths=(1, 1, 1, 1)),
+    "mobilevit": partial(timm_model, "mobilevit_xxs"),
+    "eva02": partial(timm_model, "eva02_tiny_patch14_224", 56, img_size=56, depth=2),
+    "halonet": partial(timm_model, "halonet26t", 256),
+    "sequencer": partial(timm_model, "sequencer2d_s", 56, layers=(1, 1, 1, 1)),
+    "swin_v2": partial(torchvision_model, "swin_v2_t"),
+    "mixtral": partial(grouped, "mixtral", num_local_experts=4),
+    "mamba": lambda: replace(decoder("mamba", state_size=4), sequence=False),
+    "llama4": partial(grouped, "llama4_text", head_dim=8, num_local_experts=2,
+                      intermediate_size_mlp=64),
+    "bart": partial(text_model, "bart", decoder_layers=1, encoder_ffn_dim=64, decoder_ffn_dim=64,
+                    decoder_attention_heads=4, use_cache=False),
+    "convbert": partial(text_model, "convbert", embedding_size=32),
+    "fnet": fnet,
+    "dinov2": partial(signal_model, "dinov2", (3, 42, 42), image_size=56),
+    "segformer": partial(signal_model, "segformer", (3, 64, 64), num_attention_heads=[1, 2, 5, 8]),
 }  # fmt: skip
 
 
@@ -129,7 +152,8 @@ def export(folder: Path, names: list[str]) -> None:
     for name in names:
         torch.manual_seed(0)
         subject = {**MAIN, **OTHERS}[name]()
-        for sizes, inputs in (("static", subject.inputs()), ("dynamic", subject.inputs(3, 13))):
+        others = subject.inputs(3, 13 if subject.sequence else 8)
+        for sizes, inputs in (("static", subject.inputs()), ("dynamic", others)):
             exported = subject.export(dynamic=sizes == "dynamic")
             forms = {}
             if name in MAIN or sizes == "static":

@@ -41,8 +41,10 @@ pub struct Archive<'a> {
 impl<'a> Archive<'a> {
     pub fn open(storage: &'a Arc<dyn Storage>) -> Result<Archive<'a>, Error> {
         let foreign = |cause: &str| Error::NotAnArchive(cause.into());
-        let zip = ZipArchive::new(Cursor::new(storage.bytes()))
-            .map_err(|error| foreign(&format!("it is cut short, or is no ZIP file ({error})")))?;
+        // In a file that is cut short, the reader may find the directory of a ZIP file stored inside.
+        let zip =
+            ZipArchive::new(Cursor::new(storage.bytes())).ok().filter(|zip| zip.offset() == 0);
+        let zip = zip.ok_or_else(|| foreign("it is cut short, or is no ZIP file"))?;
         let names = zip.file_names().flatten().collect_vec();
         let holds = |file: &str| names.iter().any(|name| name.ends_with(file));
         let is_folder = |root: &&str| root.is_empty() || root.ends_with('/');

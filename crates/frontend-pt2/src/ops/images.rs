@@ -60,8 +60,12 @@ fn targets<'a>(c: &Call<'a>) -> Lowered<Vec<Target<'a>>> {
     names.iter().enumerate().map(target).collect()
 }
 
+/// Each is rounded up, so that no axis comes out shorter than in PyTorch.
 fn scales<'a>(x: Val<'a>, factors: Vec<f64>) -> Val<'a> {
-    let all = [1.0, 1.0].into_iter().chain(factors).map(|factor| factor as f32).collect_vec();
+    let at_least = |factor: f64| {
+        if f64::from(factor as f32) < factor { (factor as f32).next_up() } else { factor as f32 }
+    };
+    let all = [1.0, 1.0].into_iter().chain(factors).map(at_least).collect_vec();
     x.builder.constant(Tensor::vector(&all))
 }
 
@@ -102,7 +106,12 @@ fn interpolate<'a>(c: &Call<'a>, mode: &str) -> One<'a> {
         _ => [Operand::Absent, sizes.collect_vec().into()],
     };
     let inputs = [x.into(), Operand::Absent].into_iter().chain(goal).collect();
-    Ok(c.builder.emit("Resize", inputs, attributes, 1)[0])
+    let trim = |x: Val<'a>, target: &Target<'a>| {
+        let rounded = target.factor.is_some_and(|factor| f64::from(factor as f32) != factor);
+        let fits = !rounded || x.dim(target.axis).same_as(&target.size.symbolic());
+        if fits { x } else { x.slice(target.axis, c.builder.int(0), target.size) }
+    };
+    Ok(targets.iter().fold(c.builder.emit("Resize", inputs, attributes, 1)[0], trim))
 }
 
 fn grid_sample<'a>(c: &Call<'a>) -> One<'a> {

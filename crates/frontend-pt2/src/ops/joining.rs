@@ -135,9 +135,9 @@ fn pad<'a>(c: &Call<'a>, mode: &str) -> One<'a> {
         "circular" => "wrap",
         same => same,
     };
-    // PyTorch reflects or wraps before it crops, and ONNX Runtime after.
+    // PyTorch reflects before it crops, and ONNX after.
     let crops = pads.iter().any(|amount| amount.fixed().is_some_and(|amount| amount < 0));
-    if crops && mode != "constant" {
+    if crops && mode == "reflect" {
         let part = |name| pads.iter().map(|amount| amount.combine(name, 0)).collect_vec();
         return Ok(op!(Pad(op!(Pad(x, part("Max"); mode = mode)), part("Min"))));
     }

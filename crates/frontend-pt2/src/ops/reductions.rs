@@ -29,6 +29,7 @@ pub const RULES: &[Rule] = &[
     one("norm frobenius_norm", |c| norm(c, "p")),
     one("linalg_norm", linalg_norm),
     one("cumsum", cumsum),
+    one("cumprod", cumprod),
     many("topk", |c| top(c, Some(c.val("k")?), c.or("largest", true)?)),
     many("sort", |c| top(c, None, c.flag("descending")?)),
     one("argsort", |c| Ok(top(c, None, c.flag("descending")?)?[1])),
@@ -123,6 +124,18 @@ fn linalg_norm<'a>(c: &Call<'a>) -> One<'a> {
 fn cumsum<'a>(c: &Call<'a>) -> One<'a> {
     let (x, axis) = (c.typed(0)?.widened(), c.axis(0)?);
     Ok(if x.rank() == 0 { x } else { op!(CumSum(x, axis)) })
+}
+
+/// Each step doubles the run of elements that every product covers.
+fn cumprod<'a>(c: &Call<'a>) -> One<'a> {
+    let (x, axis) = (c.typed(0)?.widened(), c.axis(0)?);
+    let length = if x.rank() == 0 { 1 } else { x.dim(axis).fixed().unwrap_or(1 << 31) };
+    let step = |x: Val<'a>, run: i64| {
+        let longer = x.narrow(axis, run, i64::MAX) * x.narrow(axis, 0, -run);
+        c.builder.concat([x.narrow(axis, 0, run), longer], axis)
+    };
+    let runs = (0..63).map(|power| 1 << power).take_while(|&run| run < length);
+    Ok(runs.fold(x, step).reshape(&x.sizes()))
 }
 
 /// The first `count` elements in order, or all. TopK is stable.
