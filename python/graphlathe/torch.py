@@ -29,7 +29,8 @@ def record(
     """Run an exported program, and write its inputs and the result of each node to one .npz file.
 
     The arrays have the names that graphlathe gives those values when it reads the .pt2 file. Each
-    is written as it is computed, before any in-place operator changes it; bf16 is written as f32.
+    is written as it is computed, before any in-place operator changes it. bf16 is written as f32,
+    and a complex number as a pair.
     The arguments and the program's buffers are left as they were.
 
     A path is read with `torch.export.load`, which unpickles: give only one that you trust.
@@ -47,7 +48,8 @@ def record(
         with zipfile.ZipFile(staged, "w") as archive, torch.no_grad():
 
             def write(name: str, value: Any) -> None:
-                if isinstance(value, torch.Tensor) and not value.is_complex():
+                if isinstance(value, torch.Tensor):
+                    value = torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
                     numpy_lacks = value.is_floating_point() and value.dtype != torch.float16
                     value = value.float() if numpy_lacks and value.itemsize < 4 else value
                     value = value.numpy(force=True)

@@ -2,11 +2,13 @@
 
 import json
 import random
+import re
 import zipfile
 from pathlib import Path
 
 import pytest
 import torch
+import torchgen
 from torch import nn
 
 from support import pt2, tool
@@ -27,6 +29,7 @@ class Layouts(nn.Module):
         self.register_buffer("rows", self.whole[2:4], persistent=False)
         self.register_buffer("empty", torch.zeros(0, 2))
         self.plain = torch.arange(3).expand(2, 3)
+        self.turns = torch.randn(3, 4, dtype=torch.complex64)[1:].T
 
     def forward(self, x):
         y = self.tied(self.first(self.conv(x).relu_()))
@@ -38,6 +41,7 @@ class Layouts(nn.Module):
             self.rows * 2,
             self.empty,
             -self.plain,
+            self.turns * 2,
         )
 
 
@@ -131,6 +135,18 @@ def test_other_files_are_told_apart(sound):
     torch.save(sound[0].state_dict(), pt2.ARCHIVE)
     assert "use torch.export.save" in pt2.refusal(pt2.ARCHIVE)
     assert "missing.pt2" in pt2.refusal(Path("missing.pt2"))
+
+
+def test_every_core_operator_for_inference_has_a_rule(sound):
+    table = Path(torchgen.__file__).parent / "packaged/ATen/native/native_functions.yaml"
+    entries = table.read_text().split("\n- func: ")[1:]
+    core = {re.split("[.(]", entry)[0] for entry in entries if re.search(r"\n  tags:.*\bcore\b", entry)}
+    assert len(core) > 150
+    nodes = [{"target": f"torch.ops.aten.{name}.default", "inputs": [], "outputs": []} for name in core]
+    message = pt2.refusal(repacked(sound[1], graph(lambda tree: tree["nodes"].extend(nodes))))
+    # An operator that has a rule is listed with a reason: here, that it lacks its arguments.
+    unknown = set(re.findall(r"aten\.(\w+)\.default$", message, re.MULTILINE))
+    assert {name for name in unknown if "backward" not in name} == {"resize_", "sym_is_contiguous"}
 
 
 def places(tree):

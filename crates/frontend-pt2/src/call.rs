@@ -25,6 +25,7 @@ pub enum Arg<'a> {
     Bool(bool),
     Int(i64),
     Float(f64),
+Complex([f64; 2]),
     Text(&'a str),
     DType(DType),
     List(Vec<Arg<'a>>),
@@ -77,7 +78,37 @@ pub fn ensure(condition: bool, reason: &str) -> Lowered<()> {
     if condition { Ok(()) } else { Err(reason.into()) }
 }
 
+/// Whether `name` is in a list that spaces separate.
+pub fn is_among(names: &str, name: &str) -> bool {
+    names.split(' ').any(|listed| listed == name)
+}
+
+impl<'a> Arg<'a> {
+    pub fn read<T: FromArg<'a>>(&self, builder: &'a Builder) -> Option<T> {
+        T::from_arg(self, builder)
+    }
+
+    pub fn is_complex(&self) -> bool {
+        match self {
+            Arg::Tensor(_, meta) => meta.is_complex(),
+            Arg::List(items) => items.iter().any(Arg::is_complex),
+            other => matches!(other, Arg::Complex(_)),
+        }
+    }
+}
+
+impl Output<'_> {
+    pub fn is_complex(&self) -> bool {
+        self.meta.is_some_and(TensorMeta::is_complex)
+    }
+}
+
 impl<'a> Call<'a> {
+    /// Whether an argument or a result is complex.
+    pub fn is_complex(&self) -> bool {
+        self.args.iter().any(|(_, arg, _)| arg.is_complex()) || self.outputs.iter().any(Output::is_complex)
+    }
+
     /// `None` if it is left out or is Python's `None`.
     pub fn arg(&self, key: impl Key) -> Option<&Arg<'a>> {
         let mut args = self.args.iter().enumerate();
@@ -97,10 +128,10 @@ impl<'a> Call<'a> {
 
     /// Fails for an argument that the rule did not read, such as one that a newer PyTorch added.
     pub fn check_all_read(&self) -> Lowered<()> {
-        let matters = |name: &str| !IMMATERIAL.split(' ').any(|immaterial| immaterial == name);
+        
         let mut unread =
             self.args.iter().filter(|(_, arg, read)| !read.get() && !matches!(arg, Arg::None));
-        match unread.find(|(name, ..)| matters(name)) {
+        match unread.find(|(name, ..)| !is_among(IMMATERIAL, name)) {
             Some((name, ..)) => Err(format!("its argument {name:?} has no translation")),
             None => Ok(()),
         }

@@ -40,7 +40,7 @@ impl TensorMeta {
     /// Whether this result of an operator that copies only if it must is a view of `source`.
     /// `None` if that cannot be told.
     pub fn is_view_of(&self, source: &TensorMeta) -> Option<bool> {
-        if self.dtype != source.dtype {
+        if self.dtype != source.dtype || self.device != source.device {
             return Some(false);
         }
         match self.example_axes().zip(source.example_axes()) {

@@ -81,6 +81,7 @@ pub enum Argument {
     AsInts(Vec<i64>),
     AsFloat(Float),
     AsFloats(Vec<Float>),
+    AsComplex { real: Float, imag: Float },
     AsString(String),
     AsScalarType(ScalarType),
     AsTensor(Named),
@@ -97,7 +98,7 @@ pub enum Argument {
     #[serde(alias = "as_device", alias = "as_layout", alias = "as_memory_format")]
     #[serde(alias = "as_strings", alias = "as_custom_obj", alias = "as_operator")]
     #[serde(alias = "as_nested_tensors", alias = "as_int_lists", alias = "as_float_lists")]
-    #[serde(alias = "as_complex", alias = "as_string_to_argument")]
+    #[serde( alias = "as_string_to_argument")]
     Other(IgnoredAny),
 }
 
@@ -122,7 +123,14 @@ pub struct TensorMeta {
     pub sizes: Vec<SymInt>,
     pub strides: Vec<SymInt>,
     pub storage_offset: SymInt,
+    pub device: Device,
     layout: i64,
+}
+
+#[derive(Deserialize, PartialEq)]
+pub struct Device {
+    r#type: Name,
+    index: Option<i64>,
 }
 
 #[derive(Deserialize)]
@@ -195,6 +203,14 @@ impl Argument {
         }
     }
 
+    /// That name, or those in a list of tensors.
+    pub fn names(&self) -> Vec<&Name> {
+        match self {
+            Argument::AsTensors(list) => list.iter().map(|tensor| &tensor.name).collect(),
+            other => other.name().into_iter().collect(),
+        }
+    }
+
     /// The element type that stands for a symbolic number.
     pub fn symbol_dtype(&self) -> Option<DType> {
         match self {
@@ -218,7 +234,7 @@ impl TryFrom<Spelled> for Float {
 }
 
 impl ScalarType {
-    /// `None` for the complex types, and for codes that are not known.
+    /// For a complex type, that of its parts. `None` for a code that is not known.
     pub fn dtype(self) -> Option<DType> {
         Some(match self.0 {
             1 => DType::U8,
@@ -226,9 +242,9 @@ impl ScalarType {
             3 => DType::I16,
             4 => DType::I32,
             5 => DType::I64,
-            6 => DType::F16,
-            7 => DType::F32,
-            8 => DType::F64,
+            6 | 9 => DType::F16,
+7 | 10 => DType::F32,
+8 | 11 => DType::F64,
             12 => DType::Bool,
             13 => DType::BF16,
             28 => DType::U16,
@@ -248,19 +264,23 @@ impl TensorMeta {
     /// PyTorch's own limit.
     const MAX_RANK: usize = 64;
 
-    /// The tensor's type, or why it has none in the IR.
+    pub fn is_complex(&self) -> bool {
+        (9..=11).contains(&self.dtype.0)
+    }
+
+    /// The tensor's type, or why it has none in the IR. A complex one gets an axis for its parts.
     pub fn ty(&self) -> Result<Type, String> {
         let is_negative = |size: &SymInt| matches!(size, SymInt::AsInt(..0));
         match self.dtype.dtype() {
-            None if (9..=11).contains(&self.dtype.0) => {
-                Err("ONNX has no complex arithmetic".into())
-            }
-            None => Err(format!("the element type {} is not known", self.dtype.0)),
+                        None => Err(format!("the element type {} is not known", self.dtype.0)),
             _ if self.layout != Self::STRIDED => Err("only dense tensors are read".into()),
             _ if self.sizes.len() > Self::MAX_RANK || self.sizes.iter().any(is_negative) => {
                 Err("the tensor has a negative size, or more than 64 axes".into())
             }
-            Some(dtype) => Ok(Type::tensor(dtype, self.sizes.iter().map(SymInt::dim))),
+            Some(dtype) => {
+                let parts = self.is_complex().then_some(Dim::Fixed(2));
+                Ok(Type::tensor(dtype, self.sizes.iter().map(SymInt::dim).chain(parts)))
+            }
         }
     }
 }

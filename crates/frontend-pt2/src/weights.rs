@@ -83,7 +83,14 @@ impl Place {
         let naturals = |numbers: &[SymInt]| numbers.iter().map(natural).collect::<Option<Vec<_>>>();
         let (sizes, strides) = (naturals(&meta.sizes)?, naturals(&meta.strides)?);
         let (dtype, offset) = (meta.dtype.dtype()?, natural(&meta.storage_offset)?);
-        (sizes.len() == strides.len()).then_some(Place { entry, dtype, sizes, strides, offset })
+        let mut place = Place { entry, dtype, sizes, strides, offset };
+        if meta.is_complex() {
+            // They came from an i64, so twice each still fits.
+            place.strides.iter_mut().chain([&mut place.offset]).for_each(|number| *number *= 2);
+            place.sizes.push(2);
+            place.strides.push(1);
+        }
+        (place.sizes.len() == place.strides.len()).then_some(place)
     }
 
     /// `None` if the tensor does not lie inside `entry`.

@@ -8,6 +8,7 @@ import torch.ao.quantization.fx._decomposed  # noqa: F401 (registers quantized_d
 NAMES = {
     "torch": torch,
     "F": torch.nn.functional,
+    "fft": torch.fft,
     "aten": torch.ops.aten,
     "Q": torch.ops.quantized_decomposed,
     "attend": torch.nn.functional.scaled_dot_product_attention,
@@ -42,6 +43,7 @@ FAMILIES = {
         b**a, a**2, 2**a, i**2, b**-0.5, a.square(), a.maximum(b), i.minimum(k[:, :1]), m.maximum(~m)
         a.clamp(-1, 1), a.clamp(min=0), a.clamp_max(1), a.clamp(-b, b), i.clamp(-2.5, 3), a.clamp(2, 1)
         i.short().clamp(-3, 3), a.addcmul(a, b, value=2), a.addcdiv(a, b), a.lerp(b, 0.3), a.hypot(b)
+        a.log().fmax(b), b.fmin(a.log()), b.copysign(i * -0.5)
         a.atan2(a.flip(1)), i.atan2(i.flip(1) // 5), a.logaddexp(b), torch.xlogy(i, b), a.abs(), -i
         a.sign(), b.reciprocal(), b.sqrt(), b.rsqrt(), a.exp(), a.exp2(), (a * 1e-7).expm1() * 1e7
         b.log(), b.log2(), b.log10(), (a * 1e-7).log1p() * 1e7, b.log1p(), a.erf(), a.erfc(), i.sin()
@@ -83,7 +85,8 @@ FAMILIES = {
         x[1:, ::2, -3:, :-1], x[:, :, 1::3], x[-1], x[:, 2, :, -2], a.narrow(1, -3, 2), a[:, 4:100]
         a.split(4, 1), a.split([1, 5], -1), a.chunk(4, 1), a.tensor_split(4, 1), a.tensor_split([1, 4], 1)
         x.split([2, x.shape[2] - 2], 2), k.unbind(1), x.diagonal(1, 2, 3), x.diagonal(-2, 3, 2)
-        a.unfold(1, 3, 2), a.as_strided((2, 3), (1, 2), 1), a.slice_scatter(b[:, :3], 1, 1, None, 2)
+        a.trace(), a.diag(1), a[0].diag(-1), a.diag_embed(1, 2, 0), torch.atleast_2d(a[0]), aten.t_copy(a)
+        x.as_strided((2, 2), (x.stride(1), 1)), a.unfold(1, 3, 2), a.as_strided((2, 3), (1, 2), 1), a.slice_scatter(b[:, :3], 1, 1, None, 2)
         a.slice_scatter(b[:, :2], 1, -3, -1), a.select_scatter(b[0], 0, -1), torch.stack([a, b], -1)
         torch.cat([a, i], 1), torch.cat([torch.tensor([]), x], 2), torch.hstack([a, b]), torch.vstack([a[0], b])
         a.repeat(2, 1, 2), a.tile(2), a.repeat_interleave(2, 0), a.repeat_interleave(3), x.flip(1, 3)
@@ -109,6 +112,7 @@ FAMILIES = {
         a.scatter_reduce(1, k, b, "mean"), a.scatter_reduce(1, k, b, "mean", include_self=False)
         a.index_add(1, k[0], b[:, :3], alpha=2), a.index_copy(1, order, b[:, :4]), a.index_fill(1, k[0], 5)
         a.repeat_interleave(k[:, 0], 0), F.embedding_bag(k, a.T), a * i[0, 0].item()
+        a.histc(5, -2, 3), k.flatten().bincount(minlength=6)
     """,
     "layers": """
         a @ b.T, x @ x.mT, a @ b[0], a[0] @ b[0], i @ i.T, F.linear(a, b, a[:, 0]), F.linear(x, x[0, 0])
@@ -133,6 +137,9 @@ FAMILIES = {
         F.interpolate(x, scale_factor=2, mode="bilinear", align_corners=True), F.interpolate(x, (12, 7), mode="bicubic")
         F.pixel_shuffle(x, 2), F.pixel_unshuffle(x[0, :, :4, :6], 2), F.channel_shuffle(x, 2), F.unfold(x, (2, 3), 2, 1, 2)
         F.grid_sample(x, x[:, :2].movedim(1, -1) / 3, padding_mode="border", align_corners=False)
+        torch.tensordot(x, x, ([1, 3], [1, 3])), F.pairwise_distance(a, b)
+        attend(x, x, x, (x[0, 0, :, :1] + x[0, 1, :, 0] > 1) * torch.finfo().min), attend(x, x, x, (x[0, 0, :, :1] > 0) * torch.finfo().min)
+        attend(x[:, :, :1], x, x, is_causal=True), attend(x, x, x, x[0, 0, :, :1].relu().log())
         attend(x, x, x), attend(x, x[:, :, :5], x[:, :, :5, :3], is_causal=True), attend(x[0], x[1], x[1], scale=0.3)
         attend(x, x[:, :2], x[:, 2:], enable_gqa=True), attend(x, x, x, x[:, :1, None, :, 0] > -1), attend(a, b, b)
         attend(x, x, x, x[0, 0, :, :1] > 0), attend(x, x, x, x[0, :, None, :, 0]), attend(x, x[:1], x[:1], is_causal=True)
@@ -151,6 +158,16 @@ FAMILIES = {
         (y := a * 1, y.__setitem__(m, 0), y.__setitem__((slice(None), order), b[:, :4]), y)[-1]
         (y := a * 1, y.unsqueeze_(0), y.transpose_(0, 2), y.masked_fill_(y > 0, 1), y)[-1]
     """,
+    "complex": """
+        z := torch.complex(a, b), p := torch.polar(b, a), z * p, z * 2, b * z, z * 1j, z / p, z + 1, 2j - z, z.conj()
+        z.abs(), z.angle(), z.exp(), z.real, z.imag, z @ p.T, torch.einsum("ij,kj->ik", z, p), z.sum(0), z[0].mean()
+        z[1:, None, ::2].flatten(1), torch.cat([z, a], -1), z[:, k], torch.view_as_complex(a.view(-1, 3, 2)).T, a.cfloat()
+        (y := torch.zeros_like(z), y[:, 1:3].copy_(p[:, :2]), y.imag[:, 2:].add_(1), y.mul_(z))[-1], torch.where(m, z, 2)
+        fft.fft(a), fft.ifft(z, 9, norm="ortho"), fft.rfft(x, 6, 2), fft.irfft(z), fft.irfft(z, 7, norm="forward")
+        fft.fft2(x), fft.irfft2(fft.rfft2(x), x.shape[2:]), fft.rfftn(a, norm="forward"), fft.fftshift(x, (1, 2))
+        torch.stft(x[0].flatten(1), 16, 5, 12, torch.hann_window(12), normalized=True, return_complex=True)
+        torch.hamming_window(5, periodic=False), fft.ifftshift(z)
+    """,
     "quantization": """
         fake(a, 0.05, 3, 0, 255), fake(a, 0.05, -3, -128, 127), fake(a, 0.3, 0, -7, 7), fake(a, 0.3, 2, 0, 15)
         fake(a, b[0, 0], k[0, 0].int(), 0, 255)
@@ -162,6 +179,9 @@ FAMILIES = {
     """,
     # These need a later opset than 17, or PyTorch exports them only at fixed sizes.
     "fixed": """
+        F.max_unpool2d(*F.max_pool2d(x, 2, return_indices=True), 2), torch.triu_indices(3, 4, 1), torch.tril_indices(4, 3)
+        F.interpolate(x, scale_factor=1.05, mode="bilinear")
+        F.interpolate(x, scale_factor=(1.05, 1.5), mode="bilinear"), F.interpolate(x, scale_factor=(1.05, 1.5), mode="bicubic")
         torch.linspace(-1, 1, 7), a.take_along_dim(k[:1], 1), F.max_pool1d(x[0], 2), i & 6, i | k[:, :1], i ^ 3
         F.embedding_bag(k.flatten(), a.T, torch.tensor([0, 2, 2]), mode="sum", padding_idx=1)
         fake(a, 2**-13, 0, -32768, 32767), fake(a, 2**-8, 0, -1000, 1000)

@@ -51,8 +51,9 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
 
 
 def arrays(tree: Any) -> list[np.ndarray]:
-    """The leaves of a nest of results, with bf16 as f32."""
+    """The leaves of a nest of results, with bf16 as f32 and complex numbers as pairs."""
     leaves = [torch.as_tensor(leaf) for leaf in pytree.tree_leaves(tree) if leaf is not None]
+    leaves = [torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in leaves]
     return [(x.float() if x.dtype == torch.bfloat16 else x).detach().numpy() for x in leaves]
 
 

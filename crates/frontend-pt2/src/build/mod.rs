@@ -14,6 +14,7 @@ use graphlathe_ir::{
     Attribute, BlockId, DType, Graph, NodeId, Op, Place, Tensor, Type, ValueId, attrs,
 };
 
+use crate::call::is_among;
 pub use value::Val;
 
 /// ONNX or ONNX Runtime lacks these for bool and for some integers of under 32 bits.
@@ -221,7 +222,7 @@ impl Builder {
 fn widen(schema: &Schema, inputs: &mut [Option<Val<'_>>]) -> Option<(DType, usize)> {
     let first = usize::from(schema.name == "Where");
     let dtype = (*inputs.get(first)?)?.dtype();
-    let among = |names: &str| names.split(' ').any(|name| name == schema.name);
+    let among = |names| is_among(names, schema.name);
     let lacks = match dtype {
         DType::Bool => among(NEED_32_BITS) || among(NEED_NUMBERS),
         // Only a quantizer's clip has these types often, and that must stay next to its quantizer.

@@ -155,6 +155,15 @@ impl<'a> Val<'a> {
         op!(Slice(self, vec![start], vec![end], [axis]))
     }
 
+    /// Cut, or padded with zeros, to `length`.
+    pub fn fitted(self, axis: i64, length: Val<'a>) -> Val<'a> {
+        if self.dim(axis).same_as(&length.symbolic()) {
+            return self;
+        }
+        let amount = |index| if index == self.rank() + axis { length - self.size(axis) } else { self.builder.int(0) };
+        op!(Pad(self, (0..2 * self.rank()).map(amount).collect_vec()))
+    }
+
     pub fn narrow(self, axis: i64, start: i64, end: i64) -> Val<'a> {
         op!(Slice(self, [start], [end], [axis]))
     }

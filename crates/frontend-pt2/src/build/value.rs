@@ -46,8 +46,9 @@ impl<'a> Val<'a> {
         dim.unwrap_or(Dim::Unknown)
     }
 
+    /// The data of a constant that is small enough for a rule to read whole.
     pub fn constant(self) -> Option<Tensor> {
-        self.builder.graph.borrow().constant(self.id)
+        self.builder.graph.borrow().constant(self.id).filter(|data| data.len() <= Tensor::CHUNK)
     }
 
     /// The value of a constant with one element.
@@ -97,7 +98,7 @@ impl<'a> Val<'a> {
         }
     }
 
-    /// Any constant stays a constant.
+    /// A small constant stays a constant.
     pub fn cast_now(self, dtype: DType) -> Val<'a> {
         if self.dtype() == dtype {
             return self;

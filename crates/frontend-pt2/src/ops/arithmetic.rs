@@ -20,7 +20,10 @@ pub const RULES: &[Rule] = &[
     one("pow float_power _operator.pow", |c| operands(c).map(|(a, b)| a.pow(b))),
     one("maximum torch.sym_max", |c| Ok(c.typed(0)?.max(c.typed(1)?))),
     one("minimum torch.sym_min", |c| Ok(c.typed(0)?.min(c.typed(1)?))),
-    one("clamp clip clamp_min clamp_max", |c| {
+    one("fmax", |c| operands(c).map(|(a, b)| (a.less(b) | !a.equal(a)).choose(b, a))),
+one("fmin", |c| operands(c).map(|(a, b)| (a.greater(b) | !a.equal(a)).choose(b, a))),
+one("copysign", |c| operands(c).map(|(a, b)| a.apply("Abs") * is_negative(b).choose(a.like(-1.0), 1))),
+one("clamp clip clamp_min clamp_max", |c| {
         Ok(clamp(c.typed(0)?, c.opt_typed("min")?, c.opt_typed("max")?))
     }),
     one("addcmul", |c| Ok(c.typed(0)? + times(c, c.typed(1)?, "value")? * c.typed(2)?)),
@@ -184,25 +187,35 @@ fn log_add_exp<'a>(a: Val<'a>, b: Val<'a>) -> Val<'a> {
     a.max(b) + (-distance).apply("Softplus")
 }
 
-fn atan2<'a>(y: Val<'a>, x: Val<'a>) -> Val<'a> {
-    // The reciprocal shows the sign of a zero.
-    let is_negative = |v: Val<'a>| v.less(0) | v.apply("Reciprocal").less(0);
+/// The reciprocal shows the sign of a zero.
+fn is_negative(x: Val<'_>) -> Val<'_> {
+    x.less(0) | x.apply("Reciprocal").less(0)
+}
+
+pub fn atan2<'a>(y: Val<'a>, x: Val<'a>) -> Val<'a> {
     let angle = (y.equal(0) & x.equal(0)).choose(0, (y / x).apply("Atan"));
     is_negative(x).choose(angle + is_negative(y).choose(y.like(-PI), PI), angle)
 }
 
+/// The largest finite number of a float type, and its distance from the one before.
+pub fn largest_float(dtype: DType) -> Option<(f64, f64)> {
+    let (exponent, digits) = match dtype {
+        DType::F16 => (15, 10),
+        DType::BF16 => (127, 7),
+        DType::F32 => (127, 23),
+        DType::F64 => (1023, 52),
+        _ => return None,
+    };
+    Some(((2.0 - 2f64.powi(-digits)) * 2f64.powi(exponent), 2f64.powi(exponent - digits)))
+}
+
 fn nan_to_num<'a>(c: &Call<'a>) -> One<'a> {
     let x = c.val(0)?;
-    let largest = match x.dtype() {
-        DType::F16 => 65504.0,
-        DType::BF16 => f32::from_bits(0x7f7f_0000).into(),
-        DType::F32 => f32::MAX.into(),
-        _ => f64::MAX,
+    let Some((largest, _)) = largest_float(x.dtype()) else {
+        c.ignore("nan posinf neginf");
+        return Ok(x);
     };
     let (nan, high, low) = (c.or("nan", 0.0)?, c.or("posinf", largest)?, c.or("neginf", -largest)?);
-    if !x.dtype().is_float() {
-        return Ok(x);
-    }
     let finite = x.equal(f64::INFINITY).choose(high, x.equal(f64::NEG_INFINITY).choose(low, x));
     Ok(x.apply("IsNaN").choose(nan, finite))
 }

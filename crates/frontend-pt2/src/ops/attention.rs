@@ -3,6 +3,7 @@
 use graphlathe_ir::{DType, attrs};
 
 use super::activations::safe_softmax;
+use super::arithmetic::largest_float;
 use super::{One, Rule, one};
 use crate::build::{Val, op};
 use crate::call::{Call, ensure};
@@ -41,6 +42,13 @@ fn attention<'a>(c: &Call<'a>) -> One<'a> {
     Ok(attention.fused().unwrap_or_else(|| attention.spelled_out()))
 }
 
+/// ONNX Runtime reads the lowest finite number as minus infinity, and gives zeros for a row of
+/// those, where PyTorch gives the mean of the values. The next number up works alike in both.
+fn above_lowest(mask: Val<'_>) -> Val<'_> {
+    let Some((largest, step)) = largest_float(mask.dtype()) else { return mask };
+    mask.equal(-largest).choose(step - largest, mask)
+}
+
 impl<'a> Attention<'a> {
     /// `None` where the operands broadcast, or Attention cannot take them for another reason.
     fn fused(&self) -> Option<Val<'a>> {
@@ -63,7 +71,7 @@ impl<'a> Attention<'a> {
         // Attention pads a mask whose last axis is short, where PyTorch broadcasts it.
         let mask = self.mask.map(|mask| {
             let lengths = [query.size(-2), key.size(-2)];
-            mask.expand(&[&mask.sizes_of(0..mask.rank() - 2), &lengths[..]].concat())
+            above_lowest(mask).expand(&[&mask.sizes_of(0..mask.rank() - 2), &lengths[..]].concat())
         });
         let [query, key, value] = [query, key, value].map(|x| x.framed(4 - rank, 0));
         let inputs = vec![query.into(), key.into(), value.into(), mask.into()];

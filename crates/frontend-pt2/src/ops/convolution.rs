@@ -11,7 +11,8 @@ use crate::call::{Call, Lowered, ensure};
 pub const RULES: &[Rule] = &[
     one("conv1d conv2d conv3d convolution _convolution", |c| convolution(c, c.flag("transposed")?)),
     one("conv_transpose1d conv_transpose2d conv_transpose3d", |c| convolution(c, true)),
-    one("im2col", im2col),
+    one("torchvision.deform_conv2d", deformable),
+one("im2col", im2col),
     one("col2im", col2im),
 ];
 
@@ -46,6 +47,17 @@ fn convolution<'a>(c: &Call<'a>, transposed: bool) -> One<'a> {
     Ok(batched(x, weight.rank(), |x| {
         c.builder.emit(name, vec![x.into(), weight.into(), bias.into()], attributes, 1)[0]
     }))
+}
+
+fn deformable<'a>(c: &Call<'a>) -> One<'a> {
+    let pair = |name: &str| -> Lowered<Vec<i64>> { ["h", "w"].iter().map(|side| c.get(&*format!("{name}_{side}"))).collect() };
+    let mask = Some(c.typed("mask")?).filter(|_| c.flag("use_mask") == Ok(true));
+    let (dilations, pads, strides) = (pair("dilation")?, pair("pad")?.repeat(2), pair("stride")?);
+    let (groups, offset_groups): (i64, i64) = (c.get("groups")?, c.get("offset_groups")?);
+    let [x, weight, offsets, bias] = [c.typed(0)?, c.typed(1)?, c.typed(2)?, c.typed("bias")?];
+    let attributes = attrs![dilations = dilations, group = groups, offset_group = offset_groups, pads = pads, strides = strides];
+    let inputs = vec![x.into(), weight.into(), offsets.into(), bias.into(), mask.into()];
+    Ok(c.builder.emit("DeformConv", inputs, attributes, 1)[0])
 }
 
 /// An odd amount has its larger half at the end.

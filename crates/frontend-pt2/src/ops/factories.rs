@@ -23,6 +23,8 @@ pub const RULES: &[Rule] = &[
         c.val("n").and_then(|n| Ok(n.range().unsqueeze(1).equal(c.or("m", n)?.range())))
     }),
     one("one_hot", one_hot),
+one("tril_indices", |c| triangle_indices(c, "LessOrEqual")),
+one("triu_indices", |c| triangle_indices(c, "GreaterOrEqual")),
     one("rand rand_like", |c| Ok(uniform(c, &sizes(c)?))).older_opset(),
     one("randn randn_like", |c| Ok(op!(RandomNormalLike(noise_type(c).fill(&sizes(c)?)))))
         .older_opset(),
@@ -65,6 +67,11 @@ fn one_hot<'a>(c: &Call<'a>) -> One<'a> {
         _ => classes,
     };
     Ok(x.unsqueeze(-1).equal(classes.range()))
+}
+
+fn triangle_indices<'a>(c: &Call<'a>, comparison: &str) -> One<'a> {
+    let distances = c.val("col")?.range() - c.val("row")?.range().unsqueeze(1);
+    Ok(distances.combine(comparison, c.or("offset", c.builder.int(0))?).apply("NonZero"))
 }
 
 /// A scalar of the type in which random numbers are drawn.

@@ -92,7 +92,13 @@ fn nearest<'a>(c: &Call<'a>, shift: f64) -> One<'a> {
 }
 
 fn interpolate<'a>(c: &Call<'a>, mode: &str) -> One<'a> {
-    let (x, targets, corners) = (c.val(0)?, targets(c)?, c.flag("align_corners")?);
+    let (x, mut targets, corners) = (c.val(0)?, targets(c)?, c.flag("align_corners")?);
+    // PyTorch's linear modes leave an axis alone if it keeps its size, whatever the factor.
+    for target in targets.iter_mut().filter(|_| mode == "linear" && !c.name.ends_with("_aa")) {
+        if x.dim(target.axis).same_as(&target.size.symbolic()) {
+            target.factor = target.factor.and(Some(1.0));
+        }
+    }
     ensure(x.dtype().is_float(), "it interpolates integers")?;
     let coordinates = if corners { "align_corners" } else { "half_pixel" };
     let mut attributes = attrs![coordinate_transformation_mode = coordinates, mode = mode];

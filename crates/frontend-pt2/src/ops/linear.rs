@@ -1,12 +1,13 @@
 //! Matrix products and distances.
 
-use graphlathe_ir::attrs;
+use graphlathe_ir::{DType, attrs};
+use itertools::Itertools;
 
 use super::arithmetic::times;
 use super::reductions::vector_norm;
 use super::{One, Rule, one};
 use crate::build::{Operand, Val, op};
-use crate::call::Call;
+use crate::call::{Call, Lowered};
 
 pub const RULES: &[Rule] = &[
     one("matmul linalg_matmul mm bmm mv dot vdot", |c| Ok(op!(MatMul(c.typed(0)?, c.typed(1)?)))),
@@ -14,7 +15,13 @@ pub const RULES: &[Rule] = &[
     one("addmm addmv baddbmm", add_product),
     one("outer ger", |c| Ok(c.typed(0)?.unsqueeze(1) * c.typed(1)?)),
     one("einsum", einsum),
-    one("bilinear", bilinear),
+one("tensordot", tensor_dot),
+one("pairwise_distance", |c| {
+    let difference = c.typed(0)? - c.typed(1)? + c.or("eps", 1e-6)?;
+    Ok(vector_norm(difference, c.or("p", 2.0)?, &[-1], c.flag("keepdim")?))
+}),
+    one("_grouped_mm transformers.grouped_mm_fallback", grouped_product),
+one("bilinear", bilinear),
     one("linalg_cross", cross),
     one("cosine_similarity", cosine_similarity),
     one("cdist _cdist_forward", |c| {
@@ -50,9 +57,35 @@ fn einsum<'a>(c: &Call<'a>) -> One<'a> {
     Ok(c.builder.emit("Einsum", operands, attrs![equation = equation.as_str()], 1)[0])
 }
 
+fn tensor_dot<'a>(c: &Call<'a>) -> One<'a> {
+    // Each operand as a matrix with the summed axes last, and the sizes of its other axes.
+    let matrix = |position: usize| -> Lowered<(Val<'a>, Vec<Val<'a>>)> {
+        let x = c.typed(position)?;
+        let summed: Vec<_> = c.get::<Vec<i64>>(position + 2)?.into_iter().map(|axis| x.axis(axis)).try_collect()?;
+        let kept = (0..x.rank()).filter(|axis| !summed.contains(axis)).collect_vec();
+        let sides = [&kept, &summed].map(|axes| c.builder.product(&x.sizes_of(axes.clone())));
+        Ok((x.permute([&kept[..], &summed].concat()).reshape(&sides), x.sizes_of(kept)))
+    };
+    let ((a, rows), (b, columns)) = (matrix(0)?, matrix(1)?);
+    Ok(op!(MatMul(a, b.transposed())).reshape(&[rows, columns].concat()))
+}
+
 /// Whether an einsum has one operand, of which it may then return a view.
 pub fn is_rearrangement(c: &Call<'_>) -> bool {
     c.vals(1).is_ok_and(|operands| operands.len() == 1)
+}
+
+/// Each run of rows times a matrix of its own, as in a mixture of experts. Rows left over are 0.
+fn grouped_product<'a>(c: &Call<'a>) -> One<'a> {
+    const MAX_GROUPS: i64 = 4096;
+    let (rows, matrices, ends) = (c.typed(0)?, c.typed(1)?, c.val("offs")?.cast(DType::I64));
+    let groups = matrices.dim(0).fixed().filter(|&groups| groups <= MAX_GROUPS && (rows.rank(), matrices.rank()) == (2, 3));
+    let groups = 0..groups.ok_or("it does not multiply rows by a fixed stack of matrices")?;
+    let cuts = [c.builder.int(0)].into_iter().chain(groups.clone().map(|group| ends.select(0, group)));
+    let product = |(group, (start, end))| op!(MatMul(rows.slice(0, start, end), matrices.select(0, group)));
+    let products = c.builder.concat(groups.zip(cuts.tuple_windows()).map(product), 0);
+    let sizes = [rows.size(0), matrices.size(2)];
+    Ok(op!(Reshape(products.fitted(0, sizes[0]), sizes.to_vec(); allowzero = 1)))
 }
 
 fn bilinear<'a>(c: &Call<'a>) -> One<'a> {

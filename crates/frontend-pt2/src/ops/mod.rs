@@ -8,8 +8,10 @@
 mod activations;
 mod arithmetic;
 mod attention;
+mod complex;
 mod convolution;
 mod factories;
+mod fourier;
 mod images;
 mod indexing;
 mod joining;
@@ -30,12 +32,11 @@ use rustc_hash::FxHashMap;
 use crate::build::Val;
 use crate::call::{Call, Lowered};
 
-const FAMILIES: [&[Rule]; 17] = [
+const FAMILIES: &[&[Rule]] = &[
     activations::RULES,
     arithmetic::RULES,
     attention::RULES,
-    convolution::RULES,
-    factories::RULES,
+    complex::RULES, convolution::RULES, factories::RULES, fourier::RULES,
     images::RULES,
     indexing::RULES,
     joining::RULES,
@@ -61,7 +62,8 @@ pub struct Rule {
     names: &'static str,
     body: Body,
     sharing: Sharing,
-    pub needs_older_opset: bool,
+    takes_complex: bool,
+pub needs_older_opset: bool,
 }
 
 enum Body {
@@ -96,18 +98,37 @@ pub enum Inverse {
 pub struct Found {
     pub name: &'static str,
     pub rule: &'static Rule,
-    pub in_place: bool,
+        pub form: Form,
+}
+
+/// How an operator differs from the one that its rule names.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Form {
+    Plain,
+    /// `add_` or `__iand__`: it writes its result to its first argument.
+    InPlace,
+    /// `permute_copy`: it is a view's operator, but shares nothing.
+    Copy,
 }
 
 const fn one(names: &'static str, body: for<'a> fn(&Call<'a>) -> One<'a>) -> Rule {
-    Rule { names, body: Body::One(body), sharing: Sharing::Fresh, needs_older_opset: false }
+    Rule::new(names, Body::One(body))
 }
 
 const fn many(names: &'static str, body: for<'a> fn(&Call<'a>) -> Many<'a>) -> Rule {
-    Rule { names, body: Body::Many(body), sharing: Sharing::Fresh, needs_older_opset: false }
+    Rule::new(names, Body::Many(body))
 }
 
 impl Rule {
+    const fn new(names: &'static str, body: Body) -> Rule {
+        Rule { names, body, sharing: Sharing::Fresh, takes_complex: false, needs_older_opset: false }
+    }
+
+    /// Says that the rule is written for complex tensors as they are held.
+    const fn complex(self) -> Rule {
+        Rule { takes_complex: true, ..self }
+    }
+
     const fn sharing(self, sharing: Sharing) -> Rule {
         Rule { sharing, ..self }
     }
@@ -122,13 +143,18 @@ impl Rule {
     }
 
     pub fn sharing_in(&self, call: &Call<'_>) -> Sharing {
-        match call.name {
-            "einsum" if linear::is_rearrangement(call) => Sharing::Untracked,
-            _ => self.sharing,
+        match self.sharing {
+            _ if call.name == "einsum" && linear::is_rearrangement(call) => Sharing::Untracked,
+            Sharing::View(Inverse::By(_)) if call.is_complex() => Sharing::View(Inverse::Scatter),
+            sharing => sharing,
         }
     }
 
     pub fn apply<'a>(&self, call: &Call<'a>) -> Many<'a> {
+        if call.is_complex() && !self.takes_complex { complex::apply(self, call) } else { self.apply_as_written(call) }
+    }
+
+    fn apply_as_written<'a>(&self, call: &Call<'a>) -> Many<'a> {
         match self.body {
             Body::One(body) => Ok(vec![body(call)?]),
             Body::Many(body) => body(call),
@@ -137,8 +163,7 @@ impl Rule {
 }
 
 fn named_rules() -> impl Iterator<Item = (&'static str, &'static Rule)> {
-    FAMILIES
-        .into_iter()
+    FAMILIES.iter().copied()
         .flatten()
         .flat_map(|rule| rule.names.split(' ').map(move |name| (name, rule)))
 }
@@ -150,13 +175,12 @@ pub fn find(operator: &str) -> Option<Found> {
         _ => operator,
     };
     let name = name.strip_prefix("aten.").unwrap_or(name);
-    let look_up = |name: &str, in_place| {
-        BY_NAME.get_key_value(name).map(|(&name, &rule)| Found { name, rule, in_place })
-    };
-    // `__iand__` is the in-place form of `__and__`.
-    look_up(name, false)
-        .or_else(|| look_up(name.strip_suffix('_')?, true))
-        .or_else(|| look_up(&format!("__{}", name.strip_prefix("__i")?), true))
+    let look_up = |name: &str, form| BY_NAME.get_key_value(name).map(|(&name, &rule)| Found { name, rule, form });
+    let is_view = |found: &Found| matches!(found.rule.sharing, Sharing::Same | Sharing::View(_));
+    look_up(name, Form::Plain)
+        .or_else(|| look_up(name.strip_suffix('_')?, Form::InPlace))
+        .or_else(|| look_up(&format!("__{}", name.strip_prefix("__i")?), Form::InPlace))
+        .or_else(|| look_up(name.strip_suffix("_copy")?, Form::Copy).filter(is_view))
 }
 
 #[cfg(test)]

@@ -5,10 +5,11 @@ use itertools::Itertools;
 
 use super::convolution::batched;
 use super::{Many, One, Rule, many, one};
-use crate::build::Val;
+use crate::build::{Val, op};
 use crate::call::{Call, Lowered, ensure};
 
 pub const RULES: &[Rule] = &[
+one("max_unpool2d max_unpool3d", unpool),
     many(
         "max_pool1d max_pool2d max_pool3d max_pool1d_with_indices max_pool2d_with_indices max_pool3d_with_indices",
         max_pool,
@@ -49,6 +50,15 @@ fn max_pool<'a>(c: &Call<'a>) -> Many<'a> {
         in_tensor.combine("Mod", c.builder.product(&x.sizes_of(2..axes + 2)))
     });
     Ok(vec![values, indices])
+}
+
+fn unpool<'a>(c: &Call<'a>) -> One<'a> {
+    c.ignore("stride padding");
+    let (x, image) = (c.val(0)?, c.vals("output_size")?);
+    let (first, last) = (x.rank() - spatial_axes(c), x.rank() - 1);
+    let planes = x.like(0.0).fill(&[x.sizes_of(0..first), vec![c.builder.product(&image)]].concat());
+    let filled = op!(ScatterElements(planes, c.val(1)?.merge(first, last), x.merge(first, last); axis = -1));
+    Ok(filled.regroup(first, first, &image))
 }
 
 fn average_pool<'a>(c: &Call<'a>) -> One<'a> {

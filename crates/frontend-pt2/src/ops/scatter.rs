@@ -1,16 +1,41 @@
 //! Writes along one axis, which may combine the old values with the new.
 
+use graphlathe_ir::DType;
+
 use super::arithmetic::{floor_divide, times};
 use super::{One, Rule, one};
 use crate::build::{Val, op};
-use crate::call::Call;
+use crate::call::{Call, ensure};
 
 pub const RULES: &[Rule] = &[
     one("scatter scatter_reduce", |c| scatter(c, c.or("reduce", "none")?)),
     one("scatter_add", |c| scatter(c, "sum")),
     one("index_copy index_fill index_reduce", |c| by_index(c, c.or("reduce", "none")?)),
     one("index_add", |c| by_index(c, "sum")),
+    one("bincount", bincount),
+    one("histc", histogram),
 ];
+
+/// The sum of the `weights` that fall into each of `count` bins.
+fn tally<'a>(bins: Val<'a>, weights: Val<'a>, count: Val<'a>) -> Val<'a> {
+    weights.like(0.0).fill(&[count]).put(bins, weights, "add")
+}
+
+fn bincount<'a>(c: &Call<'a>) -> One<'a> {
+    let (bins, fewest) = (c.val(0)?.cast(DType::I64), c.or("minlength", c.builder.int(0))?);
+    let count = (bins.reduce("ReduceMax", &[0], false) + 1).max(fewest);
+    Ok(tally(bins, c.opt_typed("weights")?.unwrap_or(c.scalar(1.0)), count))
+}
+
+fn histogram<'a>(c: &Call<'a>) -> One<'a> {
+    let (x, count) = (c.val(0)?.widened().flat(), c.or("bins", 100i64)?);
+    let x = if x.dtype().is_float() { x } else { x.cast(DType::F64) };
+    let (low, high): (f64, f64) = (c.or("min", 0.0)?, c.or("max", 0.0)?);
+    ensure(low < high, "it takes its range from the data")?;
+    let inside = x.at_least(low) & x.at_most(high);
+    let bins = inside.choose((x - low) * count / (high - low), 0).cast(DType::I64).min(count - 1);
+    Ok(tally(bins, inside.cast(DType::I64), c.builder.int(count)))
+}
 
 /// One index for each element.
 fn scatter<'a>(c: &Call<'a>, mode: &str) -> One<'a> {

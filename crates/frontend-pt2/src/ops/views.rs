@@ -6,16 +6,16 @@ use itertools::Itertools;
 use super::Inverse::{By, Reshape, Scatter};
 use super::{Many, One, Rule, Sharing, many, one};
 use crate::build::{Val, op};
-use crate::call::{Call, Lowered, ensure};
+use crate::call::{Arg, Call, Lowered, ensure, is_among};
 use crate::layout;
-use crate::program::TensorMeta;
+use crate::program::{SymInt, TensorMeta};
 
 pub const RULES: &[Rule] = &[
-    one("alias detach lift_fresh positive resolve_conj resolve_neg conj real", |c| c.val(0)).sharing(Sharing::Same),
-    one("clone lift_fresh_copy alias_copy detach_copy _to_copy prims.convert_element_type", |c| c.val(0)),
+    one("alias detach lift_fresh positive resolve_conj resolve_neg", |c| c.val(0)).sharing(Sharing::Same),
+    one("clone _to_copy prims.convert_element_type", |c| c.val(0)),
     one("to type_as contiguous", convert).sharing(Sharing::ViewIfPossible),
     one("view _unsafe_view", reshape).view(Reshape),
-    one("view_copy", reshape),
+    one("atleast_1d atleast_2d", |c| c.val(0).map(|x| x.framed(c.dims().len() as i64 - x.rank(), 0))).view(Reshape),
     one("view_as", |c| Ok(c.val(0)?.reshape(&c.val(1)?.sizes()))).view(Reshape),
     one("reshape", reshape).sharing(Sharing::ViewIfPossible),
     one("reshape_as", |c| Ok(c.val(0)?.reshape(&c.val(1)?.sizes()))).sharing(Sharing::ViewIfPossible),
@@ -36,10 +36,15 @@ pub const RULES: &[Rule] = &[
     many("unbind", unbind).view(Scatter),
     one("diagonal", |c| diagonal(c, c.val(0)?)).view(Scatter),
     one("diagonal_scatter", |c| c.val(0).and_then(|x| Ok(x.put(diagonal(c, x.positions())?, c.typed(1)?, "none")))),
-    one("unfold", unfold).view(Scatter),
+    one("trace", |c| Ok(diagonal(c, c.typed(0)?)?.reduce("ReduceSum", &[0], false))),
+one("diag", |c| if c.val(0)?.rank() == 1 { embed_diagonal(c) } else { diagonal(c, c.val(0)?) }),
+one("diag_embed", embed_diagonal),
+one("unfold", unfold).view(Scatter),
     one("as_strided", as_strided).view(Scatter),
     one("sym_size", |c| Ok(c.val(0)?.size(c.axis(0)?))),
-    one("sym_numel", |c| Ok(c.val(0)?.count())),
+    one("sym_stride", stride),
+one("sym_storage_offset", |c| known(c, &c.get::<&TensorMeta>(0)?.storage_offset)),
+one("sym_numel", |c| Ok(c.val(0)?.count())),
     one("item _local_scalar_dense is_nonzero", |c| Ok(c.val(0)?.only())),
     many(
         "_assert_tensor_metadata _assert_scalar _assert_async sym_constrain_range sym_constrain_range_for_size",
@@ -61,7 +66,7 @@ fn convert<'a>(c: &Call<'a>) -> One<'a> {
 fn reshape<'a>(c: &Call<'a>) -> One<'a> {
     let x = c.val(0)?;
     if let Ok(dtype) = c.get::<DType>(1) {
-        return ensure(dtype == x.dtype(), "it reads the bits as another type").map(|()| x);
+        return ensure(dtype == x.dtype() && !c.is_complex(), "it reads the bits as another type").map(|()| x);
     }
     // PyTorch has worked out what -1 stands for, which helps inference where other sizes are dynamic.
     let size = |(axis, given): (usize, Val<'a>)| match c.dims().get(axis) {
@@ -88,6 +93,7 @@ fn squeeze<'a>(c: &Call<'a>) -> One<'a> {
 /// For each axis of the result, the axis of the argument.
 fn order(c: &Call<'_>) -> Lowered<Vec<i64>> {
     let x = c.val(0)?;
+    ensure(!(c.is_complex() && is_among("matrix_H mH adjoint", c.name)), "it conjugates")?;
     let all = 0..x.rank();
     let swapped = |a: i64, b: i64| {
         let other = move |axis| {
@@ -169,7 +175,7 @@ fn split<'a>(c: &Call<'a>) -> Many<'a> {
     let (given, total) = (c.vals(1)?, x.size(axis));
     let stated = c.outputs.iter().map(|output| output.ty.leaf_dims().get(axis as usize)?.fixed());
     let stated = stated.map(|size| Some(c.builder.int(size?))).collect::<Option<Vec<_>>>();
-    let is_list = matches!(c.arg(1), Some(crate::call::Arg::List(_)));
+    let is_list = matches!(c.arg(1), Some(Arg::List(_)));
     let number = |n: usize| c.builder.int(n as i64);
     let sizes = match (c.name, stated, &given[..]) {
         ("tensor_split", ..) if is_list => {
@@ -201,11 +207,38 @@ fn unbind<'a>(c: &Call<'a>) -> Many<'a> {
 fn diagonal<'a>(c: &Call<'a>, x: Val<'a>) -> One<'a> {
     let (rows, columns) = (x.axis(c.or("dim1", 0)?)?, x.axis(c.or("dim2", 1)?)?);
     let others = (0..x.rank()).filter(|axis| ![rows, columns].contains(axis));
-    let (offset, last) = (c.or("offset", 0i64)?, x.rank() - 1);
+    let (offset, last) = (diagonal_offset(c)?, x.rank() - 1);
     let (down, right, width) = ((-offset).max(0), offset.max(0), x.size(columns));
     let length = (x.size(rows) - down).min(width - right).max(0);
     let positions = length.range() * (width + 1).settled() + (width * down + right).settled();
     Ok(x.permute(others.chain([rows, columns])).merge(last - 1, last).gather(last - 1, positions))
+}
+
+fn diagonal_offset(c: &Call<'_>) -> Lowered<i64> {
+    c.or("offset", c.or("diagonal", 0)?)
+}
+
+fn embed_diagonal<'a>(c: &Call<'a>) -> One<'a> {
+    let (x, offset) = (c.val(0)?, diagonal_offset(c)?);
+    let side = x.size(-1) + offset.abs();
+    let matrices = x.like(0.0).fill(&[x.sizes_of(0..x.rank() - 1), vec![side, side]].concat());
+    let (rows, columns) = (matrices.axis(c.or("dim1", -2)?)?, matrices.axis(c.or("dim2", -1)?)?);
+    let places = x.size(-1).range() * (side + 1) + (side * (-offset).max(0) + offset.max(0));
+    let flat = matrices.merge(x.rank() - 1, x.rank());
+    let filled = op!(ScatterElements(flat, places.expand(&x.sizes()), x; axis = -1));
+    let others = (0..=x.rank()).filter(|axis| ![rows, columns].contains(axis));
+    Ok(filled.reshape(&matrices.sizes()).unpermute(&others.chain([rows, columns]).collect_vec()))
+}
+
+fn known<'a>(c: &Call<'a>, number: &SymInt) -> One<'a> {
+    Ok(c.builder.int(number.dim().fixed().ok_or("the tensor's layout depends on its sizes")?))
+}
+
+fn stride<'a>(c: &Call<'a>) -> One<'a> {
+    let (x, axis, meta): (_, _, &TensorMeta) = (c.val(0)?, c.axis(0)?, c.get(0)?);
+    let stated = meta.strides.get(axis as usize).ok_or("a scalar has no stride")?;
+    let inner = c.builder.product(&x.sizes_of(axis + 1..x.rank()));
+    if inner.symbolic().same_as(&stated.dim()) { Ok(inner) } else { known(c, stated) }
 }
 
 /// The positions in each window: one row for each of `count` windows.

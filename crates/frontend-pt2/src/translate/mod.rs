@@ -14,8 +14,8 @@ use itertools::Itertools;
 use crate::Unsupported;
 use crate::build::{Builder, Val};
 use crate::call::{Call, Lowered, Output};
-use crate::ops::{self, Found, Sharing};
-use crate::program::{Argument, Node};
+use crate::ops::{self, Form, Found, Sharing};
+use crate::program::Node;
 pub use interface::model;
 use memory::{Memory, Slot, View};
 use scope::Scope;
@@ -65,7 +65,7 @@ impl<'a> Translator<'a> {
         &mut self,
         scope: &Scope<'a>,
         node: &'a Node,
-        Found { name, rule, in_place }: Found,
+        Found { name, rule, form }: Found,
         outputs: &[Output<'a>],
     ) -> Lowered<Vec<Slot>> {
         let call = Rc::new(self.call(scope, node, name, outputs)?);
@@ -77,14 +77,15 @@ impl<'a> Translator<'a> {
             results.map(|(value, output)| self.settle(scope, value, output)).try_collect()?;
         let first = || scope.slot(node.inputs.first().and_then(|first| first.arg.name()));
         let inverse = match rule.sharing_in(&call) {
-            Sharing::Same => return Ok(vec![first()?]),
-            Sharing::Fresh if in_place => {
+            _ if form == Form::Copy => None,
+Sharing::Same => return Ok(vec![first()?]),
+            Sharing::Fresh if form == Form::InPlace => {
                 let target = first()?;
                 results.first().map(|&value| self.memory.write(target, value)).transpose()?;
                 return Ok(vec![target]);
             }
             Sharing::Fresh => None,
-            Sharing::Untracked => return self.untracked(scope, node, results),
+            Sharing::Untracked => return Ok(self.untracked(scope, node, results)),
             Sharing::View(inverse) => Some(inverse),
             Sharing::ViewIfPossible => {
                 let is_view = is_view(&call)?;
@@ -109,18 +110,12 @@ impl<'a> Translator<'a> {
         scope: &Scope<'a>,
         node: &Node,
         results: Vec<Val<'a>>,
-    ) -> Lowered<Vec<Slot>> {
-        const REASON: &str =
-            "it writes to a tensor that meshgrid, broadcast_tensors or einsum shares";
+    ) -> Vec<Slot> { const REASON: &str = "it writes to a tensor that meshgrid, broadcast_tensors, einsum or conj shares";
         let slots = results.into_iter().map(|value| self.memory.add(value, None)).collect_vec();
-        slots.iter().for_each(|&slot| self.memory.freeze(slot, REASON));
-        for input in &node.inputs {
-            let Argument::AsTensors(tensors) = &input.arg else { continue };
-            for tensor in tensors {
-                self.memory.freeze(scope.slot(Some(&tensor.name))?, REASON);
-            }
-        }
-        Ok(slots)
+        let arguments = node.inputs.iter().flat_map(|input| input.arg.names());
+        let arguments = arguments.flat_map(|name| scope.slot(Some(name)));
+        arguments.chain(slots.iter().copied()).for_each(|slot| self.memory.freeze(slot, REASON));
+        slots
     }
 
     /// Gives a rule's result the element type and name of `output`, if it has that one's shape.

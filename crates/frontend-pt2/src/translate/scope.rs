@@ -2,13 +2,13 @@
 
 use std::cell::Cell;
 
-use graphlathe_ir::{Name, Type, name};
+use graphlathe_ir::{DType, Name, Type, name};
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
 use super::{Slot, Translator};
 use crate::build::Val;
-use crate::call::{Arg, Call, FromArg, Lowered, Output};
+use crate::call::{Arg, Call, Lowered, Output};
 use crate::program::{Argument, Graph, Node, Subgraph};
 
 pub struct Scope<'a> {
@@ -54,18 +54,13 @@ impl<'a> Scope<'a> {
 
     /// A node's results, with lists flattened. One whose type the IR lacks has an unknown type.
     pub fn outputs_of(&self, node: &'a Node) -> Vec<Output<'a>> {
-        let tensor = |name| {
-            let meta = self.graph.tensor_values.get(name);
-            Output { name, ty: meta.and_then(|meta| meta.ty().ok()).unwrap_or_default(), meta }
+        let typed = |(name, symbol): (&'a Name, Option<DType>)| {
+            let meta = self.graph.tensor_values.get(name).filter(|_| symbol.is_none());
+            let ty = symbol.map(Type::scalar).or_else(|| meta?.ty().ok());
+            Output { name, ty: ty.unwrap_or_default(), meta }
         };
-        let flatten = |output: &'a Argument| match (output, output.name(), output.symbol_dtype()) {
-            (Argument::AsTensors(list), ..) => list.iter().map(|item| tensor(&item.name)).collect(),
-            (_, Some(name), Some(dtype)) => {
-                vec![Output { name, ty: Type::scalar(dtype), meta: None }]
-            }
-            (_, name, _) => name.map(tensor).into_iter().collect(),
-        };
-        node.outputs.iter().flat_map(flatten).collect()
+        let named = |output: &'a Argument| output.names().into_iter().map(|name| (name, output.symbol_dtype()));
+        node.outputs.iter().flat_map(named).map(typed).collect()
     }
 }
 
@@ -89,7 +84,7 @@ impl<'a> Translator<'a> {
 
     /// A tensor or number as it is now.
     pub(super) fn value(&mut self, scope: &Scope<'a>, argument: &'a Argument) -> Lowered<Val<'a>> {
-        let value = Val::from_arg(&self.resolve(scope, argument)?, self.builder);
+        let value = self.resolve(scope, argument)?.read(self.builder);
         Ok(value.ok_or("it is neither a tensor nor a number")?)
     }
 
@@ -103,7 +98,8 @@ impl<'a> Translator<'a> {
             AsInts(numbers) => Arg::List(numbers.iter().copied().map(Arg::Int).collect()),
             AsFloat(number) => Arg::Float(number.0),
             AsFloats(numbers) => Arg::List(numbers.iter().map(|x| Arg::Float(x.0)).collect()),
-            AsString(text) => Arg::Text(text),
+            AsComplex { real, imag } => Arg::Complex([real.0, imag.0]),
+AsString(text) => Arg::Text(text),
             AsScalarType(code) => code.dtype().map_or(Arg::Other, Arg::DType),
             AsTensor(tensor) => self.tensor(scope, &tensor.name)?,
             AsTensors(list) => {
