@@ -33,22 +33,25 @@ COMMANDS = (("convert",), ("convert", "--opset", "17"), ("optimize",))
 
 
 def torchvision_model(name: str, size: int = 64, **options: Any) -> "Subject":
-    from support.torch_models import vision
     from torchvision.models import get_model
+
+    from support.torch_models import vision
 
     return vision(get_model(name, **options), size)
 
 
 def timm_model(name: str, size: int = 64, **options: Any) -> "Subject":
     import timm
+
     from support.torch_models import vision
 
     return vision(timm.create_model(name, **options), size)
 
 
 def text_model(kind: str, *, decoder: bool = False, **options: Any) -> "Subject":
-    from support.torch_models import TRANSFORMER, text
     from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+
+    from support.torch_models import TRANSFORMER, text
 
     config = AutoConfig.for_model(kind, **{**TRANSFORMER, "pad_token_id": 0, **options})
     if decoder:
@@ -57,8 +60,9 @@ def text_model(kind: str, *, decoder: bool = False, **options: Any) -> "Subject"
 
 
 def t5_encoder() -> "Subject":
-    from support.torch_models import text
     from transformers import T5Config, T5EncoderModel
+
+    from support.torch_models import text
 
     sizes = {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 2, "num_heads": 4}
     return text(T5EncoderModel(T5Config(vocab_size=128, **sizes)))
@@ -73,8 +77,9 @@ def fnet() -> "Subject":
 def signal_model(kind: str, shape: tuple[int, ...], part: str = "", **options: Any) -> "Subject":
     """A transformers model, or one part of it, that takes one float tensor."""
     import torch
-    from support.torch_models import TRANSFORMER, Subject, randomized
     from transformers import AutoConfig, AutoModel
+
+    from support.torch_models import TRANSFORMER, Subject, randomized
 
     class First(torch.nn.Module):
         def __init__(self, model: torch.nn.Module) -> None:
@@ -146,6 +151,7 @@ OTHERS: dict[str, Callable[[], "Subject"]] = {
 
 def export(folder: Path, names: list[str]) -> None:
     import torch
+
     from support.torch_models import decompose
 
     folder.mkdir(parents=True, exist_ok=True)

@@ -49,7 +49,9 @@ def record(
 
             def write(name: str, value: Any) -> None:
                 if isinstance(value, torch.Tensor):
-                    value = torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
+                    value = (
+                        torch.view_as_real(value.resolve_conj()) if value.is_complex() else value
+                    )
                     numpy_lacks = value.is_floating_point() and value.dtype != torch.float16
                     value = value.float() if numpy_lacks and value.itemsize < 4 else value
                     value = value.numpy(force=True)

@@ -140,9 +140,13 @@ def test_other_files_are_told_apart(sound):
 def test_every_core_operator_for_inference_has_a_rule(sound):
     table = Path(torchgen.__file__).parent / "packaged/ATen/native/native_functions.yaml"
     entries = table.read_text().split("\n- func: ")[1:]
-    core = {re.split("[.(]", entry)[0] for entry in entries if re.search(r"\n  tags:.*\bcore\b", entry)}
+    core = {
+        re.split("[.(]", entry)[0] for entry in entries if re.search(r"\n  tags:.*\bcore\b", entry)
+    }
     assert len(core) > 150
-    nodes = [{"target": f"torch.ops.aten.{name}.default", "inputs": [], "outputs": []} for name in core]
+    nodes = [
+        {"target": f"torch.ops.aten.{name}.default", "inputs": [], "outputs": []} for name in core
+    ]
     message = pt2.refusal(repacked(sound[1], graph(lambda tree: tree["nodes"].extend(nodes))))
     # An operator that has a rule is listed with a reason: here, that it lacks its arguments.
     unknown = set(re.findall(r"aten\.(\w+)\.default$", message, re.MULTILINE))

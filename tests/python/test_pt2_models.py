@@ -100,10 +100,15 @@ def test_detection_operators():
     def detect(x, boxes, scores):
         kept = ops.nms(boxes, scores, 0.3)
         weight, offsets = x[0, 0, :4, :6].reshape(3, 2, 2, 2), x[:, :1, :4, :5].repeat(1, 8, 1, 1)
-        bent = [ops.deform_conv2d(x, offsets, weight, None, 2, (0, 1), mask=m) for m in (None, offsets[:, :4])]
-        return kept, bent, [
-            ops.roi_align(x, [boxes[kept]], (2, 3), 0.5, aligned=a) for a in (False, True)
+        bent = [
+            ops.deform_conv2d(x, offsets, weight, None, 2, (0, 1), mask=m)
+            for m in (None, offsets[:, :4])
         ]
+        return (
+            kept,
+            bent,
+            [ops.roi_align(x, [boxes[kept]], (2, 3), 0.5, aligned=a) for a in (False, True)],
+        )
 
     corners = torch.rand(12, 2) * 8
     inputs = torch.randn(1, 2, 9, 9), torch.cat([corners, corners + 5], 1), torch.rand(12)

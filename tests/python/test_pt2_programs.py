@@ -143,7 +143,8 @@ def test_unsupported_operators_are_listed_together_with_their_lines():
         "  aten.lgamma.default",
         f"{here}:{first + 2}: gamma = inverse.relu().lgamma()",
         f"{here}:{first + 4}: return self.norm(gamma), x.lgamma(), mean",
-        "  aten.batch_norm.default: it was exported in training mode; call eval() on the module first",
+        "  aten.batch_norm.default: it was exported in training mode; "
+        "call eval() on the module first",
         f"{here}:{first + 4}: return self.norm(gamma), x.lgamma(), mean",
         "  aten.native_layer_norm.default: its result 1 has no translation",
         f"{here}:{first + 3}: _, mean, _ = torch.native_layer_norm(x, (3,), None, None, 1e-5)",

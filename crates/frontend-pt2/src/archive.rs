@@ -41,7 +41,7 @@ pub struct Archive<'a> {
 impl<'a> Archive<'a> {
     pub fn open(storage: &'a Arc<dyn Storage>) -> Result<Archive<'a>, Error> {
         let foreign = |cause: &str| Error::NotAnArchive(cause.into());
-        // In a file that is cut short, the reader may find the directory of a ZIP file stored inside.
+        // In a file that is cut short, the reader may find the directory of an inner ZIP file.
         let zip =
             ZipArchive::new(Cursor::new(storage.bytes())).ok().filter(|zip| zip.offset() == 0);
         let zip = zip.ok_or_else(|| foreign("it is cut short, or is no ZIP file"))?;

@@ -11,9 +11,9 @@ use crate::program::{Subgraph, TensorMeta};
 pub type Lowered<T> = Result<T, String>;
 
 /// Arguments that change no value, or whose effect shows in the type of the result.
-const IMMATERIAL: &str = "allow_tf32 benchmark copy cudnn_enable cudnn_enabled deterministic device \
-    dtype half_to_float implicit layout memory_format momentum non_blocking out_dtype out_int32 \
-    pin_memory scale_grad_by_freq sparse sparse_grad stable";
+const IMMATERIAL: &str = "allow_tf32 benchmark copy cudnn_enable cudnn_enabled deterministic \
+    device dtype half_to_float implicit layout memory_format momentum non_blocking out_dtype \
+    out_int32 pin_memory scale_grad_by_freq sparse sparse_grad stable";
 
 /// An argument, with its names resolved.
 #[derive(Clone)]
@@ -25,7 +25,7 @@ pub enum Arg<'a> {
     Bool(bool),
     Int(i64),
     Float(f64),
-Complex([f64; 2]),
+    Complex([f64; 2]),
     Text(&'a str),
     DType(DType),
     List(Vec<Arg<'a>>),
@@ -106,7 +106,8 @@ impl Output<'_> {
 impl<'a> Call<'a> {
     /// Whether an argument or a result is complex.
     pub fn is_complex(&self) -> bool {
-        self.args.iter().any(|(_, arg, _)| arg.is_complex()) || self.outputs.iter().any(Output::is_complex)
+        self.args.iter().any(|(_, arg, _)| arg.is_complex())
+            || self.outputs.iter().any(Output::is_complex)
     }
 
     /// `None` if it is left out or is Python's `None`.
@@ -128,7 +129,6 @@ impl<'a> Call<'a> {
 
     /// Fails for an argument that the rule did not read, such as one that a newer PyTorch added.
     pub fn check_all_read(&self) -> Lowered<()> {
-        
         let mut unread =
             self.args.iter().filter(|(_, arg, read)| !read.get() && !matches!(arg, Arg::None));
         match unread.find(|(name, ..)| !is_among(IMMATERIAL, name)) {

@@ -1,4 +1,4 @@
-//! How a tensor lies in its storage. That decides whether `reshape` and its like make a view or a copy.
+//! How a tensor lies in its storage. That decides whether `reshape` makes a view or a copy.
 
 use graphlathe_ir::Dim;
 

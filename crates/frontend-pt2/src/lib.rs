@@ -25,7 +25,8 @@ use graphlathe_ir::{Bytes, Model, Storage};
 use archive::Archive;
 pub use error::{Error, Unsupported};
 
-/// Weights are views of the mapped file, which must not be changed in place while the model is alive.
+/// Reads the archive at `path`. Weights are views of the mapped file, which must not be changed in
+/// place while the model is alive.
 pub fn read_file(path: &Path) -> Result<Model, Error> {
     read(Mapping::open(path)?)
 }

@@ -81,7 +81,10 @@ pub enum Argument {
     AsInts(Vec<i64>),
     AsFloat(Float),
     AsFloats(Vec<Float>),
-    AsComplex { real: Float, imag: Float },
+    AsComplex {
+        real: Float,
+        imag: Float,
+    },
     AsString(String),
     AsScalarType(ScalarType),
     AsTensor(Named),
@@ -98,7 +101,7 @@ pub enum Argument {
     #[serde(alias = "as_device", alias = "as_layout", alias = "as_memory_format")]
     #[serde(alias = "as_strings", alias = "as_custom_obj", alias = "as_operator")]
     #[serde(alias = "as_nested_tensors", alias = "as_int_lists", alias = "as_float_lists")]
-    #[serde( alias = "as_string_to_argument")]
+    #[serde(alias = "as_string_to_argument")]
     Other(IgnoredAny),
 }
 
@@ -243,8 +246,8 @@ impl ScalarType {
             4 => DType::I32,
             5 => DType::I64,
             6 | 9 => DType::F16,
-7 | 10 => DType::F32,
-8 | 11 => DType::F64,
+            7 | 10 => DType::F32,
+            8 | 11 => DType::F64,
             12 => DType::Bool,
             13 => DType::BF16,
             28 => DType::U16,
@@ -272,7 +275,7 @@ impl TensorMeta {
     pub fn ty(&self) -> Result<Type, String> {
         let is_negative = |size: &SymInt| matches!(size, SymInt::AsInt(..0));
         match self.dtype.dtype() {
-                        None => Err(format!("the element type {} is not known", self.dtype.0)),
+            None => Err(format!("the element type {} is not known", self.dtype.0)),
             _ if self.layout != Self::STRIDED => Err("only dense tensors are read".into()),
             _ if self.sizes.len() > Self::MAX_RANK || self.sizes.iter().any(is_negative) => {
                 Err("the tensor has a negative size, or more than 64 axes".into())

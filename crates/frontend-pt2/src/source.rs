@@ -24,7 +24,7 @@ impl SourceLine {
     }
 }
 
-/// Takes the innermost frame that is not PyTorch's own, since every Linear has the same one of those.
+/// Takes the innermost frame that is not PyTorch's own, which is the same for every Linear.
 impl From<String> for SourceLine {
     fn from(trace: String) -> SourceLine {
         let frames = || trace.rsplit("File \"").filter_map(|frame| frame.split_once("\", line "));

@@ -3,7 +3,7 @@
 # ruff: noqa: E501
 
 import torch
-import torch.ao.quantization.fx._decomposed  # noqa: F401 (registers quantized_decomposed)
+import torch.ao.quantization.fx._decomposed  # registers quantized_decomposed
 
 NAMES = {
     "torch": torch,

@@ -218,7 +218,7 @@ impl Builder {
     }
 }
 
-/// Casts the data inputs to i32 if the operator lacks their type, and returns that type and its variable.
+/// Casts the data inputs to i32 if the operator lacks their type. Returns it and its variable.
 fn widen(schema: &Schema, inputs: &mut [Option<Val<'_>>]) -> Option<(DType, usize)> {
     let first = usize::from(schema.name == "Where");
     let dtype = (*inputs.get(first)?)?.dtype();

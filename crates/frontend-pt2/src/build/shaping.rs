@@ -160,7 +160,9 @@ impl<'a> Val<'a> {
         if self.dim(axis).same_as(&length.symbolic()) {
             return self;
         }
-        let amount = |index| if index == self.rank() + axis { length - self.size(axis) } else { self.builder.int(0) };
+        let amount = |index| {
+            if index == self.rank() + axis { length - self.size(axis) } else { self.builder.int(0) }
+        };
         op!(Pad(self, (0..2 * self.rank()).map(amount).collect_vec()))
     }
 

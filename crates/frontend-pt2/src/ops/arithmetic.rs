@@ -21,9 +21,11 @@ pub const RULES: &[Rule] = &[
     one("maximum torch.sym_max", |c| Ok(c.typed(0)?.max(c.typed(1)?))),
     one("minimum torch.sym_min", |c| Ok(c.typed(0)?.min(c.typed(1)?))),
     one("fmax", |c| operands(c).map(|(a, b)| (a.less(b) | !a.equal(a)).choose(b, a))),
-one("fmin", |c| operands(c).map(|(a, b)| (a.greater(b) | !a.equal(a)).choose(b, a))),
-one("copysign", |c| operands(c).map(|(a, b)| a.apply("Abs") * is_negative(b).choose(a.like(-1.0), 1))),
-one("clamp clip clamp_min clamp_max", |c| {
+    one("fmin", |c| operands(c).map(|(a, b)| (a.greater(b) | !a.equal(a)).choose(b, a))),
+    one("copysign", |c| {
+        operands(c).map(|(a, b)| a.apply("Abs") * is_negative(b).choose(a.like(-1.0), 1))
+    }),
+    one("clamp clip clamp_min clamp_max", |c| {
         Ok(clamp(c.typed(0)?, c.opt_typed("min")?, c.opt_typed("max")?))
     }),
     one("addcmul", |c| Ok(c.typed(0)? + times(c, c.typed(1)?, "value")? * c.typed(2)?)),

@@ -15,7 +15,7 @@ pub const RULES: &[Rule] = &[
     one("real", |c| Ok(parts(c, 0)?.0)).view(Scatter).complex(),
     one("imag", |c| Ok(parts(c, 0)?.1)).view(Scatter).complex(),
     one("conj_physical _conj_physical", conjugate).complex(),
-one("conj _conj", conjugate).sharing(Sharing::Untracked).complex(),
+    one("conj _conj", conjugate).sharing(Sharing::Untracked).complex(),
     one("complex", |c| Ok(pack(c.val(0)?, c.val(1)?))).complex(),
     one("polar", |c| Ok(polar(c.val(0)?, c.val(1)?))).complex(),
     one("angle", |c| typed_parts(c, 0).map(|(real, imaginary)| atan2(imaginary, real))).complex(),
@@ -28,8 +28,9 @@ const LINEAR: &str = "add sub rsub neg sum mean cumsum clone  _to_copy cat stack
     scalar_tensor fft_fftshift fft_ifftshift sym_size sym_numel _assert_tensor_metadata";
 /// These are linear in each of two operands.
 const BILINEAR: &str = "mul matmul mm bmm outer einsum";
-/// The tensors with these names are no operands, and the numbers with those are.
-const SELECTORS: &str = "condition mask index indices";
+/// Tensors with these names are no operands.
+const SELECTORS: &str = "condition mask index indices start";
+/// Numbers with these names are operands.
 const NUMBERS: &str = "self other value fill_value s";
 
 /// Applies a rule that is written for real numbers.
@@ -40,7 +41,9 @@ pub fn apply<'a>(rule: &Rule, c: &Call<'a>) -> Many<'a> {
         "div" => Ok(vec![divide(c)?]),
         name if is_among(BILINEAR, name) => bilinear(rule, c),
         name if is_among(LINEAR, name) => linear(rule, c),
-        _ if matches!(rule.sharing, Sharing::Fresh) => Err("it is not supported for complex numbers".into()),
+        _ if matches!(rule.sharing, Sharing::Fresh) => {
+            Err("it is not supported for complex numbers".into())
+        }
         _ => linear(rule, c),
     }
 }
@@ -57,7 +60,9 @@ fn polar<'a>(length: Val<'a>, angle: Val<'a>) -> Val<'a> {
 /// The real or the imaginary part of a tensor or number.
 fn part<'a>(arg: &Arg<'a>, imaginary: bool) -> Arg<'a> {
     match *arg {
-        Arg::Tensor(value, meta) if meta.is_complex() => Arg::Tensor(value.select(-1, imaginary.into()), meta),
+        Arg::Tensor(value, meta) if meta.is_complex() => {
+            Arg::Tensor(value.select(-1, imaginary.into()), meta)
+        }
         Arg::Complex(parts) => Arg::Float(parts[usize::from(imaginary)]),
         _ if !imaginary => arg.clone(),
         Arg::Tensor(value, meta) => Arg::Tensor(value.like(0.0).fill(&value.sizes()), meta),
@@ -76,7 +81,11 @@ fn typed_parts<'a>(c: &Call<'a>, position: usize) -> Lowered<(Val<'a>, Val<'a>)>
 }
 
 fn conjugate<'a>(c: &Call<'a>) -> One<'a> {
-    if c.is_complex() { parts(c, 0).map(|(real, imaginary)| pack(real, -imaginary)) } else { c.val(0) }
+    if c.is_complex() {
+        parts(c, 0).map(|(real, imaginary)| pack(real, -imaginary))
+    } else {
+        c.val(0)
+    }
 }
 
 fn divide<'a>(call: &Call<'a>) -> One<'a> {
@@ -105,7 +114,8 @@ fn on_parts<'a>(rule: &Rule, c: &Call<'a>, imaginary: impl Fn(usize) -> bool) ->
     let mut real = c.clone();
     operands(&mut real).enumerate().for_each(|(index, arg)| *arg = part(arg, imaginary(index)));
     for output in real.outputs.iter_mut().filter(|output| output.is_complex()) {
-        output.ty = output.ty.with_shape(output.ty.leaf_dims().split_last().map(|(_, dims)| dims.into()));
+        output.ty =
+            output.ty.with_shape(output.ty.leaf_dims().split_last().map(|(_, dims)| dims.into()));
     }
     let results = rule.apply_as_written(&real)?;
     c.args.iter().zip(&real.args).for_each(|(own, copy)| own.2.set(copy.2.get()));
@@ -124,7 +134,8 @@ fn linear<'a>(rule: &Rule, c: &Call<'a>) -> Many<'a> {
 fn bilinear<'a>(rule: &Rule, c: &Call<'a>) -> Many<'a> {
     let kinds = operands(&mut c.clone()).map(|operand| operand.is_complex()).collect_tuple();
     let (first, second) = kinds.ok_or("it has complex operands, and not two of them")?;
-    let product = |picked: [bool; 2]| on_parts(rule, c, |index| picked[index]).map(|results| results[0]);
+    let product =
+        |picked: [bool; 2]| on_parts(rule, c, |index| picked[index]).map(|results| results[0]);
     let (real, imaginary) = (product([false, false])?, product([first, !first])?);
     Ok(vec![match first && second {
         true => pack(real - product([true, true])?, imaginary + product([false, true])?),

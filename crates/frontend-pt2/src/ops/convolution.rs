@@ -3,7 +3,7 @@
 use graphlathe_ir::attrs;
 use itertools::{Itertools, izip};
 
-use super::views::windows;
+use super::slices::windows;
 use super::{One, Rule, one};
 use crate::build::{Val, op};
 use crate::call::{Call, Lowered, ensure};
@@ -12,7 +12,7 @@ pub const RULES: &[Rule] = &[
     one("conv1d conv2d conv3d convolution _convolution", |c| convolution(c, c.flag("transposed")?)),
     one("conv_transpose1d conv_transpose2d conv_transpose3d", |c| convolution(c, true)),
     one("torchvision.deform_conv2d", deformable),
-one("im2col", im2col),
+    one("im2col", im2col),
     one("col2im", col2im),
 ];
 
@@ -50,12 +50,20 @@ fn convolution<'a>(c: &Call<'a>, transposed: bool) -> One<'a> {
 }
 
 fn deformable<'a>(c: &Call<'a>) -> One<'a> {
-    let pair = |name: &str| -> Lowered<Vec<i64>> { ["h", "w"].iter().map(|side| c.get(&*format!("{name}_{side}"))).collect() };
+    let pair = |name: &str| -> Lowered<Vec<i64>> {
+        ["h", "w"].iter().map(|side| c.get(&*format!("{name}_{side}"))).collect()
+    };
     let mask = Some(c.typed("mask")?).filter(|_| c.flag("use_mask") == Ok(true));
     let (dilations, pads, strides) = (pair("dilation")?, pair("pad")?.repeat(2), pair("stride")?);
     let (groups, offset_groups): (i64, i64) = (c.get("groups")?, c.get("offset_groups")?);
     let [x, weight, offsets, bias] = [c.typed(0)?, c.typed(1)?, c.typed(2)?, c.typed("bias")?];
-    let attributes = attrs![dilations = dilations, group = groups, offset_group = offset_groups, pads = pads, strides = strides];
+    let attributes = attrs![
+        dilations = dilations,
+        group = groups,
+        offset_group = offset_groups,
+        pads = pads,
+        strides = strides
+    ];
     let inputs = vec![x.into(), weight.into(), offsets.into(), bias.into(), mask.into()];
     Ok(c.builder.emit("DeformConv", inputs, attributes, 1)[0])
 }
@@ -87,9 +95,8 @@ fn im2col<'a>(c: &Call<'a>) -> One<'a> {
 
 fn col2im<'a>(c: &Call<'a>) -> One<'a> {
     let ([kernel, dilations, padding, strides], image) = (patches(c)?, c.vals("output_size")?);
-    Ok(batched(
-        c.val(0)?,
-        3,
-        |x| op!(Col2Im(x, image, kernel; dilations = dilations, pads = padding.repeat(2), strides = strides)),
-    ))
+    Ok(batched(c.val(0)?, 3, |x| {
+        let pads = padding.repeat(2);
+        op!(Col2Im(x, image, kernel; dilations = dilations, pads = pads, strides = strides))
+    }))
 }

@@ -9,7 +9,8 @@ use crate::call::{Call, Lowered};
 pub const RULES: &[Rule] = &[
     // What `empty` holds is undefined, so zeros will do.
     one(
-        "zeros new_zeros zeros_like zero empty new_empty empty_like empty_strided new_empty_strided empty_permuted",
+        "zeros new_zeros zeros_like zero empty new_empty empty_like empty_strided \
+        new_empty_strided empty_permuted",
         |c| Ok(c.scalar(0.0).fill(&sizes(c)?)),
     ),
     one("ones new_ones ones_like", |c| Ok(c.scalar(1.0).fill(&sizes(c)?))),
@@ -23,8 +24,8 @@ pub const RULES: &[Rule] = &[
         c.val("n").and_then(|n| Ok(n.range().unsqueeze(1).equal(c.or("m", n)?.range())))
     }),
     one("one_hot", one_hot),
-one("tril_indices", |c| triangle_indices(c, "LessOrEqual")),
-one("triu_indices", |c| triangle_indices(c, "GreaterOrEqual")),
+    one("tril_indices", |c| triangle_indices(c, "LessOrEqual")),
+    one("triu_indices", |c| triangle_indices(c, "GreaterOrEqual")),
     one("rand rand_like", |c| Ok(uniform(c, &sizes(c)?))).older_opset(),
     one("randn randn_like", |c| Ok(op!(RandomNormalLike(noise_type(c).fill(&sizes(c)?)))))
         .older_opset(),

@@ -7,7 +7,7 @@ use itertools::Itertools;
 
 use super::complex::{pack, parts};
 use super::joining::rolled;
-use super::views::windows;
+use super::slices::windows;
 use super::{One, Rule, one};
 use crate::build::{Val, op};
 use crate::call::{Call, Lowered, ensure};
@@ -18,7 +18,10 @@ pub const RULES: &[Rule] = &[
     one("fft_rfft fft_rfft2 fft_rfftn", |c| transform(c, Form::Half, false)).complex(),
     one("fft_irfft fft_irfft2 fft_irfftn _fft_c2r", |c| transform(c, Form::Half, true)).complex(),
     one("_fft_c2c", |c| transform(c, Form::Full, !c.flag("forward")?)).complex(),
-    one("_fft_r2c", |c| transform(c, if c.flag("onesided")? { Form::Half } else { Form::Full }, false)).complex(),
+    one("_fft_r2c", |c| {
+        transform(c, if c.flag("onesided")? { Form::Half } else { Form::Full }, false)
+    })
+    .complex(),
     one("stft", stft).complex(),
     one("fft_fftshift", |c| shift(c, |half| half)),
     one("fft_ifftshift", |c| shift(c, |half| -half)),
@@ -48,9 +51,17 @@ fn extents<'a>(c: &Call<'a>, rank: i64) -> Lowered<Vec<(i64, Option<Val<'a>>)>> 
         _ => 1,
     };
     let axes = c.or("dim", (-count..0).collect_vec())?;
-    ensure(!axes.is_empty() && axes.iter().all(|axis| (-rank..rank).contains(axis)), "an axis is out of range")?;
-    let length = |index: usize| lengths.get(index).copied().filter(|length| length.fixed() != Some(-1));
-    Ok(axes.iter().enumerate().map(|(index, axis)| (axis.rem_euclid(rank), length(index))).collect())
+    ensure(
+        !axes.is_empty() && axes.iter().all(|axis| (-rank..rank).contains(axis)),
+        "an axis is out of range",
+    )?;
+    let length =
+        |index: usize| lengths.get(index).copied().filter(|length| length.fixed() != Some(-1));
+    Ok(axes
+        .iter()
+        .enumerate()
+        .map(|(index, axis)| (axis.rem_euclid(rank), length(index)))
+        .collect())
 }
 
 fn transform<'a>(c: &Call<'a>, form: Form, inverse: bool) -> One<'a> {
@@ -60,7 +71,8 @@ fn transform<'a>(c: &Call<'a>, form: Form, inverse: bool) -> One<'a> {
     for (index, &(axis, length)) in extents.iter().enumerate() {
         let halved = form == Form::Half && index + 1 == extents.len();
         let length = if halved && inverse {
-            let length = c.opt("last_dim_size")?.or(length).unwrap_or_else(|| (x.size(axis) - 1) * 2);
+            let length =
+                c.opt("last_dim_size")?.or(length).unwrap_or_else(|| (x.size(axis) - 1) * 2);
             x = mirrored(x.fitted(axis, length / 2 + 1), axis, length);
             length
         } else {
@@ -78,12 +90,17 @@ fn transform<'a>(c: &Call<'a>, form: Form, inverse: bool) -> One<'a> {
         (_, norm) => f64::from(inverse == (norm == "backward")),
     };
     let exponent = f64::from(inverse) - power;
-    Ok(if exponent == 0.0 { x } else { x * c.builder.product(&lengths).cast(DType::F64).pow(exponent) })
+    Ok(if exponent == 0.0 {
+        x
+    } else {
+        x * c.builder.product(&lengths).cast(DType::F64).pow(exponent)
+    })
 }
 
 fn dft(x: Val<'_>, axis: i64, inverse: bool, halved: bool) -> Val<'_> {
     // Older opsets cannot transform the first axis.
-    let spectrum = op!(DFT(x.unsqueeze(0), None, axis + 1; inverse = i64::from(inverse))).squeeze(0);
+    let spectrum =
+        op!(DFT(x.unsqueeze(0), None, axis + 1; inverse = i64::from(inverse))).squeeze(0);
     if halved { spectrum.slice(axis, x.builder.int(0), x.size(axis) / 2 + 1) } else { spectrum }
 }
 
@@ -99,11 +116,13 @@ fn stft<'a>(c: &Call<'a>) -> One<'a> {
     ensure(!c.flag("center")? && !c.flag("align_to_window")?, "it centres or aligns its frames")?;
     ensure(c.arg("window").is_none_or(|window| !window.is_complex()), "its window is complex")?;
     let (x, size) = (signal(c)?, c.get::<i64>("n_fft")?);
-    let (hop, width, time) = (c.or("hop_length", size / 4)?, c.or("win_length", size)?, x.rank() - 2);
+    let (hop, width, time) =
+        (c.or("hop_length", size / 4)?, c.or("win_length", size)?, x.rank() - 2);
     let window = c.or("window", x.like(1.0).fill(&[c.builder.int(width)]))?.cast(DType::F64);
     let margin = (size - width) / 2;
     let window = op!(Pad(window, vec![margin, size - width - margin]));
-    let frames = x.gather(time, windows((x.size(time) - size) / hop + 1, hop, c.builder.int(size), 1));
+    let frames =
+        x.gather(time, windows((x.size(time) - size) / hop + 1, hop, c.builder.int(size), 1));
     let halved = c.or("onesided", c.arg(0).is_some_and(|x| !x.is_complex()))?;
     let spectra = dft(frames * window.unsqueeze(1), time + 1, false, halved);
     let factor = if c.flag("normalized")? { (size as f64).powf(-0.5) } else { 1.0 };

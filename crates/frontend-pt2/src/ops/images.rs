@@ -20,9 +20,8 @@ pub const RULES: &[Rule] = &[
     one("upsample_bicubic2d _upsample_bicubic2d_aa", |c| interpolate(c, "cubic")),
     one("grid_sampler grid_sampler_2d grid_sampler_3d", grid_sample),
     one("affine_grid_generator", |c| {
-        Ok(
-            op!(AffineGrid(c.val(0)?, c.vals(1)?; align_corners = i64::from(c.flag("align_corners")?))),
-        )
+        let corners = i64::from(c.flag("align_corners")?);
+        Ok(op!(AffineGrid(c.val(0)?, c.vals(1)?; align_corners = corners)))
     }),
     one("pixel_shuffle", pixel_shuffle),
     one("pixel_unshuffle", pixel_unshuffle),
@@ -78,7 +77,9 @@ fn nearest<'a>(c: &Call<'a>, shift: f64) -> One<'a> {
     };
     if let Some(factors) = targets.iter().map(whole).collect() {
         return Ok(op!(Resize(x, None, scales(x, factors);
-            coordinate_transformation_mode = "asymmetric", mode = "nearest", nearest_mode = "floor")));
+            coordinate_transformation_mode = "asymmetric",
+            mode = "nearest",
+            nearest_mode = "floor")));
     }
     // Resize divides where PyTorch multiplies, and at other ratios that can pick another pixel.
     Ok(targets.into_iter().fold(x, |x, Target { axis, size, factor }| {
@@ -128,9 +129,8 @@ fn grid_sample<'a>(c: &Call<'a>) -> One<'a> {
     let mode = choice("interpolation_mode", ["linear", "nearest", "cubic"])?;
     let padding = choice("padding_mode", ["zeros", "border", "reflection"])?;
     let corners = i64::from(c.flag("align_corners")?);
-    Ok(
-        op!(GridSample(c.typed(0)?, c.typed(1)?; align_corners = corners, mode = mode, padding_mode = padding)),
-    )
+    let (x, grid) = (c.typed(0)?, c.typed(1)?);
+    Ok(op!(GridSample(x, grid; align_corners = corners, mode = mode, padding_mode = padding)))
 }
 
 /// Applies what needs four axes to images with any number of leading ones.

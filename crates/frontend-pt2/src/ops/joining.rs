@@ -95,12 +95,12 @@ fn flip(x: Val<'_>, axes: Vec<i64>) -> Val<'_> {
 }
 
 pub fn rolled<'a>(x: Val<'a>, (shift, axis): (Val<'a>, i64)) -> Val<'a> {
-        let cut = remainder(-shift, x.size(axis).max(1)).settled();
-        let [start, end] = [0, i64::MAX].map(|bound| x.builder.int(bound));
-        x.builder.concat([x.slice(axis, cut, end), x.slice(axis, start, cut)], axis)
-    }
+    let cut = remainder(-shift, x.size(axis).max(1)).settled();
+    let [start, end] = [0, i64::MAX].map(|bound| x.builder.int(bound));
+    x.builder.concat([x.slice(axis, cut, end), x.slice(axis, start, cut)], axis)
+}
 
-    fn roll<'a>(c: &Call<'a>) -> One<'a> {
+fn roll<'a>(c: &Call<'a>) -> One<'a> {
     let (x, shifts, axes) = (c.val(0)?, c.vals(1)?.into_iter(), c.axes("dims")?);
     Ok(match axes.is_empty() {
         true => shifts.zip([0]).fold(x.flat(), rolled).reshape(&x.sizes()),

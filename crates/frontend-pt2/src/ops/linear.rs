@@ -15,13 +15,13 @@ pub const RULES: &[Rule] = &[
     one("addmm addmv baddbmm", add_product),
     one("outer ger", |c| Ok(c.typed(0)?.unsqueeze(1) * c.typed(1)?)),
     one("einsum", einsum),
-one("tensordot", tensor_dot),
-one("pairwise_distance", |c| {
-    let difference = c.typed(0)? - c.typed(1)? + c.or("eps", 1e-6)?;
-    Ok(vector_norm(difference, c.or("p", 2.0)?, &[-1], c.flag("keepdim")?))
-}),
+    one("tensordot", tensor_dot),
+    one("pairwise_distance", |c| {
+        let difference = c.typed(0)? - c.typed(1)? + c.or("eps", 1e-6)?;
+        Ok(vector_norm(difference, c.or("p", 2.0)?, &[-1], c.flag("keepdim")?))
+    }),
     one("_grouped_mm transformers.grouped_mm_fallback", grouped_product),
-one("bilinear", bilinear),
+    one("bilinear", bilinear),
     one("linalg_cross", cross),
     one("cosine_similarity", cosine_similarity),
     one("cdist _cdist_forward", |c| {
@@ -61,7 +61,8 @@ fn tensor_dot<'a>(c: &Call<'a>) -> One<'a> {
     // Each operand as a matrix with the summed axes last, and the sizes of its other axes.
     let matrix = |position: usize| -> Lowered<(Val<'a>, Vec<Val<'a>>)> {
         let x = c.typed(position)?;
-        let summed: Vec<_> = c.get::<Vec<i64>>(position + 2)?.into_iter().map(|axis| x.axis(axis)).try_collect()?;
+        let summed: Vec<_> =
+            c.get::<Vec<i64>>(position + 2)?.into_iter().map(|axis| x.axis(axis)).try_collect()?;
         let kept = (0..x.rank()).filter(|axis| !summed.contains(axis)).collect_vec();
         let sides = [&kept, &summed].map(|axes| c.builder.product(&x.sizes_of(axes.clone())));
         Ok((x.permute([&kept[..], &summed].concat()).reshape(&sides), x.sizes_of(kept)))
@@ -79,10 +80,15 @@ pub fn is_rearrangement(c: &Call<'_>) -> bool {
 fn grouped_product<'a>(c: &Call<'a>) -> One<'a> {
     const MAX_GROUPS: i64 = 4096;
     let (rows, matrices, ends) = (c.typed(0)?, c.typed(1)?, c.val("offs")?.cast(DType::I64));
-    let groups = matrices.dim(0).fixed().filter(|&groups| groups <= MAX_GROUPS && (rows.rank(), matrices.rank()) == (2, 3));
+    let groups = matrices
+        .dim(0)
+        .fixed()
+        .filter(|&groups| groups <= MAX_GROUPS && (rows.rank(), matrices.rank()) == (2, 3));
     let groups = 0..groups.ok_or("it does not multiply rows by a fixed stack of matrices")?;
-    let cuts = [c.builder.int(0)].into_iter().chain(groups.clone().map(|group| ends.select(0, group)));
-    let product = |(group, (start, end))| op!(MatMul(rows.slice(0, start, end), matrices.select(0, group)));
+    let cuts =
+        [c.builder.int(0)].into_iter().chain(groups.clone().map(|group| ends.select(0, group)));
+    let product =
+        |(group, (start, end))| op!(MatMul(rows.slice(0, start, end), matrices.select(0, group)));
     let products = c.builder.concat(groups.zip(cuts.tuple_windows()).map(product), 0);
     let sizes = [rows.size(0), matrices.size(2)];
     Ok(op!(Reshape(products.fitted(0, sizes[0]), sizes.to_vec(); allowzero = 1)))

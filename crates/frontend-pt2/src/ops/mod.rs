@@ -23,6 +23,7 @@ mod quantization;
 mod recurrent;
 mod reductions;
 mod scatter;
+mod slices;
 mod views;
 
 use std::sync::LazyLock;
@@ -36,7 +37,10 @@ const FAMILIES: &[&[Rule]] = &[
     activations::RULES,
     arithmetic::RULES,
     attention::RULES,
-    complex::RULES, convolution::RULES, factories::RULES, fourier::RULES,
+    complex::RULES,
+    convolution::RULES,
+    factories::RULES,
+    fourier::RULES,
     images::RULES,
     indexing::RULES,
     joining::RULES,
@@ -48,6 +52,7 @@ const FAMILIES: &[&[Rule]] = &[
     recurrent::RULES,
     reductions::RULES,
     scatter::RULES,
+    slices::RULES,
     views::RULES,
 ];
 
@@ -63,7 +68,7 @@ pub struct Rule {
     body: Body,
     sharing: Sharing,
     takes_complex: bool,
-pub needs_older_opset: bool,
+    pub needs_older_opset: bool,
 }
 
 enum Body {
@@ -98,7 +103,7 @@ pub enum Inverse {
 pub struct Found {
     pub name: &'static str,
     pub rule: &'static Rule,
-        pub form: Form,
+    pub form: Form,
 }
 
 /// How an operator differs from the one that its rule names.
@@ -121,7 +126,13 @@ const fn many(names: &'static str, body: for<'a> fn(&Call<'a>) -> Many<'a>) -> R
 
 impl Rule {
     const fn new(names: &'static str, body: Body) -> Rule {
-        Rule { names, body, sharing: Sharing::Fresh, takes_complex: false, needs_older_opset: false }
+        Rule {
+            names,
+            body,
+            sharing: Sharing::Fresh,
+            takes_complex: false,
+            needs_older_opset: false,
+        }
     }
 
     /// Says that the rule is written for complex tensors as they are held.
@@ -151,7 +162,11 @@ impl Rule {
     }
 
     pub fn apply<'a>(&self, call: &Call<'a>) -> Many<'a> {
-        if call.is_complex() && !self.takes_complex { complex::apply(self, call) } else { self.apply_as_written(call) }
+        if call.is_complex() && !self.takes_complex {
+            complex::apply(self, call)
+        } else {
+            self.apply_as_written(call)
+        }
     }
 
     fn apply_as_written<'a>(&self, call: &Call<'a>) -> Many<'a> {
@@ -163,7 +178,9 @@ impl Rule {
 }
 
 fn named_rules() -> impl Iterator<Item = (&'static str, &'static Rule)> {
-    FAMILIES.iter().copied()
+    FAMILIES
+        .iter()
+        .copied()
         .flatten()
         .flat_map(|rule| rule.names.split(' ').map(move |name| (name, rule)))
 }
@@ -175,7 +192,9 @@ pub fn find(operator: &str) -> Option<Found> {
         _ => operator,
     };
     let name = name.strip_prefix("aten.").unwrap_or(name);
-    let look_up = |name: &str, form| BY_NAME.get_key_value(name).map(|(&name, &rule)| Found { name, rule, form });
+    let look_up = |name: &str, form| {
+        BY_NAME.get_key_value(name).map(|(&name, &rule)| Found { name, rule, form })
+    };
     let is_view = |found: &Found| matches!(found.rule.sharing, Sharing::Same | Sharing::View(_));
     look_up(name, Form::Plain)
         .or_else(|| look_up(name.strip_suffix('_')?, Form::InPlace))

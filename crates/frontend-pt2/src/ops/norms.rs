@@ -12,7 +12,8 @@ use crate::call::{Call, Lowered, ensure};
 
 pub const RULES: &[Rule] = &[
     one(
-        "batch_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training _native_batch_norm_legit_functional _batch_norm_no_update",
+        "batch_norm native_batch_norm _native_batch_norm_legit _batch_norm_no_update \
+        _native_batch_norm_legit_no_training _native_batch_norm_legit_functional",
         |c| channel_norm(c, c.flag("training")?),
     ),
     one("instance_norm", |c| channel_norm(c, c.flag("use_input_stats")?)),

@@ -9,14 +9,16 @@ use crate::build::{Val, op};
 use crate::call::{Call, Lowered, ensure};
 
 pub const RULES: &[Rule] = &[
-one("max_unpool2d max_unpool3d", unpool),
+    one("max_unpool2d max_unpool3d", unpool),
     many(
-        "max_pool1d max_pool2d max_pool3d max_pool1d_with_indices max_pool2d_with_indices max_pool3d_with_indices",
+        "max_pool1d max_pool2d max_pool3d max_pool1d_with_indices max_pool2d_with_indices \
+        max_pool3d_with_indices",
         max_pool,
     ),
     one("avg_pool1d avg_pool2d avg_pool3d", average_pool),
     one(
-        "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d",
+        "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d _adaptive_avg_pool2d \
+        _adaptive_avg_pool3d",
         |c| adaptive_pool(c, "Average"),
     ),
     one("adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d", |c| adaptive_pool(c, "Max")),
@@ -44,7 +46,7 @@ fn max_pool<'a>(c: &Call<'a>) -> Many<'a> {
     let (x, axes) = (c.val(0)?, spatial_axes(c));
     let attributes = [window(c)?, attrs![dilations = c.per_axis("dilation", axes, 1)?]].concat();
     let values = batched(x, axes + 2, |x| pool(x, "MaxPool", attributes.clone()));
-    // The indices have a node of their own, which is dropped if they are unused, as they mostly are.
+    // The indices have a node of their own, which is dropped if they are unused.
     let indices = batched(x, axes + 2, |x| {
         let in_tensor = c.builder.emit("MaxPool", vec![x.into()], attributes, 2)[1];
         in_tensor.combine("Mod", c.builder.product(&x.sizes_of(2..axes + 2)))
@@ -56,8 +58,10 @@ fn unpool<'a>(c: &Call<'a>) -> One<'a> {
     c.ignore("stride padding");
     let (x, image) = (c.val(0)?, c.vals("output_size")?);
     let (first, last) = (x.rank() - spatial_axes(c), x.rank() - 1);
-    let planes = x.like(0.0).fill(&[x.sizes_of(0..first), vec![c.builder.product(&image)]].concat());
-    let filled = op!(ScatterElements(planes, c.val(1)?.merge(first, last), x.merge(first, last); axis = -1));
+    let planes =
+        x.like(0.0).fill(&[x.sizes_of(0..first), vec![c.builder.product(&image)]].concat());
+    let filled =
+        op!(ScatterElements(planes, c.val(1)?.merge(first, last), x.merge(first, last); axis = -1));
     Ok(filled.regroup(first, first, &image))
 }
 

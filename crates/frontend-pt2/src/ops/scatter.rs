@@ -70,7 +70,8 @@ pub fn reduce_rows<'a>(
     mode: &str,
     keeps_old: bool,
 ) -> One<'a> {
-    let put = |x, values, reduction: &str| op!(ScatterElements(x, indices, values; axis = axis, reduction = reduction));
+    let put =
+        |x, new, how: &str| op!(ScatterElements(x, indices, new; axis = axis, reduction = how));
     let all = |number: f64| x.like(number).fill(&indices.sizes());
     // Any one of the new values is neutral for their maximum or minimum.
     let (reduction, neutral) = match mode {

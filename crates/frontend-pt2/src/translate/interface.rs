@@ -49,7 +49,10 @@ pub fn model(program: &Program, weights: &Weights) -> Result<Model, Error> {
 
 fn needs_older_opset(graph: &program::Graph) -> bool {
     graph.nodes.iter().any(|node| {
-        let inside = |argument: &Argument| matches!(argument, Argument::AsGraph(inner) if needs_older_opset(&inner.graph));
+        let inside = |argument: &Argument| match argument {
+            Argument::AsGraph(inner) => needs_older_opset(&inner.graph),
+            _ => false,
+        };
         ops::find(node.operator()).is_some_and(|found| found.rule.needs_older_opset)
             || node.inputs.iter().any(|input| inside(&input.arg))
     })
@@ -194,7 +197,7 @@ impl<'a> Translator<'a> {
         Ok(written)
     }
 
-    /// The name in the program, unless that belongs to an input, another output or an earlier value.
+    /// The name in the program, unless an input, another output or an earlier value has that.
     fn output_name(
         &mut self,
         scope: &Scope<'a>,

@@ -78,7 +78,7 @@ impl<'a> Translator<'a> {
         let first = || scope.slot(node.inputs.first().and_then(|first| first.arg.name()));
         let inverse = match rule.sharing_in(&call) {
             _ if form == Form::Copy => None,
-Sharing::Same => return Ok(vec![first()?]),
+            Sharing::Same => return Ok(vec![first()?]),
             Sharing::Fresh if form == Form::InPlace => {
                 let target = first()?;
                 results.first().map(|&value| self.memory.write(target, value)).transpose()?;
@@ -105,12 +105,9 @@ Sharing::Same => return Ok(vec![first()?]),
         Ok(results.into_iter().enumerate().map(add).collect())
     }
 
-    fn untracked(
-        &mut self,
-        scope: &Scope<'a>,
-        node: &Node,
-        results: Vec<Val<'a>>,
-    ) -> Vec<Slot> { const REASON: &str = "it writes to a tensor that meshgrid, broadcast_tensors, einsum or conj shares";
+    fn untracked(&mut self, scope: &Scope<'a>, node: &Node, results: Vec<Val<'a>>) -> Vec<Slot> {
+        const REASON: &str =
+            "it writes to a tensor that meshgrid, broadcast_tensors, einsum or conj shares";
         let slots = results.into_iter().map(|value| self.memory.add(value, None)).collect_vec();
         let arguments = node.inputs.iter().flat_map(|input| input.arg.names());
         let arguments = arguments.flat_map(|name| scope.slot(Some(name)));

@@ -59,7 +59,9 @@ impl<'a> Scope<'a> {
             let ty = symbol.map(Type::scalar).or_else(|| meta?.ty().ok());
             Output { name, ty: ty.unwrap_or_default(), meta }
         };
-        let named = |output: &'a Argument| output.names().into_iter().map(|name| (name, output.symbol_dtype()));
+        let named = |output: &'a Argument| {
+            output.names().into_iter().map(|name| (name, output.symbol_dtype()))
+        };
         node.outputs.iter().flat_map(named).map(typed).collect()
     }
 }
@@ -99,7 +101,7 @@ impl<'a> Translator<'a> {
             AsFloat(number) => Arg::Float(number.0),
             AsFloats(numbers) => Arg::List(numbers.iter().map(|x| Arg::Float(x.0)).collect()),
             AsComplex { real, imag } => Arg::Complex([real.0, imag.0]),
-AsString(text) => Arg::Text(text),
+            AsString(text) => Arg::Text(text),
             AsScalarType(code) => code.dtype().map_or(Arg::Other, Arg::DType),
             AsTensor(tensor) => self.tensor(scope, &tensor.name)?,
             AsTensors(list) => {
