@@ -174,6 +174,7 @@ def test_recorded_values_have_the_names_of_ours(record, name):
     model.graph.output.extend(onnx.ValueInfoProto(name=result) for result in results)
     found = pt2.run(model, **{key: recorded[key] for key in inputs})
     pt2.assert_agree(found, [recorded[result] for result in results])
+    assert results[-1] in tool.run("sbs", "recorded.npz", pt2.ARCHIVE).stdout
 
 
 def test_recording_changes_no_argument_or_buffer(record):
