@@ -88,9 +88,32 @@ impl<'a> Layout<'a> {
     }
 }
 
+/// A model of less than 2 GiB that is encoded, but whose tensors have not been read yet.
+pub struct Encoded(Rope);
+
+impl Encoded {
+    /// Fails if the model is too large, or if ONNX cannot hold it.
+    pub fn new(model: &Model) -> Result<Encoded, Error> {
+        within_limit(encode(model, None)?).map(Encoded)
+    }
+
+    /// How long it is.
+    pub fn byte_len(&self) -> usize {
+        self.0.len()
+    }
+
+    /// Writes it into a buffer of [`Encoded::byte_len`] bytes.
+    pub fn fill(&self, buffer: &mut [u8]) {
+        self.0.fill(buffer);
+    }
+}
+
 /// Encodes a model of less than 2 GiB in memory.
 pub fn to_bytes(model: &Model) -> Result<Vec<u8>, Error> {
-    Ok(within_limit(encode(model, None)?)?.to_vec())
+    let encoded = Encoded::new(model)?;
+    let mut bytes = vec![0; encoded.byte_len()];
+    encoded.fill(&mut bytes);
+    Ok(bytes)
 }
 
 fn data_path(model: &Path) -> PathBuf {

@@ -82,10 +82,18 @@ impl Rope {
         pieces
     }
 
-    pub fn to_vec(&self) -> Vec<u8> {
-        let mut bytes = Vec::with_capacity(self.len());
-        self.pieces().iter().for_each(|piece| piece.append_to(&mut bytes));
-        bytes
+    /// `buffer` must be as long as the rope.
+    pub fn fill(&self, mut buffer: &mut [u8]) {
+        let pieces = self.pieces();
+        let parts: Vec<_> = pieces
+            .iter()
+            .filter_map(|piece| Some((piece, buffer.split_off_mut(..piece.len())?)))
+            .collect();
+        match self.len() {
+            // Not worth starting threads for.
+            ..=BATCH => parts.into_iter().for_each(|(piece, part)| piece.copy_to(part)),
+            _ => parts.into_par_iter().for_each(|(piece, part)| piece.copy_to(part)),
+        }
     }
 
     /// Reads and converts batches in parallel, while the file takes them nearly in order.
@@ -104,11 +112,15 @@ impl Rope {
         });
         let file = Mutex::new(file);
         let write = |buffer: &mut Vec<u8>, (start, batch): (usize, &[Piece<'_>])| {
-            buffer.clear();
-            batch.iter().for_each(|piece| piece.append_to(buffer));
+            let len = batch.iter().map(Piece::len).sum();
+            buffer.resize(buffer.len().max(len), 0);
+            let mut rest = &mut buffer[..len];
+            batch.iter().for_each(|piece| {
+                piece.copy_to(rest.split_off_mut(..piece.len()).unwrap_or_default())
+            });
             let mut file = file.lock().unwrap_or_else(PoisonError::into_inner);
             file.seek(SeekFrom::Start(start as u64))?;
-            file.write_all(buffer)
+            file.write_all(&buffer[..len])
         };
         if self.len() <= BATCH {
             // Not worth starting threads for.
@@ -126,11 +138,11 @@ impl Piece<'_> {
         }
     }
 
-    fn append_to(&self, buffer: &mut Vec<u8>) {
+    fn copy_to(&self, buffer: &mut [u8]) {
         match self {
-            Piece::Bytes(bytes) => buffer.extend_from_slice(bytes),
+            Piece::Bytes(bytes) => buffer.copy_from_slice(bytes),
             Piece::Elements(tensor, range) => {
-                buffer.extend_from_slice(&tensor.read(range.clone()));
+                tensor.read_into(range.clone(), buffer);
                 tensor.release(range.clone());
             }
         }

@@ -142,8 +142,6 @@ pub struct Common {
     /// What the result is for: standard ONNX, or ONNX Runtime's CUDA provider with its fused operators
     #[arg(long, value_name = "onnx|ort-cuda")]
     target: Option<TargetKind>,
-    #[arg(skip)]
-    pub min_opset: Option<i64>,
     /// The opset of the result
     #[arg(long, value_name = "N")]
     opset: Option<i64>,
@@ -288,7 +286,6 @@ impl Common {
     pub fn settings(&self) -> Settings {
         self.shapes.settings(Settings {
             target: self.target,
-            min_opset: self.min_opset,
             opset: self.opset,
             max_ir_version: self.max_ir_version,
             verify: self.verify,
@@ -321,7 +318,7 @@ impl RuntimeArgs {
             operator_libraries: self.custom_ops.clone(),
             trt_plugins: self.trt_plugins.clone(),
             offline: self.offline,
-            on_fetch: Some(crate::tell),
+            on_fetch: Some(std::sync::Arc::new(crate::tell)),
         })
     }
 }

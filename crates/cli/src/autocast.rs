@@ -4,12 +4,10 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::Args;
-use graphlathe::passes::precision::{CustomPrecision, Selector};
 use graphlathe::runtime::Provider;
-use graphlathe::{LowPrecision, PrecisionOptions};
+use graphlathe::{AutoCast, LowPrecision};
 
 use crate::args::Common;
-use crate::failure::Failure;
 
 /// argparse allows short flags of several letters, and clap does not.
 const LONG_SHORTS: [(&str, &str); 4] = [
@@ -71,7 +69,7 @@ pub struct AutocastArgs {
     trt_plugins: Vec<PathBuf>,
     /// OP:fp16, or OP:[fp16,fp32]:[fp16] for each input and output of a plugin
     #[arg(long, num_args = 0..)]
-    trt_plugins_precision: Vec<CustomPrecision>,
+    trt_plugins_precision: Vec<String>,
     /// Accepted; calibration never holds whole activations
     #[arg(long)]
     calibrate_per_node: bool,
@@ -94,45 +92,35 @@ pub fn spelled_out(arguments: Vec<OsString>) -> impl Iterator<Item = OsString> {
     })
 }
 
-fn selectors(patterns: &[String], types: &[String]) -> Result<Vec<Selector>, Failure> {
-    // The group keeps a pattern such as `Add` from being read as an operator type.
-    let texts =
-        patterns.iter().map(|pattern| format!("(?:{pattern})")).chain(types.iter().cloned());
-    texts
-        .map(|text| {
-            text.parse()
-                .map_err(|error| Failure::Usage(format!("{text:?} is not a pattern: {error}")))
-        })
-        .collect()
-}
-
 impl AutocastArgs {
     pub fn is_quiet(&self) -> bool {
         ["WARNING", "ERROR"].iter().any(|level| self.log_level.eq_ignore_ascii_case(level))
     }
 
-    pub fn translate(self) -> Result<(Common, PrecisionOptions), Failure> {
-        let low = self.low_precision_type;
-        let mut options = PrecisionOptions::new(low);
-        options.keep = selectors(&self.nodes_to_exclude, &self.op_types_to_exclude)?;
-        options.force = selectors(&self.nodes_to_include, &self.op_types_to_include)?;
-        options.low_io =
-            selectors(&if self.keep_io_types { vec![] } else { vec![String::new()] }, &[])?;
-        (options.activation_max, options.weight_max) = (Some(self.data_max), Some(self.init_max));
-        options.weight_bytes_max = self.init_conversion_max_bytes.map(|bytes| bytes as usize);
-        (options.depth_max, options.custom, options.lenient) =
-            (self.max_depth_of_reduction, self.trt_plugins_precision, true);
-
+    /// What says where things are, and what shapes the result.
+    pub fn split(self) -> (Common, AutoCast) {
         let mut common = Common::default();
-        common.output = self
-            .output_path
-            .unwrap_or_else(|| self.onnx_path.with_extension(format!("{low}.onnx")));
+        let extension = format!("{}.onnx", self.low_precision_type);
+        common.output =
+            self.output_path.unwrap_or_else(|| self.onnx_path.with_extension(extension));
         (common.input, common.calibration) = (self.onnx_path, self.calibration_data);
-        common.min_opset =
-            Some(self.opset.unwrap_or(0).max(if low == LowPrecision::Bf16 { 22 } else { 13 }));
         (common.runtime.provider, common.runtime.trt_plugins) =
             (self.providers[0], self.trt_plugins);
         common.debug.explain = self.log_level.eq_ignore_ascii_case("DEBUG");
-        Ok((common, options))
+        let autocast = AutoCast {
+            low_precision_type: self.low_precision_type,
+            nodes_to_exclude: self.nodes_to_exclude,
+            op_types_to_exclude: self.op_types_to_exclude,
+            nodes_to_include: self.nodes_to_include,
+            op_types_to_include: self.op_types_to_include,
+            data_max: Some(self.data_max),
+            init_max: Some(self.init_max),
+            init_conversion_max_bytes: self.init_conversion_max_bytes,
+            max_depth_of_reduction: self.max_depth_of_reduction,
+            keep_io_types: self.keep_io_types,
+            opset: self.opset,
+            trt_plugins_precision: self.trt_plugins_precision,
+        };
+        (common, autocast)
     }
 }

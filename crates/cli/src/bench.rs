@@ -6,7 +6,8 @@ use std::path::Path;
 use graphlathe::Error;
 use graphlathe::ir::evaluate::{EvalError, Evaluator, Samples};
 use graphlathe::passes::check::{fitted, generate_inputs};
-use graphlathe::runtime::{Latency, read_whole_batches};
+use graphlathe::runtime::Latency;
+use graphlathe::samples::{self, Batching};
 use itertools::Itertools;
 
 use crate::args::BenchArgs;
@@ -29,7 +30,9 @@ pub fn run(args: &BenchArgs, json: bool, out: &mut impl Write) -> Result<(), Fai
         return Ok(());
     };
     let samples: Box<dyn Samples> = match &args.inputs {
-        Some(path) => Box::new(read_whole_batches(path, &strictest.graph).map_err(Error::from)?),
+        Some(path) => {
+            Box::new(samples::read(path, &strictest.graph, Batching::Whole).map_err(Error::from)?)
+        }
         None => Box::new(generate_inputs(&strictest.graph).map_err(Error::from)?),
     };
     let feeds = samples

@@ -1,18 +1,14 @@
 //! The commands that hold one model against another.
 
 use std::fmt::from_fn;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use graphlathe::inspect::diff::Diff;
 use graphlathe::inspect::sbs::{Choice, Criterion};
 use graphlathe::inspect::table::Table;
-use graphlathe::inspect::{
-    self, CaseFiles, CaseFolder, Pattern, SbsOptions, load_reference, stricter, with_types,
-};
-use graphlathe::ir::evaluate::Samples;
+use graphlathe::inspect::{self, CaseFiles, CaseFolder, Pair, Pattern, SbsOptions, with_types};
 use graphlathe::passes::check::Tolerance;
-use graphlathe::runtime::{read_samples, read_whole_batches};
-use graphlathe::{Comparison, Error, Model, ReportFile, Source, describe_check, describe_rows};
+use graphlathe::{Comparison, ReportFile};
 use itertools::Itertools;
 
 use crate::args::RuntimeArgs;
@@ -96,32 +92,6 @@ fn bound(text: &str) -> Result<f64, &'static str> {
         .ok_or("expected a number from 0 up")
 }
 
-/// A reference, a model to hold against it, and inputs for both.
-struct Pair {
-    a: Model,
-    b: Model,
-    sources: [Source; 2],
-    samples: Option<Box<dyn Samples>>,
-}
-
-impl Pair {
-    fn load(a: &Path, b: &Path, inputs: Option<&Path>) -> Result<Pair, Error> {
-        let ((a, of_a), (b, of_b)) = (load_reference(a)?, graphlathe::load(b)?);
-        let graph = &stricter(&a, &b).graph;
-        // A recording holds its inputs too, and is of one whole batch.
-        let samples = match inspect::is_recording(&a) && !graph.inputs().is_empty() {
-            true => Some(read_whole_batches(inputs.unwrap_or(of_a.path()), graph)?),
-            false => inputs.map(|path| read_samples(path, graph)).transpose()?,
-        };
-        Ok(Pair {
-            samples: samples.map(|samples| Box::new(samples) as _),
-            a,
-            b,
-            sources: [of_a, of_b],
-        })
-    }
-}
-
 pub fn validate(args: &ValidateArgs, out: &mut Output) -> Result<(), Failure> {
     let cases = match &args.candidate {
         Some(candidate) => vec![(args.reference.clone(), candidate.clone(), args.inputs.clone())],
@@ -137,10 +107,10 @@ pub fn validate(args: &ValidateArgs, out: &mut Output) -> Result<(), Failure> {
     progress.show("running both models");
     let mut results = Vec::new();
     for (reference, candidate, inputs) in &cases {
-        let Pair { a, b, samples, .. } = Pair::load(reference, candidate, inputs.as_deref())?;
+        let pair = Pair::load(reference, candidate, inputs.as_deref())?;
         results.push((
             candidate.display(),
-            graphlathe::validate(&runtime, (&a, &b), samples.as_deref(), &args.tolerance)?,
+            graphlathe::validate(&runtime, pair.models(), pair.samples(), &args.tolerance)?,
         ));
     }
     drop(progress);
@@ -149,17 +119,7 @@ pub fn validate(args: &ValidateArgs, out: &mut Output) -> Result<(), Failure> {
             if args.candidate.is_none() {
                 writeln!(f, "{path}")?;
             }
-            for output in &comparison.outputs {
-                let verdict = if output.passed() { "ok  " } else { "MISS" };
-                writeln!(
-                    f,
-                    "{verdict} {:>9.2e}  {:?} {}",
-                    output.error,
-                    output.name,
-                    describe_rows(output)
-                )?;
-            }
-            writeln!(f, "{}", describe_check(comparison))?;
+            write!(f, "{comparison}")?;
         }
         Ok(())
     });
@@ -184,13 +144,13 @@ pub fn validate(args: &ValidateArgs, out: &mut Output) -> Result<(), Failure> {
 }
 
 pub fn side_by_side(args: &SbsArgs, out: &mut Output) -> Result<(), Failure> {
-    let Pair { a, b, sources, samples } = Pair::load(&args.a, &args.b, args.inputs.as_deref())?;
-    let read = || sources.iter().flat_map(Source::files).chain(args.inputs.as_deref());
+    let pair = Pair::load(&args.a, &args.b, args.inputs.as_deref())?;
+    let read = || pair.files().chain(args.inputs.as_deref());
     let table = args.table.file(read())?;
     let page = args
         .report
         .as_ref()
-        .map(|path| ReportFile::new(path, &["html", "htm"], read()))
+        .map(|path| ReportFile::new(path, ReportFile::PAGES, read()))
         .transpose()?;
     let folder = args.replay.as_ref().map(CaseFolder::new).transpose()?;
     let elementwise =
@@ -205,7 +165,7 @@ pub fn side_by_side(args: &SbsArgs, out: &mut Output) -> Result<(), Failure> {
     };
     let (runtime, progress) = (args.runtime.runtime(), Progress::start(true));
     progress.show("running both models");
-    let mut comparison = inspect::side_by_side(&runtime, (&a, &b), samples.as_deref(), &options)?;
+    let mut comparison = inspect::side_by_side(&runtime, pair.models(), pair.samples(), &options)?;
     if let Some(folder) = folder {
         progress.show("replaying");
         let choice = Choice { above: args.replay_above, nodes: args.replay_node.clone() };
@@ -223,11 +183,7 @@ pub fn side_by_side(args: &SbsArgs, out: &mut Output) -> Result<(), Failure> {
     table
         .iter()
         .try_for_each(|file| file.write_tables(report, &Table::of("values", &report.values)))?;
-    let title = [&args.a, &args.b]
-        .map(|path| path.file_name().unwrap_or_default().to_string_lossy())
-        .join(" beside ");
-    page.iter()
-        .try_for_each(|file| file.write(inspect::sbs_page(&title, (&a, &b), &comparison)))?;
+    page.iter().try_for_each(|file| file.write(pair.page(&comparison)))?;
     out.report(report, report)
 }
 

@@ -5,8 +5,8 @@ use std::fmt::{self, Formatter};
 use graphlathe::inspect::{ByteCount, printable};
 use graphlathe::ir::evaluate::Samples;
 use graphlathe::passes::manager::{self, Dump};
-use graphlathe::runtime::read_samples;
-use graphlathe::{Compiler, Error, Job, Outcome, Task, passes};
+use graphlathe::samples::{self, Batching};
+use graphlathe::{Compiler, Error, Job, Outcome, Settings, Task, passes};
 
 use crate::args::{Common, DebugArgs, DumpStyle};
 use crate::failure::Failure;
@@ -14,14 +14,14 @@ use crate::output::Output;
 use crate::progress::Progress;
 
 /// `job` need not name the model's file, which `args` do.
-pub fn run(job: Job, args: &Common, out: &mut Output) -> Result<(), Failure> {
+pub fn run(job: Job, settings: Settings, args: &Common, out: &mut Output) -> Result<(), Failure> {
     let job = Job {
         output: Some(args.output.clone()),
         external_data: args.external_data,
         page: args.report.clone(),
         ..job
     };
-    let outcome = compile(job, args).map_err(|error| match error {
+    let outcome = compile(job, settings, args).map_err(|error| match error {
         Error::Compile(miss @ passes::Error::Miss { .. }) => {
             Failure::Refused(format!("{}: {miss}\nNothing was written.", args.input.display()))
         }
@@ -30,16 +30,20 @@ pub fn run(job: Job, args: &Common, out: &mut Output) -> Result<(), Failure> {
     out.report(&outcome, fmt::from_fn(|f| write_text(f, &outcome, &args.debug)))
 }
 
-fn compile(job: Job, args: &Common) -> Result<Outcome, Error> {
+fn compile(job: Job, mut settings: Settings, args: &Common) -> Result<Outcome, Error> {
     let mut progress = Progress::start(args.debug.dump.is_none());
     progress.show("read");
     let (model, source) = graphlathe::load(&args.input)?;
-    let mut settings = args.settings();
     if let Task::ApplyPlan(plan) = &job.task {
         settings.restore(plan)?;
     }
-    let read =
-        |path| Ok::<_, Error>(read_samples(path, &settings.with_fixed_shapes(&model)?.graph)?);
+    let read = |path| {
+        Ok::<_, Error>(samples::read(
+            path,
+            &settings.with_fixed_shapes(&model)?.graph,
+            Batching::Short,
+        )?)
+    };
     let samples = args.calibration.as_deref().map(read).transpose()?;
     let runtime = args.runtime.runtime();
     let style = |style| match style {
@@ -59,11 +63,8 @@ fn compile(job: Job, args: &Common) -> Result<Outcome, Error> {
     Ok(outcome)
 }
 
-fn write_text(
-    f: &mut Formatter<'_>,
-    Outcome { report, output, .. }: &Outcome,
-    debug: &DebugArgs,
-) -> fmt::Result {
+fn write_text(f: &mut Formatter<'_>, outcome: &Outcome, debug: &DebugArgs) -> fmt::Result {
+    let report = &outcome.report;
     report.findings.trace.iter().try_for_each(|line| writeln!(f, "{}", printable(line)))?;
     if let Some(precision) = report.findings.precision.as_ref().filter(|_| debug.explain) {
         for decision in &precision.decisions {
@@ -91,6 +92,5 @@ fn write_text(
             )?;
         }
     }
-    write!(f, "{report}")?;
-    output.iter().try_for_each(|saved| write!(f, "{saved}"))
+    write!(f, "{outcome}")
 }

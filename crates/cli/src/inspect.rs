@@ -91,11 +91,7 @@ pub fn passes(out: &mut Output) -> Result<(), Failure> {
 
 pub fn check(path: &Path, out: &mut Output) -> Result<(), Failure> {
     let (report, path) = (graphlathe::check(&graphlathe::load(path)?.0), path.display());
-    let text = from_fn(|f| {
-        report.errors.iter().try_for_each(|error| writeln!(f, "{path}: error: {error}"))?;
-        report.warnings.iter().try_for_each(|warning| writeln!(f, "{path}: warning: {warning}"))?;
-        if report.errors.is_empty() { writeln!(f, "{path}: no errors") } else { Ok(()) }
-    });
+    let text = report.to_string().lines().map(|line| format!("{path}: {line}\n")).join("");
     out.report(&report, text)?;
     match report.errors.as_slice() {
         [] => Ok(()),

@@ -48,18 +48,26 @@ fn run(command: Command, out: &mut Output) -> Result<(), Failure> {
                 Some(path) => Task::ApplyPlan(graphlathe::load_plan(path)?),
                 None => Task::Optimize(precision.options()),
             };
-            compile::run(Job { plan: precision.save_plan, ..job(task) }, &common, out)
+            compile::run(
+                Job { plan: precision.save_plan, ..job(task) },
+                common.settings(),
+                &common,
+                out,
+            )
         }
         Command::Autocast(args) => {
             if args.is_quiet() && !out.json {
                 out.stream = BufWriter::new(Box::new(io::sink()));
             }
-            let (common, options) = args.translate()?;
-            compile::run(job(Task::Optimize(Some(options))), &common, out)
+            let (common, autocast) = args.split();
+            let (settings, options) = autocast.translate()?;
+            compile::run(job(Task::Optimize(Some(options))), settings, &common, out)
         }
-        Command::Convert { common } => compile::run(job(Task::Convert), &common, out),
+        Command::Convert { common } => {
+            compile::run(job(Task::Convert), common.settings(), &common, out)
+        }
         Command::Transform { common, passes } => {
-            compile::run(job(Task::Transform(passes)), &common, out)
+            compile::run(job(Task::Transform(passes)), common.settings(), &common, out)
         }
         Command::Passes => inspect::passes(out),
         Command::Check { model } => inspect::check(&model, out),

@@ -1,8 +1,9 @@
-//! What all formats need of files: mapped inputs, outputs that appear whole or not at all, and NumPy arrays.
+//! What all formats need of files: mapped inputs, outputs that appear whole or not at all, NumPy arrays, and sample inputs.
 
 mod mapping;
 pub mod npy;
 pub mod npz;
+pub mod samples;
 mod staged;
 
 pub use mapping::Mapping;

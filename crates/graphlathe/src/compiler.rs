@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use graphlathe_ir::Model;
-use graphlathe_ir::evaluate::{Evaluator, Samples};
+use graphlathe_ir::evaluate::{Evaluator, NoEvaluator, Samples};
 use graphlathe_passes::check::{Checker, Tolerances, generate_inputs};
 use graphlathe_passes::manager::{
     Hook, PassManager, PassRecord, Pipeline, Registry, Size, announce,
@@ -39,6 +39,13 @@ struct Job<'a> {
     precision: Option<PrecisionOptions>,
     plan: Option<&'a Plan>,
     checker: Option<Checker<'a>>,
+}
+
+/// A compiler that can do all but run a model, and so cannot change the precision without a plan.
+impl Default for Compiler<'_> {
+    fn default() -> Self {
+        Compiler::new(&NoEvaluator)
+    }
 }
 
 impl<'a> Compiler<'a> {

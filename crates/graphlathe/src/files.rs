@@ -45,6 +45,8 @@ pub(crate) fn extension(path: &Path) -> String {
     path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
 }
 
+/// Reads ONNX, a torch.export archive (`.pt2`) or the text form (`.glir`).
+///
 /// Weights are mapped, so the files must not be changed in place while the model is alive.
 pub fn load(path: impl AsRef<Path>) -> Result<(Model, Source), Error> {
     let path = path.as_ref();
@@ -65,6 +67,11 @@ pub fn load(path: impl AsRef<Path>) -> Result<(Model, Source), Error> {
 /// Decodes an ONNX model that has no external data. Its weights are views of `bytes`.
 pub fn load_bytes(bytes: impl Into<Bytes>) -> Result<Model, Error> {
     Ok(graphlathe_frontend_onnx::read_bytes(bytes.into())?)
+}
+
+/// Writes a model, whole or not at all, in the format of the path's extension. [`Destination`] has more choices.
+pub fn save(model: &Model, path: impl AsRef<Path>) -> Result<Saved, Error> {
+    Destination::new(path)?.save(model)
 }
 
 /// Encodes a model of less than 2 GiB as ONNX.
@@ -108,7 +115,15 @@ fn lossy<S: serde::Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::E
 /// The folder's real path with the file's own name: what a rename onto `path` replaces.
 pub(crate) fn entry(path: &Path) -> std::io::Result<PathBuf> {
     let path = std::path::absolute(path)?;
-    Ok(path.parent().unwrap_or(&path).canonicalize()?.join(path.file_name().unwrap_or_default()))
+    let unusable = |error: std::io::Error| {
+        std::io::Error::new(error.kind(), format!("its folder cannot be used: {error}"))
+    };
+    Ok(path
+        .parent()
+        .unwrap_or(&path)
+        .canonicalize()
+        .map_err(unusable)?
+        .join(path.file_name().unwrap_or_default()))
 }
 
 impl Destination {
@@ -119,8 +134,7 @@ impl Destination {
             spared: Vec::new(),
         };
         let path = &destination.path;
-        entry(path)
-            .map_err(|error| destination.error(format!("its folder cannot be used: {error}")))?;
+        entry(path).map_err(|error| destination.error(error))?;
         if path.is_dir() {
             return Err(destination.error("it is a folder"));
         }

@@ -1,5 +1,6 @@
 //! A whole run, from a model that has been read to the files that are written.
 
+use std::fmt;
 use std::path::{Path, PathBuf};
 
 use graphlathe_inspect::html::Page;
@@ -8,7 +9,6 @@ use graphlathe_passes::manager::{Pipeline, announce};
 use graphlathe_passes::precision::{Plan, PrecisionOptions};
 
 use crate::inspect::{SbsOptions, side_by_side};
-use crate::report::describe_check;
 use crate::{Compiler, Destination, Error, Report, ReportFile, Saved, Source};
 
 /// What to do with a model. Each is the [`Compiler`] method of its name.
@@ -53,6 +53,13 @@ pub struct Outcome {
     pub output: Option<Saved>,
 }
 
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.report)?;
+        self.output.iter().try_for_each(|saved| write!(f, "{saved}"))
+    }
+}
+
 impl Compiler<'_> {
     /// Does a job. No file of `source` is overwritten, except by a model that is to take its place.
     pub fn perform(
@@ -74,7 +81,9 @@ impl Compiler<'_> {
         let page = job
             .page
             .as_ref()
-            .map(|path| ReportFile::new(path, &["html", "htm"], taken().chain(job.plan.as_deref())))
+            .map(|path| {
+                ReportFile::new(path, ReportFile::PAGES, taken().chain(job.plan.as_deref()))
+            })
             .transpose()?;
 
         let original = (plan.is_some() || page.is_some()).then(|| model.clone());
@@ -120,7 +129,7 @@ impl Compiler<'_> {
             .and_then(|run| run.report.culprit.as_ref());
         let verdict = match (&report.check, culprit) {
             (Some(check), _) => {
-                (format!("The result passed its check: {}.", describe_check(check)), true)
+                (format!("The result passed its check: {}.", check.summary()), true)
             }
             (None, Some(culprit)) => {
                 (format!("In the run for this page, the two part at {culprit}."), false)

@@ -1,21 +1,39 @@
 //! A compiler framework for neural-network graphs: load a model, run passes on it, and save it.
 //!
 //! ```no_run
-//! use graphlathe::runtime::{OnnxRuntime, RuntimeOptions, read_samples};
+//! # #[cfg(feature = "runtime")] {
+//! use graphlathe::runtime::OnnxRuntime;
+//! use graphlathe::samples::{self, Batching};
 //! use graphlathe::{Compiler, LowPrecision, PrecisionOptions};
 //!
-//! let (model, source) = graphlathe::load("model.onnx")?;
-//! let samples = read_samples("data.npz".as_ref(), &model.graph)?;
-//! let runtime = OnnxRuntime::new(RuntimeOptions::default());
+//! let (model, _) = graphlathe::load("model.onnx")?;
+//! let samples = samples::read("data.npz", &model.graph, Batching::Short)?;
+//! let runtime = OnnxRuntime::default();
 //!
 //! let mut compiler = Compiler::new(&runtime);
 //! compiler.samples = Some(&samples);
 //! let (model, report) = compiler.optimize(model, Some(&PrecisionOptions::new(LowPrecision::Fp16)))?;
 //! println!("{report}");
-//! graphlathe::Destination::new("model.fp16.onnx")?.sparing(&source)?.save(&model)?;
+//! graphlathe::save(&model, "model.fp16.onnx")?;
+//! # }
 //! # Ok::<(), graphlathe::Error>(())
 //! ```
+//!
+//! | To | See |
+//! | --- | --- |
+//! | read and write models | [`load`], [`load_bytes`], [`save`], [`to_bytes`], [`Destination`] |
+//! | run pipelines | [`Compiler`], [`Settings`], [`Job`] |
+//! | build and edit graphs | [`ir::Builder`], [`ir::Graph`] |
+//! | write a pass or a rewrite rule | [`prelude`], and the crate's examples |
+//! | have a say in precisions | [`passes::precision::PrecisionRule`] |
+//! | run models on something else | [`ir::evaluate::Evaluator`] |
+//! | follow or cancel a run | [`passes::manager::Hook`] |
+//! | look into models | [`inspect`] |
+//!
+//! Nothing here prints. The feature `runtime`, which is on by default, adds the module `runtime`,
+//! an evaluator on ONNX Runtime. Without it no part of ONNX Runtime is built or loaded.
 
+mod autocast;
 pub mod bundle;
 mod compiler;
 mod error;
@@ -28,18 +46,40 @@ mod plan_file;
 mod report;
 mod report_file;
 
+pub use autocast::AutoCast;
 pub use compiler::Compiler;
 pub use error::Error;
-pub use files::{Destination, Saved, Source, load, load_bytes, to_bytes};
+pub use files::{Destination, Saved, Source, load, load_bytes, save, to_bytes};
+pub use graphlathe_backend_onnx::Encoded;
+pub use graphlathe_files::samples;
 pub use graphlathe_ir as ir;
 pub use graphlathe_ir::Model;
 pub use graphlathe_passes as passes;
 pub use graphlathe_passes::check::Comparison;
 pub use graphlathe_passes::precision::{LowPrecision, PrecisionOptions};
+#[cfg(feature = "runtime")]
 pub use graphlathe_runtime as runtime;
 pub use inspect::{check, validate};
 pub use job::{Job, Outcome, Task};
 pub use pipelines::Settings;
 pub use plan_file::load_plan;
-pub use report::{Report, Summary, describe_check, describe_rows};
+pub use report::{Report, Summary};
 pub use report_file::ReportFile;
+
+fn describe_check(check: &Comparison) -> String {
+    check.summary()
+}
+
+/// What it takes to build a graph, and to write a pass or a rule.
+pub mod prelude {
+    pub use graphlathe_ir::{
+        Builder, DType, Dim, Graph, Model, NodeId, Op, Place, Tensor, Type, ValueId, attrs,
+    };
+    pub use graphlathe_passes::manager::PassInfo;
+    pub use graphlathe_passes::rewrite::{
+        Matching, OrDecline, Patch, Rewrite, Rule, ensure, matches,
+    };
+    pub use graphlathe_passes::{Context, Error as PassError, op};
+
+    pub use crate::{Compiler, Error};
+}

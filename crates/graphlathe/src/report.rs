@@ -111,10 +111,10 @@ impl Report {
         self.findings.precision.iter().for_each(|precision| add_precision(lines, precision));
         match &self.check {
             Some(check) => {
-                row(lines, "checked", describe_check(check));
+                row(lines, "checked", check.summary());
                 check
                     .worst()
-                    .map(describe_rows)
+                    .map(OutputError::details)
                     .iter()
                     .filter(|rows| !rows.is_empty())
                     .for_each(|rows| row(lines, "", rows));
@@ -177,38 +177,5 @@ fn add_precision(lines: &mut Lines, report: &PrecisionReport) {
             nodes[0].node
         );
         row(lines, if index == 0 { "fp32" } else { "" }, text);
-    }
-}
-
-/// One line on what was compared, and how it came out.
-pub fn describe_check(check: &Comparison) -> String {
-    let Some(worst) = check.worst() else {
-        return "by the verifier only: custom operators keep all of the model from running".into();
-    };
-    format!(
-        "error {:.1e} (tolerance {}) on {:?}, in {} on {} {}{}{}{}",
-        worst.error,
-        worst.tolerance,
-        worst.name,
-        check.evaluator,
-        check.batches,
-        if check.generated_inputs { "generated " } else { "" },
-        if check.batches == 1 { "batch" } else { "batches" },
-        if check.emulated { ", with true rounding" } else { "" },
-        if check.partial { "; ONLY the part before custom operators could run" } else { "" },
-    )
-}
-
-/// What is known of an output beyond its error; empty if nothing.
-pub fn describe_rows(output: &OutputError) -> String {
-    match (&output.problem, output.centred_error, output.worst_row, output.top1_agreement) {
-        (Some(problem), ..) => problem.clone(),
-        (_, Some(centred), Some(worst), Some(agreement)) => {
-            format!(
-                "{centred:.1e} without each row's mean, {worst:.1e} in the worst row, top-1 agreement {:.1}%",
-                100.0 * agreement
-            )
-        }
-        _ => String::new(),
     }
 }

@@ -17,6 +17,9 @@ impl ReportFile {
     /// The extensions that [`ReportFile::write_tables`] knows.
     pub const TABLES: &[&str] = &["csv", "json", "xlsx"];
 
+    /// The extensions of a page.
+    pub const PAGES: &[&str] = &["html", "htm"];
+
     /// Fails if `path` would replace one of `spared`, or if `extensions` lists some and not its own.
     pub fn new<'a>(
         path: impl AsRef<Path>,
@@ -24,8 +27,7 @@ impl ReportFile {
         spared: impl IntoIterator<Item = &'a Path>,
     ) -> Result<ReportFile, Error> {
         let file = ReportFile(path.as_ref().into());
-        let own = entry(&file.0)
-            .map_err(|error| file.error(format!("its folder cannot be used: {error}")))?;
+        let own = entry(&file.0).map_err(|error| file.error(error))?;
         let mut spared =
             spared.into_iter().flat_map(|path| [entry(path), path.canonicalize()]).flatten();
         match () {

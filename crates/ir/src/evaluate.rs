@@ -77,3 +77,22 @@ pub trait Session {
     /// Returns the outputs in the model's order.
     fn run(&mut self, feeds: &Feeds) -> Result<Vec<Datum>, EvalError>;
 }
+
+/// The evaluator of a compiler that runs no models.
+pub struct NoEvaluator;
+
+impl Evaluator for NoEvaluator {
+    fn load(&self, _: &Model) -> Result<Box<dyn Session + '_>, EvalError> {
+        Err(EvalError::Unavailable(
+            "this job has to run the model, and the compiler was given no evaluator".into(),
+        ))
+    }
+
+    fn rounds_natively(&self) -> bool {
+        false
+    }
+
+    fn describe(&self) -> String {
+        "nothing".into()
+    }
+}

@@ -4,6 +4,7 @@
 //! [`Graph`], and back ends write it.
 
 mod attribute;
+mod builder;
 pub mod dialect;
 mod dim;
 mod dtype;
@@ -13,12 +14,14 @@ pub mod infer;
 mod model;
 mod op;
 mod origin;
+mod releases;
 mod tensor;
 pub mod text;
 mod types;
 pub mod verify;
 
 pub use attribute::{AttrKind, AttrValue, Attribute};
+pub use builder::Builder;
 pub use bytes::Bytes;
 pub use dim::Dim;
 pub use dtype::DType;
@@ -29,6 +32,7 @@ pub use graph::{
 pub use model::{Function, Model, ModelInfo, Notes, Opsets};
 pub use op::Op;
 pub use origin::Origin;
+pub use releases::RELEASES;
 pub use tensor::{Element, Magnitudes, SparseTensor, Storage, Tensor, TensorError};
 pub use types::{Quantization, Shape, TensorType, Type};
 

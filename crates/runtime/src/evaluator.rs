@@ -3,13 +3,14 @@
 use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
-use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use graphlathe_ir::evaluate::{Datum, EvalError, Evaluator, Feeds, Session};
 use graphlathe_ir::{Model, Name, Names};
 use ort::logging::LogLevel;
-use ort::session::SessionInputValue;
 use ort::session::builder::{GraphOptimizationLevel, SessionBuilder};
+use ort::session::{RunOptions, SessionInputValue};
 
 use crate::library::{self, Library};
 use crate::values;
@@ -25,7 +26,11 @@ pub enum Provider {
     TensorRt,
 }
 
-#[derive(Clone, Debug, Default)]
+/// Takes a message for the user.
+pub type Announce = dyn Fn(&str) + Send + Sync;
+
+/// How ONNX Runtime is found and set up.
+#[derive(Clone, Default)]
 pub struct RuntimeOptions {
     pub provider: Provider,
     /// The shared library. Without it, `ORT_DYLIB_PATH` is tried, then an installed Python package,
@@ -38,7 +43,7 @@ pub struct RuntimeOptions {
     /// Forbids fetching.
     pub offline: bool,
     /// Called with a message before a fetch starts.
-    pub on_fetch: Option<fn(&str)>,
+    pub on_fetch: Option<Arc<Announce>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -50,14 +55,39 @@ pub(crate) enum Purpose {
 
 /// Loads the library when it is first needed. Models run with the runtime's optimisations off,
 /// so that what is checked is the graph as it is written.
+#[derive(Default)]
 pub struct OnnxRuntime {
     options: RuntimeOptions,
     library: OnceLock<Result<Library, String>>,
+    interrupted: AtomicBool,
+    /// Shared by all runs, so that they can be ended.
+    runs: OnceLock<RunOptions>,
 }
 
 impl OnnxRuntime {
+    /// Loads nothing yet.
     pub fn new(options: RuntimeOptions) -> OnnxRuntime {
-        OnnxRuntime { options, library: OnceLock::new() }
+        OnnxRuntime { options, ..OnnxRuntime::default() }
+    }
+
+    /// Ends any run that another thread is in at its next node, and makes all later calls fail.
+    pub fn interrupt(&self) {
+        self.interrupted.store(true, Ordering::SeqCst);
+        // Should this fail, the run only ends later.
+        let _ = self.runs.get().map(RunOptions::terminate);
+    }
+
+    fn unless_interrupted(&self) -> Result<(), EvalError> {
+        match self.interrupted.load(Ordering::SeqCst) {
+            true => Err(EvalError::Unavailable("the run was interrupted".into())),
+            false => Ok(()),
+        }
+    }
+
+    fn run_options(&self) -> Result<&RunOptions, EvalError> {
+        let new = RunOptions::new().map_err(|error| EvalError::Unavailable(error.to_string()))?;
+        let options = self.runs.get_or_init(|| new);
+        self.unless_interrupted().map(|()| options)
     }
 
     fn library(&self) -> Result<&Library, EvalError> {
@@ -72,6 +102,7 @@ impl OnnxRuntime {
     }
 
     pub(crate) fn builder(&self, purpose: Purpose) -> Result<SessionBuilder, EvalError> {
+        self.unless_interrupted()?;
         let environment = &self.library()?.environment;
         let configure = || -> ort::Result<_> {
             let builder =
@@ -142,7 +173,7 @@ impl Evaluator for OnnxRuntime {
         let names = Names::scoped(&skeleton.graph);
         let outputs =
             skeleton.graph.outputs().iter().map(|port| names[port.value()].clone()).collect();
-        Ok(Box::new(OrtSession { session: session?, weights, outputs }))
+        Ok(Box::new(OrtSession { runtime: self, session: session?, weights, outputs }))
     }
 
     fn accepts(&self, model: &Model) -> Result<(), EvalError> {
@@ -159,13 +190,14 @@ impl Evaluator for OnnxRuntime {
     }
 }
 
-struct OrtSession {
+struct OrtSession<'a> {
+    runtime: &'a OnnxRuntime,
     session: ort::session::Session,
     weights: Resident,
     outputs: Vec<Name>,
 }
 
-impl Session for OrtSession {
+impl Session for OrtSession<'_> {
     fn run(&mut self, feeds: &Feeds) -> Result<Vec<Datum>, EvalError> {
         let failed = |error: &dyn fmt::Display| EvalError::Run(error.to_string());
         let given = Resident::new(feeds.clone()).map_err(|error| failed(&error))?;
@@ -180,7 +212,9 @@ impl Session for OrtSession {
             .map_err(|error| failed(&error))?;
         let inputs: Vec<_> =
             lent.iter().map(|(name, value)| (*name, SessionInputValue::from(&**value))).collect();
-        let results = self.session.run(inputs).map_err(|error| failed(&error))?;
+        let results = self.session.run_with_options(inputs, self.runtime.run_options()?);
+        self.runtime.unless_interrupted()?;
+        let results = results.map_err(|error| failed(&error))?;
         let by_name: std::collections::HashMap<_, _> = results.iter().collect();
         let output = |name: &Name| match by_name.get(name.as_str()) {
             Some(value) => {

@@ -8,7 +8,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use crate::library::PYTHON;
+use crate::evaluator::Announce;
 
 const VERSION: &str = "1.32.0";
 /// For each system and processor, the platform tag and the SHA-256 of the wheel for CPython 3.12.
@@ -44,7 +44,7 @@ pub(crate) fn cache_folder() -> Option<PathBuf> {
 }
 
 /// Returns the folder that then holds the library.
-pub(crate) fn fetch(announce: Option<fn(&str)>) -> Result<PathBuf, Box<dyn Error>> {
+pub(crate) fn fetch(python: &Path, announce: Option<&Announce>) -> Result<PathBuf, Box<dyn Error>> {
     let wheel = WHEELS.iter().find(|wheel| (wheel.0, wheel.1) == (OS, ARCH));
     let (.., platform, hash) =
         wheel.ok_or_else(|| format!("there is no official build for {OS} on {ARCH}"))?;
@@ -62,7 +62,7 @@ pub(crate) fn fetch(announce: Option<fn(&str)>) -> Result<PathBuf, Box<dyn Error
         scratch.path().join("pinned.txt"),
         format!("onnxruntime=={VERSION} --hash=sha256:{hash}\n"),
     )?;
-    let pip = Command::new(PYTHON)
+    let pip = Command::new(python)
         .args([
             "-m",
             "pip",
@@ -86,7 +86,7 @@ pub(crate) fn fetch(announce: Option<fn(&str)>) -> Result<PathBuf, Box<dyn Error
         .current_dir(scratch.path())
         .stdin(Stdio::null())
         .output()
-        .map_err(|error| format!("{PYTHON} cannot be run: {error}"))?;
+        .map_err(|error| format!("{} cannot be run: {error}", python.display()))?;
     if !pip.status.success() {
         return Err(format!("pip says: {}", String::from_utf8_lossy(&pip.stderr).trim()).into());
     }

@@ -10,7 +10,7 @@ use ort::logging::LogLevel;
 
 use crate::{RuntimeOptions, fetch};
 
-pub(crate) const PYTHON: &str = if cfg!(windows) { "python" } else { "python3" };
+const PYTHON: &str = if cfg!(windows) { "python" } else { "python3" };
 
 /// Prints the folders of the installed package without importing it, or anything from the working directory.
 const FIND_PACKAGE: &str = "import sys; sys.path[:] = filter(None, sys.path); import importlib.util; \
@@ -20,6 +20,26 @@ const FIND_PACKAGE: &str = "import sys; sys.path[:] = filter(None, sys.path); im
 pub(crate) struct Library {
     pub environment: Environment,
     pub version: String,
+}
+
+/// The Python interpreter that graphlathe runs in.
+#[derive(Clone, Debug)]
+pub struct Host {
+    /// Its executable, whose pip fetches the library if need be.
+    pub python: PathBuf,
+    /// The folders of its `onnxruntime` package; none if that is not installed.
+    pub packages: Vec<PathBuf>,
+}
+
+static HOST: Mutex<Option<Host>> = Mutex::new(None);
+
+/// Takes `host` in place of the `python3` on the path, when the library is looked for.
+pub fn set_host(host: Host) {
+    *HOST.lock().unwrap_or_else(PoisonError::into_inner) = Some(host);
+}
+
+fn host() -> Option<Host> {
+    HOST.lock().unwrap_or_else(PoisonError::into_inner).clone()
 }
 
 /// A process can load only one.
@@ -65,7 +85,8 @@ fn discover(options: &RuntimeOptions) -> Result<Library, String> {
     if options.offline {
         return Err(format!("{missing}, and --offline forbids fetching it; {advice}"));
     }
-    let folder = fetch::fetch(options.on_fetch)
+    let python = host().map_or(PYTHON.into(), |host| host.python);
+    let folder = fetch::fetch(&python, options.on_fetch.as_deref())
         .map_err(|error| format!("{missing}, and fetching it failed: {error}\n{advice}"))?;
     open(
         &in_folder(&folder)
@@ -74,12 +95,13 @@ fn discover(options: &RuntimeOptions) -> Result<Library, String> {
 }
 
 fn in_python_package() -> Option<PathBuf> {
-    let output =
-        Command::new(PYTHON).args(["-c", FIND_PACKAGE]).stdin(Stdio::null()).output().ok()?;
-    str::from_utf8(&output.stdout)
-        .ok()?
-        .lines()
-        .find_map(|package| in_folder(&Path::new(package).join("capi")))
+    let ask = || {
+        let output =
+            Command::new(PYTHON).args(["-c", FIND_PACKAGE]).stdin(Stdio::null()).output().ok()?;
+        Some(str::from_utf8(&output.stdout).ok()?.lines().map(PathBuf::from).collect())
+    };
+    let packages: Vec<PathBuf> = host().map(|host| host.packages).or_else(ask)?;
+    packages.iter().find_map(|package| in_folder(&package.join("capi")))
 }
 
 /// Whether a file is the library itself, whose name may hold a version.

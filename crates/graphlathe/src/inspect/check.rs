@@ -1,5 +1,7 @@
 //! What can be said of a model without running it.
 
+use std::fmt;
+
 use graphlathe_inspect::stats::Stats;
 use graphlathe_ir::verify::Diagnostic;
 use graphlathe_ir::{Model, Type};
@@ -15,6 +17,14 @@ pub struct CheckReport {
     pub errors: Vec<Diagnostic>,
     /// Some runtimes would reject these, and `optimize` mends most of them.
     pub warnings: Vec<Diagnostic>,
+}
+
+impl fmt::Display for CheckReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.errors.iter().try_for_each(|error| writeln!(f, "error: {error}"))?;
+        self.warnings.iter().try_for_each(|warning| writeln!(f, "warning: {warning}"))?;
+        if self.errors.is_empty() { writeln!(f, "no errors") } else { Ok(()) }
+    }
 }
 
 /// The model in order and with inferred types; or as it is, if it has errors.

@@ -4,7 +4,6 @@ use std::path::Path;
 
 use graphlathe_files::npz::Archive;
 use graphlathe_inspect::Pattern;
-use graphlathe_inspect::html::Page;
 use graphlathe_inspect::sbs::{self, Criterion, SideBySide};
 use graphlathe_ir::evaluate::{Evaluator, Samples};
 use graphlathe_ir::{Graph, Model, Opsets};
@@ -49,7 +48,7 @@ pub fn load_reference(path: impl AsRef<Path>) -> Result<(Model, Source), Error> 
 }
 
 /// Whether a model only gives constants, as one that [`load_reference`] has made of recorded values does.
-pub fn is_recording(model: &Model) -> bool {
+pub(super) fn is_recording(model: &Model) -> bool {
     model.graph.inputs().is_empty() && model.graph.nodes(Graph::MAIN).next().is_none()
 }
 
@@ -165,28 +164,4 @@ pub fn side_by_side(
             }));
         Ok(comparison)
     })
-}
-
-/// One self-contained HTML page on a comparison of `models`.
-pub fn sbs_page(title: &str, models: (&Model, &Model), comparison: &SideBySide) -> String {
-    let report = &comparison.report;
-    let verdict = match (&report.culprit, report.outputs_agree) {
-        (_, true) => "The outputs agree.".into(),
-        (Some(culprit), _) => format!("The models part at {culprit}."),
-        (None, _) => "Not every output could be compared.".into(),
-    };
-    let page = Page {
-        title: title.into(),
-        verdict: (verdict, report.outputs_agree),
-        summary: report
-            .summary()
-            .into_iter()
-            .filter(|line| line.0 != "culprit")
-            .map(|(label, text)| (label.into(), text))
-            .collect(),
-        models: [("A", models.0), ("B", models.1)],
-        comparison: Some(comparison),
-        precision: None,
-    };
-    page.to_string()
 }

@@ -2,17 +2,17 @@
 
 mod check;
 mod compare;
+mod pair;
 mod replay;
 mod stand_ins;
 
 pub use check::{CheckReport, check, stats, with_types};
-pub use compare::{
-    SbsOptions, is_recording, load_reference, sbs_page, side_by_side, stricter, validate,
-};
+pub use compare::{SbsOptions, load_reference, side_by_side, stricter, validate};
 pub use graphlathe_inspect::lighten::{Lightened, lighten};
 pub use graphlathe_inspect::{
     ByteCount, Category, Error, Evidence, Pattern, diff, drawing, extract, find, interface,
     picture, printable, sbs, stats, table,
 };
+pub use pair::Pair;
 pub use replay::{CaseFiles, CaseFolder};
 pub use stand_ins::unlighten;

@@ -9,8 +9,8 @@ use graphlathe_inspect::sbs::{Case, Choice, SideBySide};
 use graphlathe_ir::evaluate::Evaluator;
 use itertools::Itertools;
 
+use crate::Error;
 use crate::files::Cause;
-use crate::{Destination, Error};
 
 /// The files of one case.
 #[derive(Clone, Debug)]
@@ -56,8 +56,7 @@ impl CaseFolder {
     /// The folder must be new or empty.
     pub fn new(path: impl AsRef<Path>) -> Result<CaseFolder, Error> {
         let folder = CaseFolder(path.as_ref().into());
-        crate::files::entry(&folder.0)
-            .map_err(|error| folder.error(format!("its folder cannot be used: {error}")))?;
+        crate::files::entry(&folder.0).map_err(|error| folder.error(error))?;
         match folder.0.exists()
             && !folder.0.read_dir().is_ok_and(|mut entries| entries.next().is_none())
         {
@@ -107,7 +106,7 @@ impl CaseFolder {
 fn write_case(case: &Case, folder: &Path) -> Result<(), Cause> {
     let files = CaseFiles::in_folder(folder);
     fs::create_dir_all(folder)?;
-    Destination::new(&files.model)?.save(&case.model)?;
+    crate::save(&case.model, &files.model)?;
     for (path, arrays) in
         [(files.inputs, &case.inputs[..]), (files.expected, std::slice::from_ref(&case.expected))]
     {

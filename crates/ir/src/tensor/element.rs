@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 
-use super::{Data, Tensor};
+use super::{Data, Tensor, TensorError};
 use crate::DType;
 
 #[cfg(target_endian = "big")]
@@ -26,6 +26,13 @@ elements!(
 );
 
 impl Tensor {
+    /// A copy of `values`, which must be as many as `shape` has elements.
+    pub fn from_slice<T: Element>(shape: &[usize], values: &[T]) -> Result<Tensor, TensorError> {
+        Tensor::from_bytes(T::DTYPE, shape, bytemuck::cast_slice(values).to_vec().into())
+    }
+
+    /// For values whose count follows from the shape; otherwise use [`Tensor::from_slice`].
+    ///
     /// # Panics
     /// If `shape` does not have as many elements as `values`.
     pub fn new<T: Element>(shape: &[usize], values: impl IntoIterator<Item = T>) -> Tensor {

@@ -56,3 +56,19 @@ impl fmt::Display for Quoted<'_> {
         f.write_char('"')
     }
 }
+
+/// Reads the text form.
+impl std::str::FromStr for crate::Model {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<crate::Model, ParseError> {
+        parse(text)
+    }
+}
+
+/// Shows the text form's [outline](Detail::Outline).
+impl fmt::Display for crate::Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        print(self, Detail::Outline).fmt(f)
+    }
+}

@@ -100,6 +100,20 @@ impl OutputError {
         self.error.max(self.centred_error.unwrap_or(0.0) / self.centred_slack)
     }
 
+    /// What is known of an output beyond its error; empty if nothing.
+    pub fn details(&self) -> String {
+        match (&self.problem, self.centred_error, self.worst_row, self.top1_agreement) {
+            (Some(problem), ..) => problem.clone(),
+            (_, Some(centred), Some(worst), Some(agreement)) => {
+                format!(
+                    "{centred:.1e} without each row's mean, {worst:.1e} in the worst row, top-1 agreement {:.1}%",
+                    100.0 * agreement
+                )
+            }
+            _ => String::new(),
+        }
+    }
+
     /// That as a share of the tolerance.
     pub fn share(&self) -> f64 {
         if self.judged() == 0.0 { 0.0 } else { self.judged() / self.tolerance }
@@ -129,6 +143,27 @@ impl Comparison {
         self.outputs.iter().all(OutputError::passed)
     }
 
+    /// One line on what was compared, and how it came out.
+    pub fn summary(&self) -> String {
+        let Some(worst) = self.worst() else {
+            return "by the verifier only: custom operators keep all of the model from running"
+                .into();
+        };
+        format!(
+            "error {:.1e} (tolerance {}) on {:?}, in {} on {} {}{}{}{}",
+            worst.error,
+            worst.tolerance,
+            worst.name,
+            self.evaluator,
+            self.batches,
+            if self.generated_inputs { "generated " } else { "" },
+            if self.batches == 1 { "batch" } else { "batches" },
+            if self.emulated { ", with true rounding" } else { "" },
+            if self.partial { "; ONLY the part before custom operators could run" } else { "" },
+        )
+    }
+
+    /// One line on the outputs that miss.
     pub fn describe_misses(&self) -> String {
         let miss = |output: &OutputError| {
             let how = match &output.problem {
@@ -253,5 +288,22 @@ impl Tally {
             .into_iter()
             .map(|entry| OutputError { top1_agreement: agreement(&entry), ..entry.error })
             .collect()
+    }
+}
+
+/// A line for each output, and the summary.
+impl std::fmt::Display for Comparison {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        for output in &self.outputs {
+            let verdict = if output.passed() { "ok  " } else { "MISS" };
+            writeln!(
+                f,
+                "{verdict} {:>9.2e}  {:?} {}",
+                output.error,
+                output.name,
+                output.details()
+            )?;
+        }
+        writeln!(f, "{}", self.summary())
     }
 }

@@ -1,26 +1,12 @@
 //! The lowest IR version that holds a model, so that as many runtimes as possible load it.
 
-use graphlathe_ir::dialect::{ML, NEWEST_OPSET, STANDARD};
+use graphlathe_ir::RELEASES;
+use graphlathe_ir::dialect::{ML, STANDARD};
 use graphlathe_ir::{DType, Graph, Model, Notes, Source, Type, Weight};
 
 use crate::manager::{Options, PassInfo};
 use crate::{Context, Error};
 
-/// Each IR version, with the newest opset of the standard and the ML dialect that came out under it.
-const RELEASES: [(i64, i64, i64); 12] = [
-    (3, 8, 1),
-    (4, 9, 1),
-    (5, 10, 1),
-    (6, 11, 2),
-    (7, 14, 2),
-    (8, 18, 3),
-    (9, 20, 4),
-    (10, 22, 5),
-    (11, 23, 5),
-    (12, 24, 5),
-    (13, 27, 5),
-    (14, NEWEST_OPSET, i64::MAX),
-];
 /// From this version on, graphs, nodes, values and tensors can have metadata.
 const METADATA: i64 = 10;
 

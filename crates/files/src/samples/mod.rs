@@ -8,16 +8,32 @@ use std::io::BufReader;
 use std::path::{Path, PathBuf};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use graphlathe_files::{Problem, npy, npz};
 use graphlathe_ir::evaluate::{Batches, EvalError, Feeds, Samples};
 use graphlathe_ir::{Graph, Name, Port, Tensor, Type};
 
+use crate::{Problem, npy, npz};
+
+/// Sample inputs cannot be read, or do not fit the model.
 #[derive(Debug, thiserror::Error)]
-#[error("{}: {problem}", .path.display())]
+#[error("cannot use the sample inputs{}: {problem}", .path.iter().map(|path| format!(" in {}", path.display())).collect::<String>())]
 pub struct SampleError {
-    pub path: PathBuf,
-    problem: Problem,
+    /// Their file, unless they were in memory.
+    pub path: Option<PathBuf>,
+    /// What is wrong.
+    pub problem: Problem,
 }
+
+/// What becomes of a long batch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Batching {
+    /// It is cut into parts of 16 rows, since activations take far more memory than inputs.
+    Short,
+    /// It stays as it is.
+    Whole,
+}
+
+/// One batch of named arrays, each in the npy format.
+pub type NpyBatch<'a> = Vec<(Name, &'a [u8])>;
 
 /// Files of sample inputs. Only one is held at a time, so a folder can be of any size.
 pub struct SampleFiles {
@@ -26,9 +42,6 @@ pub struct SampleFiles {
     /// The batches of an only file.
     kept: Option<Vec<Feeds>>,
 }
-
-/// A longer batch is checked in parts, since activations take far more memory than inputs.
-const MAX_BATCH: usize = 16;
 
 struct Inputs {
     each: Vec<Input>,
@@ -41,29 +54,43 @@ struct Input {
     required: bool,
 }
 
+impl Inputs {
+    fn of(graph: &Graph, batching: Batching) -> Inputs {
+        let input = |port: &Port| Input {
+            name: graph[port.value()].name.clone(),
+            ty: port.declared.clone(),
+            required: graph[port.value()].weight.is_none(),
+        };
+        let max_batch = if batching == Batching::Short { 16 } else { usize::MAX };
+        Inputs { each: graph.inputs().iter().map(input).collect(), max_batch }
+    }
+}
+
+/// Fits arrays that are in memory to the inputs of `graph`, as [`read`] does those in files.
+pub fn from_npy<'a>(
+    given: impl IntoIterator<Item = NpyBatch<'a>>,
+    graph: &Graph,
+    batching: Batching,
+) -> Result<Vec<Feeds>, SampleError> {
+    let (inputs, mut all) = (Inputs::of(graph, batching), Vec::new());
+    let failed = |problem: Problem| SampleError { path: None, problem };
+    for arrays in given {
+        let (keys, arrays): (Vec<Name>, Vec<&[u8]>) = arrays.into_iter().unzip();
+        all.extend(batches(&inputs, &keys, |index| npy::read(arrays[index])).map_err(failed)?);
+    }
+    if all.is_empty() { Err(failed("there are none".into())) } else { Ok(all) }
+}
+
 /// Checks that `path` holds inputs for `graph`. Arrays that are no input are ignored.
-pub fn read_samples(path: &Path, graph: &Graph) -> Result<SampleFiles, SampleError> {
-    open(path, graph, MAX_BATCH)
-}
-
-/// Like [`read_samples`], but a long batch is not cut up.
-pub fn read_whole_batches(path: &Path, graph: &Graph) -> Result<SampleFiles, SampleError> {
-    open(path, graph, usize::MAX)
-}
-
-fn open(path: &Path, graph: &Graph, max_batch: usize) -> Result<SampleFiles, SampleError> {
-    let at = |problem: Problem| SampleError { path: path.into(), problem };
-    let input = |port: &Port| Input {
-        name: graph[port.value()].name.clone(),
-        ty: port.declared.clone(),
-        required: graph[port.value()].weight.is_none(),
-    };
+pub fn read(
+    path: impl AsRef<Path>,
+    graph: &Graph,
+    batching: Batching,
+) -> Result<SampleFiles, SampleError> {
+    let path = path.as_ref();
+    let at = |problem: Problem| SampleError { path: Some(path.into()), problem };
     let files = if path.is_dir() { files_in(path).map_err(at)? } else { vec![path.into()] };
-    let mut samples = SampleFiles {
-        files,
-        inputs: Inputs { each: graph.inputs().iter().map(input).collect(), max_batch },
-        kept: None,
-    };
+    let mut samples = SampleFiles { files, inputs: Inputs::of(graph, batching), kept: None };
     let mut count = 0;
     for file in &samples.files {
         let batches = samples.read(file)?;
@@ -75,7 +102,8 @@ fn open(path: &Path, graph: &Graph, max_batch: usize) -> Result<SampleFiles, Sam
 
 impl SampleFiles {
     fn read(&self, file: &Path) -> Result<Vec<Feeds>, SampleError> {
-        read_file(file, &self.inputs).map_err(|problem| SampleError { path: file.into(), problem })
+        read_file(file, &self.inputs)
+            .map_err(|problem| SampleError { path: Some(file.into()), problem })
     }
 }
 

@@ -1,0 +1,147 @@
+//! Building a model from nothing.
+
+use crate::dialect::STANDARD;
+use crate::verify::{Diagnostic, Diagnostics, Stage, verify};
+use crate::{Attribute, Graph, Model, Name, NodeId, Op, Place, RELEASES, Tensor, Type, ValueId};
+
+/// Builds a model's main graph, node by node. Each node is typed and checked as it is added.
+///
+/// ```
+/// use graphlathe_ir::{Builder, DType, Tensor, Type, attrs};
+///
+/// let mut builder = Builder::new("scaled", 17);
+/// let x = builder.input("x", Type::tensor(DType::F32, [2, 3]));
+/// let two = builder.weight("two", Tensor::scalar(2f32));
+/// let doubled = builder.op("Mul", &[x, two], attrs![])?;
+/// let y = builder.op("Softmax", &[doubled], attrs![axis = -1])?;
+/// builder.output("y", y);
+/// assert_eq!(builder.finish()?.graph.walk().len(), 2);
+/// # Ok::<(), graphlathe_ir::verify::Diagnostics>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Builder {
+    /// What has been built so far. What the builder does not offer, such as a subgraph, can be added here.
+    pub model: Model,
+}
+
+impl Builder {
+    /// Starts a graph of that name, whose standard operators are those of `opset`.
+    pub fn new(name: &str, opset: i64) -> Builder {
+        let mut model = Model::default();
+        model.graph[Graph::MAIN].name = name.into();
+        model.opsets.set(STANDARD, opset);
+        // Before version 4, a weight had to be an input too.
+        let release = RELEASES.iter().find(|release| release.1 >= opset);
+        model.info.ir_version = release.map_or(0, |release| release.0).max(4);
+        Builder { model }
+    }
+
+    /// Adds an input.
+    pub fn input(&mut self, name: impl Into<Name>, ty: Type) -> ValueId {
+        self.model.graph.add_input(Graph::MAIN, name, ty)
+    }
+
+    /// Adds a constant.
+    pub fn weight(&mut self, name: impl Into<Name>, tensor: Tensor) -> ValueId {
+        self.model.graph.add_constant(Graph::MAIN, name, tensor)
+    }
+
+    /// Adds a standard node with one result.
+    pub fn op(
+        &mut self,
+        name: &str,
+        inputs: &[ValueId],
+        attributes: Vec<Attribute>,
+    ) -> Result<ValueId, Diagnostics> {
+        let op = self.model.opsets.resolve(STANDARD, name);
+        if op.schema().is_none() {
+            let message = format!(
+                "opset {} has no operator {name:?}",
+                self.model.opset().unwrap_or_default()
+            );
+            return Err(Diagnostics(vec![Diagnostic { subject: String::new(), message }]));
+        }
+        let inputs: Vec<_> = inputs.iter().copied().map(Some).collect();
+        Ok(self.node(op, &inputs, attributes, 1)?[0])
+    }
+
+    /// Adds a node of any operator, with `results` results. `None` leaves an optional input out.
+    pub fn node(
+        &mut self,
+        op: Op,
+        inputs: &[Option<ValueId>],
+        attributes: Vec<Attribute>,
+        results: usize,
+    ) -> Result<Vec<ValueId>, Diagnostics> {
+        let graph = &mut self.model.graph;
+        let node = graph.insert(Place::End(Graph::MAIN), op, inputs, attributes, results)?;
+        Ok(graph[node].results().collect())
+    }
+
+    /// Gives `value` as an output of that name.
+    pub fn output(&mut self, name: impl Into<Name>, value: ValueId) {
+        let (graph, name) = (&mut self.model.graph, name.into());
+        let ty = graph[value].ty.clone();
+        // An input or an earlier output must keep its own name.
+        let value = match graph.is_interface(value) && graph[value].name != name {
+            true => {
+                let identity = self.model.opsets.resolve(STANDARD, "Identity");
+                graph.add_op(
+                    Place::End(Graph::MAIN),
+                    identity,
+                    &[value],
+                    Vec::new(),
+                    (Name::default(), ty.clone()),
+                )
+            }
+            false => value,
+        };
+        graph[value].name = name;
+        graph.add_output(Graph::MAIN, value, ty);
+    }
+
+    /// The model, if the verifier accepts it.
+    pub fn finish(self) -> Result<Model, Diagnostics> {
+        verify(&self.model, Stage::Sanitized).map(|()| self.model)
+    }
+}
+
+impl Graph {
+    /// Adds a node with `results` new results, whose types it infers. If the node breaks its
+    /// operator's schema or could never run, the graph stays as it was.
+    pub fn insert(
+        &mut self,
+        place: Place,
+        op: Op,
+        inputs: &[Option<ValueId>],
+        attributes: Vec<Attribute>,
+        results: usize,
+    ) -> Result<NodeId, Diagnostics> {
+        if !inputs.iter().flatten().all(|&value| self.has_value(value)) {
+            let message = "an input is no value of this graph".into();
+            return Err(Diagnostics(vec![Diagnostic { subject: op.to_string(), message }]));
+        }
+        let block = self.block_at(place);
+        let outputs: Vec<_> =
+            (0..results).map(|_| Some(self.add_value(block, "", Type::Unknown))).collect();
+        let node = self.add_node(place, op, inputs.iter().copied(), attributes, outputs);
+        let check = |graph: &Graph| {
+            graph[node]
+                .op
+                .schema()
+                .map_or(Ok(()), |schema| schema.check_node(&graph[node], |value| &graph[value].ty))
+        };
+        // Inference takes the operands to be as the schema says.
+        match check(self)
+            .and_then(|()| crate::infer::infer_node(self, node))
+            .and_then(|()| check(self))
+        {
+            Ok(()) => Ok(node),
+            Err(message) => {
+                let subject = self[node].op.to_string();
+                self.remove_node(node);
+                Err(Diagnostics(vec![Diagnostic { subject, message }]))
+            }
+        }
+    }
+}

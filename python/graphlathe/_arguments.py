@@ -1,0 +1,114 @@
+"""Turns what callers pass into the plain values that the native module takes."""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+
+from . import _native
+from .errors import DataError, ModelError
+from .results import Result
+
+if TYPE_CHECKING:
+    import onnx
+    from numpy.typing import ArrayLike
+
+
+class DataReader(Protocol):
+    """Such as ONNX Runtime's `CalibrationDataReader`."""
+
+    def get_next(self) -> Mapping[str, ArrayLike] | None: ...
+
+
+Path: TypeAlias = "str | os.PathLike[str]"
+ModelLike: TypeAlias = "Path | bytes | bytearray | memoryview | onnx.ModelProto | Result"
+Batch: TypeAlias = "Mapping[str, ArrayLike] | ArrayLike"
+Data: TypeAlias = "Path | Batch | Iterable[Batch] | DataReader"
+Names: TypeAlias = "str | Iterable[str]"
+Tolerance: TypeAlias = "float | Mapping[str, float]"
+Shapes: TypeAlias = "Mapping[str, Sequence[int | str]]"
+Dims: TypeAlias = "Mapping[str, int | str]"
+
+
+def model(given: ModelLike) -> _native.Given:
+    if isinstance(given, Result):
+        return given._native
+    if isinstance(given, str | os.PathLike):
+        return os.fsdecode(given)
+    if isinstance(given, bytes | bytearray | memoryview):
+        return bytes(given)
+    if getattr(getattr(given, "DESCRIPTOR", None), "name", None) != "ModelProto":
+        kind = type(given).__name__
+        raise TypeError(f"a model is a path, bytes, an onnx.ModelProto or a Result, not {kind}")
+    try:
+        return bytes(given.SerializeToString())
+    except Exception as error:  # each protobuf implementation has its own class for this
+        advice = "save it with external data and give the path"
+        raise ModelError(f"the model cannot be serialized; if it is over 2 GiB, {advice}") from error
+
+
+def data(given: Data | None) -> _native.Data | None:
+    if given is None:
+        return None
+    if isinstance(given, str | os.PathLike):
+        return os.fsdecode(given)
+    if hasattr(given, "get_next"):
+        return [_batch(batch) for batch in iter(given.get_next, None)]
+    if isinstance(given, Mapping) or hasattr(given, "__array__") or not isinstance(given, Iterable):
+        return [_batch(given)]
+    return [_batch(batch) for batch in given]
+
+
+def _batch(given: Any) -> list[tuple[str, bytes]]:
+    # With one input, the name of the array does not matter.
+    arrays = given if isinstance(given, Mapping) else {"": given}
+    return [(str(name), _npy(name, array)) for name, array in arrays.items()]
+
+
+def _npy(name: str, given: ArrayLike) -> bytes:
+    import numpy as np
+
+    try:
+        array = np.asarray(given)
+        if array.dtype.name == "bfloat16":
+            array = array.astype(np.float32)
+        elif array.dtype.kind in "OT" and all(isinstance(item, str) for item in array.flat):
+            array = np.array(array.tolist(), str)
+        np.save(buffer := io.BytesIO(), array, allow_pickle=False)
+    except (ValueError, TypeError) as error:
+        raise DataError(f"the sample {name!r} is no array of numbers or strings: {error}") from error
+    return buffer.getvalue()
+
+
+def names(given: Names | None) -> list[str]:
+    return [given] if isinstance(given, str) else list(given or ())
+
+
+def tolerances(given: Tolerance | None) -> list[str]:
+    if isinstance(given, Mapping):
+        return [f"{name}={limit}" for name, limit in given.items()]
+    return [] if given is None else [str(given)]
+
+
+def settings(
+    *,
+    target: str | None = None,
+    opset: int | None = None,
+    max_ir_version: int | None = None,
+    input_shapes: Shapes | None = None,
+    dims: Dims | None = None,
+    verify: bool = False,
+    skip: Names = (),
+) -> dict[str, Any]:
+    shapes = (input_shapes or {}).items()
+    return {
+        "target": target,
+        "opset": opset,
+        "max_ir_version": max_ir_version,
+        "input_shapes": [f"{name}={','.join(map(str, sizes))}" for name, sizes in shapes],
+        "dims": [f"{name}={size}" for name, size in (dims or {}).items()],
+        "verify": verify,
+        "skip": names(skip),
+    }

@@ -1,0 +1,46 @@
+"""Where models are run."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib.util
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from . import _native
+from ._arguments import Path
+
+
+@dataclasses.dataclass(frozen=True)
+class Runtime:
+    """ONNX Runtime. By default it is the installed package's library, be that for the CPU or a GPU.
+
+    With no package installed, the official CPU build is fetched into the user's cache folder.
+    """
+
+    provider: str = "cpu"
+    """`cpu`, `cuda`, `cuda:N` or `trt`."""
+    library: Path | None = None
+    """The shared library. A process keeps the first one that it loads."""
+    custom_ops: Sequence[Path] = ()
+    """Shared libraries of custom operators."""
+    trt_plugins: Sequence[Path] = ()
+    """Libraries of TensorRT plugins."""
+    offline: bool = False
+    """Never fetch the library."""
+
+
+def arguments(runtime: Runtime | str | None) -> dict[str, Any]:
+    """A provider's name stands for a `Runtime` with that provider."""
+    introduce()
+    return vars(runtime if isinstance(runtime, Runtime) else Runtime(runtime or "cpu"))
+
+
+def introduce() -> None:
+    """Tell the native module where this interpreter and its onnxruntime are, without importing it."""
+    # Set here, since other threads may be reading the environment when the library loads.
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    spec = importlib.util.find_spec("onnxruntime")
+    _native.set_host(sys.executable or "python3", list(spec and spec.submodule_search_locations or ()))

@@ -1,0 +1,188 @@
+//! What the Python package hands over, and what that means to the library.
+
+use std::collections::HashSet;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use graphlathe::inspect::{Pair, load_reference};
+use graphlathe::ir::evaluate::Samples;
+use graphlathe::ir::{Bytes, Graph};
+use graphlathe::passes::Error as PassError;
+use graphlathe::passes::manager::Options;
+use graphlathe::passes::precision::{NodeFacts, PrecisionRule, Verdict};
+use graphlathe::runtime::RuntimeOptions;
+use graphlathe::samples::{Batching, NpyBatch, from_npy, read};
+use graphlathe::{AutoCast, Error, Model, PrecisionOptions, Settings, Source, Task};
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
+
+/// A model as a caller gives it.
+#[derive(FromPyObject)]
+pub enum Given {
+    Loaded(Py<crate::Model>),
+    Bytes(PyBackedBytes),
+    Path(PathBuf),
+}
+
+impl Given {
+    pub fn load(self) -> Result<(Model, Option<Source>), Error> {
+        match self {
+            Given::Loaded(held) => Ok(((*held.get().model).clone(), held.get().source.clone())),
+            Given::Bytes(bytes) => Ok((graphlathe::load_bytes(Bytes::from_owner(bytes))?, None)),
+            Given::Path(path) => {
+                graphlathe::load(path).map(|(model, source)| (model, Some(source)))
+            }
+        }
+    }
+}
+
+/// Sample inputs: a path, or batches of named arrays in the npy format.
+#[derive(FromPyObject)]
+pub enum Data {
+    Path(PathBuf),
+    Arrays(Vec<Vec<(String, PyBackedBytes)>>),
+}
+
+impl Data {
+    pub fn samples(self, graph: &Graph) -> Result<Box<dyn Samples>, Error> {
+        self.batched(graph, Batching::Short)
+    }
+
+    fn batched(self, graph: &Graph, batching: Batching) -> Result<Box<dyn Samples>, Error> {
+        Ok(match self {
+            Data::Path(path) => Box::new(read(path, graph, batching)?),
+            Data::Arrays(batches) => {
+                let batches = batches.iter().map(|arrays| {
+                    arrays
+                        .iter()
+                        .map(|(name, npy)| (name.into(), &npy[..]))
+                        .collect::<NpyBatch<'_>>()
+                });
+                Box::new(from_npy(batches, graph, batching)?)
+            }
+        })
+    }
+}
+
+pub fn pair((a, b): (Given, Given), data: Option<Data>) -> Result<Pair, Error> {
+    let a = match a {
+        Given::Path(path) => load_reference(path).map(|(model, source)| (model, Some(source)))?,
+        other => other.load()?,
+    };
+    Pair::new(
+        a,
+        b.load()?,
+        data.map(|data| |graph: &Graph, batching| data.batched(graph, batching)),
+    )
+}
+
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+pub struct RuntimeArgs {
+    provider: String,
+    library: Option<PathBuf>,
+    custom_ops: Vec<PathBuf>,
+    trt_plugins: Vec<PathBuf>,
+    offline: bool,
+}
+
+impl RuntimeArgs {
+    pub fn options(self) -> PyResult<RuntimeOptions> {
+        let invalid = |problem| {
+            crate::errors::raised(
+                PassError::Pipeline(format!("provider {:?}: {problem}", self.provider)).into(),
+            )
+        };
+        Ok(RuntimeOptions {
+            provider: self.provider.parse().map_err(invalid)?,
+            library: self.library,
+            operator_libraries: self.custom_ops,
+            trt_plugins: self.trt_plugins,
+            offline: self.offline,
+            on_fetch: None,
+        })
+    }
+}
+
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+pub struct SettingsArgs {
+    target: Option<String>,
+    opset: Option<i64>,
+    max_ir_version: Option<i64>,
+    input_shapes: Vec<String>,
+    dims: Vec<String>,
+    verify: bool,
+    skip: Vec<String>,
+}
+
+impl SettingsArgs {
+    pub fn settings(&self) -> Result<Settings, Error> {
+        Ok(Settings {
+            target: Options::default().with("target", &self.target).get("target")?,
+            opset: self.opset,
+            max_ir_version: self.max_ir_version,
+            input_shapes: self.input_shapes.clone(),
+            dims: self.dims.clone(),
+            verify: self.verify,
+            skip: self.skip.clone(),
+            ..Settings::default()
+        })
+    }
+}
+
+/// A compilation. At most one of `passes`, `plan`, `autocast` and `optimize` is given.
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+pub struct Request {
+    settings: SettingsArgs,
+    passes: Option<String>,
+    plan: Option<PathBuf>,
+    /// As JSON.
+    autocast: Option<String>,
+    /// The options of the pass `mixed-precision`; none to stay in fp32.
+    optimize: Option<Vec<(String, String)>>,
+    /// Nodes of the original that a caller's rule keeps in fp32.
+    kept_nodes: HashSet<String>,
+    pub output: Option<PathBuf>,
+    pub external_data: bool,
+    pub save_plan: Option<PathBuf>,
+    pub report: Option<PathBuf>,
+}
+
+impl Request {
+    pub fn task(&self) -> Result<(Settings, Task), Error> {
+        let mut settings = self.settings.settings()?;
+        let task = if let Some(json) = &self.autocast {
+            let autocast: AutoCast = serde_json::from_str(json)
+                .map_err(|error| PassError::Pipeline(error.to_string()))?;
+            return autocast
+                .translate()
+                .map(|(settings, options)| (settings, Task::Optimize(Some(options))));
+        } else if let Some(path) = &self.plan {
+            let plan = graphlathe::load_plan(path)?;
+            settings.restore(&plan)?;
+            Task::ApplyPlan(plan)
+        } else if let Some(options) = &self.optimize {
+            let parse = || PrecisionOptions::parse(&Options(options.clone()));
+            Task::Optimize((!options.is_empty()).then(parse).transpose()?)
+        } else {
+            Task::Transform(self.passes.as_deref().map(str::parse).transpose()?.unwrap_or_default())
+        };
+        Ok((settings, task))
+    }
+
+    pub fn rule(&self) -> Option<Arc<dyn PrecisionRule>> {
+        let kept = self.kept_nodes.clone();
+        let rule = move |facts: &NodeFacts<'_>| {
+            let source = facts
+                .graph
+                .origin(facts.node)
+                .sources
+                .into_iter()
+                .find(|source| kept.contains(source.as_str()))?;
+            Some(Verdict::KeepFp32(format!("it holds for {source:?}")))
+        };
+        (!self.kept_nodes.is_empty()).then(|| Arc::new(rule) as _)
+    }
+}

@@ -1,0 +1,44 @@
+//! The library's errors as the exceptions of `graphlathe.errors`.
+
+use std::io;
+
+use graphlathe::Error;
+use graphlathe::passes::Error as PassError;
+use pyo3::call::PyCallArgs;
+use pyo3::prelude::*;
+
+fn instance(class: &str, arguments: impl for<'py> PyCallArgs<'py>) -> PyErr {
+    Python::attach(|py| {
+        let made =
+            py.import("graphlathe.errors").and_then(|errors| errors.call_method1(class, arguments));
+        made.map_or_else(|failure| failure, PyErr::from_value)
+    })
+}
+
+pub fn of_class(class: &str, message: &str) -> PyErr {
+    instance(class, (message,))
+}
+
+pub fn raised(error: Error) -> PyErr {
+    let message = error.to_string();
+    let class = match &error {
+        Error::Compile(PassError::Miss { check, .. }) => {
+            return instance(
+                "ToleranceError",
+                (message, serde_json::to_string(check).unwrap_or_default()),
+            );
+        }
+        _ if error.io_kind() == Some(io::ErrorKind::NotFound) => "MissingFileError",
+        _ if error.io_kind().is_some() => "FileError",
+        Error::Write { .. } => "FileError",
+        Error::Read { .. } | Error::Decode(_) | Error::Compile(PassError::Invalid(_)) => {
+            "ModelError"
+        }
+        Error::Samples(_) => "DataError",
+        Error::Compile(PassError::Pipeline(_)) => "OptionError",
+        Error::Compile(PassError::Runtime(_) | PassError::Evaluation { .. }) => "RunError",
+        Error::Compile(PassError::Broken { .. }) => "InternalError",
+        _ => "RefusedError",
+    };
+    of_class(class, &message)
+}

@@ -1,0 +1,201 @@
+//! `graphlathe._native`, which the Python package wraps. Arguments come in as plain values, and
+//! reports go out as JSON and as text.
+
+mod arguments;
+mod errors;
+mod work;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use graphlathe::inspect::diff::Diff;
+use graphlathe::inspect::interface::Interface;
+use graphlathe::inspect::sbs::Criterion;
+use graphlathe::inspect::{self, Pattern, SbsOptions, with_types};
+use graphlathe::passes::check::Tolerance;
+use graphlathe::passes::manager::Options;
+use graphlathe::runtime::{self, Host};
+use graphlathe::{Compiler, Destination, Encoded, Error, Job, ReportFile, Source};
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+
+use arguments::{Data, Given, Request, RuntimeArgs, SettingsArgs};
+use work::{Work, work};
+
+/// A report as JSON and as text.
+type Reported = (String, String);
+
+fn reported(report: &(impl serde::Serialize + std::fmt::Display)) -> Reported {
+    // Reports hold only strings, numbers, lists and maps with string keys.
+    (serde_json::to_string(report).unwrap_or_default(), report.to_string())
+}
+
+/// A model in memory, whose weights may be views of files or of a `bytes` object.
+#[pyclass(frozen, module = "graphlathe._native")]
+struct Model {
+    model: Arc<graphlathe::Model>,
+    source: Option<Source>,
+}
+
+#[pymethods]
+impl Model {
+    fn to_bytes<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
+        let encoded = work(py, None, None, |_| Ok(Encoded::new(&self.model)?))?;
+        PyBytes::new_with(py, encoded.byte_len(), |buffer| {
+            work(py, None, None, |_| {
+                encoded.fill(buffer);
+                Ok(())
+            })
+        })
+    }
+
+    fn save(&self, py: Python<'_>, path: PathBuf, external_data: bool) -> PyResult<Reported> {
+        work(py, None, None, |_| {
+            let destination = Destination::new(path)?.external_data(external_data);
+            Ok(reported(
+                &self
+                    .source
+                    .iter()
+                    .try_fold(destination, Destination::sparing)?
+                    .save(&self.model)?,
+            ))
+        })
+    }
+}
+
+#[pyfunction]
+fn load(py: Python<'_>, model: Given) -> PyResult<Model> {
+    let (model, source) = work(py, None, None, |_| model.load())?;
+    Ok(Model { model: model.into(), source })
+}
+
+#[pyfunction]
+fn compile(
+    py: Python<'_>,
+    model: Given,
+    request: Request,
+    data: Option<Data>,
+    runtime: RuntimeArgs,
+    on_step: Py<PyAny>,
+) -> PyResult<(Model, Reported)> {
+    work(py, Some(runtime.options()?), Some(on_step), |Work { runtime, mut hook }| {
+        let (model, source) = model.load()?;
+        let (settings, task) = request.task()?;
+        let samples = data
+            .map(|data| data.samples(&settings.with_fixed_shapes(&model)?.graph))
+            .transpose()?;
+        let mut compiler = Compiler::new(runtime);
+        (compiler.settings, compiler.samples) = (settings, samples.as_deref());
+        compiler.precision_rules.extend(request.rule());
+        compiler.hooks.push(&mut hook);
+        let Request { output, external_data, save_plan: plan, report: page, .. } = request;
+        let outcome = compiler.perform(
+            Job { task, output, external_data, plan, page },
+            model,
+            source.as_ref(),
+        )?;
+        let report = reported(&outcome);
+        Ok((Model { model: outcome.model.into(), source }, report))
+    })
+}
+
+#[pyfunction]
+fn validate(
+    py: Python<'_>,
+    models: (Given, Given),
+    data: Option<Data>,
+    tolerances: Vec<String>,
+    runtime: RuntimeArgs,
+) -> PyResult<(bool, Reported)> {
+    work(py, Some(runtime.options()?), None, |Work { runtime, .. }| {
+        let tolerances: Vec<Tolerance> =
+            Options::default().with("tolerance", tolerances).all("tolerance")?;
+        let pair = arguments::pair(models, data)?;
+        let comparison = graphlathe::validate(runtime, pair.models(), pair.samples(), &tolerances)?;
+        Ok((comparison.passed() && !comparison.outputs.is_empty(), reported(&comparison)))
+    })
+}
+
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+struct SbsArgs {
+    tolerance: Option<f64>,
+    /// atol and rtol.
+    elementwise: Option<(f64, f64)>,
+    reset: Vec<String>,
+    batch: Option<usize>,
+    report: Option<PathBuf>,
+}
+
+#[pyfunction]
+fn side_by_side(
+    py: Python<'_>,
+    models: (Given, Given),
+    data: Option<Data>,
+    args: SbsArgs,
+    runtime: RuntimeArgs,
+) -> PyResult<Reported> {
+    let elementwise = args.elementwise.map(|(atol, rtol)| Criterion::Elementwise { atol, rtol });
+    let options = SbsOptions {
+        criterion: elementwise.or(args.tolerance.map(Criterion::Tolerance)),
+        reset: args.reset.iter().map(|text| Pattern::new(text)).collect(),
+        batch: args.batch,
+    };
+    work(py, Some(runtime.options()?), None, |Work { runtime, .. }| {
+        let pair = arguments::pair(models, data)?;
+        let page = args
+            .report
+            .map(|path| ReportFile::new(path, ReportFile::PAGES, pair.files()))
+            .transpose()?;
+        let comparison = inspect::side_by_side(runtime, pair.models(), pair.samples(), &options)?;
+        page.iter().try_for_each(|file| file.write(pair.page(&comparison)))?;
+        Ok(reported(&comparison.report))
+    })
+}
+
+#[pyfunction]
+fn check(py: Python<'_>, model: Given) -> PyResult<Reported> {
+    work(py, None, None, |_| Ok(reported(&graphlathe::check(&model.load()?.0))))
+}
+
+#[pyfunction]
+fn summary(py: Python<'_>, model: Given) -> PyResult<Reported> {
+    work(py, None, None, |_| Ok(reported(&Interface::of(&model.load()?.0))))
+}
+
+#[pyfunction]
+fn stats(py: Python<'_>, model: Given, settings: SettingsArgs) -> PyResult<Reported> {
+    work(py, None, None, |_| {
+        Ok(reported(&inspect::stats(&model.load()?.0, &settings.settings()?)?))
+    })
+}
+
+#[pyfunction]
+fn diff(py: Python<'_>, a: Given, b: Given) -> PyResult<Reported> {
+    let typed = |model: Given| Ok::<_, Error>(with_types(model.load()?.0));
+    work(py, None, None, |_| Ok(reported(&Diff::between(&typed(a)?, &typed(b)?))))
+}
+
+/// Says which Python this is, and where its `onnxruntime` package lies.
+#[pyfunction]
+fn set_host(python: PathBuf, packages: Vec<PathBuf>) {
+    runtime::set_host(Host { python, packages });
+}
+
+/// Runs a command line, and returns its exit status.
+#[pyfunction]
+fn main(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
+    py.detach(|| graphlathe_cli::main(arguments))
+}
+
+#[pymodule]
+mod _native {
+    #[pymodule_export]
+    use super::{
+        Model, check, compile, diff, load, main, set_host, side_by_side, stats, summary, validate,
+    };
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}
