@@ -32,7 +32,7 @@ Shapes: TypeAlias = "Mapping[str, Sequence[int | str]]"
 Dims: TypeAlias = "Mapping[str, int | str]"
 
 
-def model(given: ModelLike) -> _native.Given:
+def model(given: ModelLike) -> _native.Model | bytes | str:
     if isinstance(given, Result):
         return given._native
     if isinstance(given, str | os.PathLike):
@@ -49,7 +49,7 @@ def model(given: ModelLike) -> _native.Given:
         raise ModelError(f"the model cannot be serialized; if it is over 2 GiB, {advice}") from error
 
 
-def data(given: Data | None) -> _native.Data | None:
+def data(given: Data | None) -> str | list[list[tuple[str, bytes]]] | None:
     if given is None:
         return None
     if isinstance(given, str | os.PathLike):

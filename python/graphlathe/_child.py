@@ -27,7 +27,7 @@ def call(function: str, *arguments: Any, on_step: Callable[[str], object] | None
         with open(Path(folder, "job"), "wb") as file:
             _Packer(file, folder).dump((function, arguments, bool(on_step)))
         # -P keeps the working directory out of the child's path, which is otherwise this one's.
-        command = [sys.executable, "-P", "-m", __name__, folder]
+        command = [sys.executable, "-P", "-c", f"import {__name__} as c; c.serve()", folder]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as child:
             try:
@@ -66,7 +66,8 @@ class _Unpacker(pickle.Unpickler):
         return _native.load(pid)
 
 
-def _serve(folder: str) -> None:
+def serve() -> None:
+    folder = sys.argv[1]
     with open(Path(folder, "job"), "rb") as file:
         function, arguments, wants_steps = _Unpacker(file).load()
     runtime.introduce()
@@ -77,7 +78,3 @@ def _serve(folder: str) -> None:
         answer = error
     with open(Path(folder, "answer"), "wb") as file:
         _Packer(file, folder).dump(answer)
-
-
-if __name__ == "__main__":
-    _serve(sys.argv[1])

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 __all__ = ["NodeRuleBase", "configure_logging", "convert_to_f16", "convert_to_mixed_precision"]
 
-_LARGEST_F32 = 3.4e38
+_INFINITY = 1e300  # JSON has none, and as an f32 this is
 
 
 class NodeRuleBase(abc.ABC):
@@ -138,7 +138,7 @@ def configure_logging(level: int | str = logging.INFO, log_file: Path | None = N
 
 
 def _finite(limit: float | None) -> float | None:
-    return None if limit is None else min(float(limit), _LARGEST_F32)
+    return None if limit is None else min(float(limit), _INFINITY)
 
 
 def _label(node: onnx.NodeProto) -> str:

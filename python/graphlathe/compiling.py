@@ -14,6 +14,7 @@ from .runtime import Runtime
 from .runtime import arguments as runtime_arguments
 
 logger = logging.getLogger("graphlathe")
+logger.addHandler(logging.NullHandler())
 
 
 class Options(TypedDict, total=False):

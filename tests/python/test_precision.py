@@ -209,3 +209,36 @@ def test_mask_given_as_floats(task):
     masks = [lambda rng, shape: ~left_padded(rng, shape) * -FLT_MAX] * 2
     inputs = {"x": normal(0.5), "mask": (0, *masks)}
     judge.check(Case(task, model, sizes={"B": (2, 2, 3)}, inputs=inputs))
+
+
+def test_a_very_deep_residual_stream_stays_in_fp32_without_a_repair():
+    layer = "h{0} = MatMul(x{0}, w) t{0} = Sin(h{0}) s{0} = Mul(t{0}, c) x{1} = Add(x{0}, s{0})"
+    body = " ".join(layer.format(index, index + 1) for index in range(700))
+    model = sketch(17, "float[4, 8] x0", body, "float[8, 8] w, float c = {0.003}")
+    found = tool.report("optimize", tool.save(model, "m.onnx"), "-o", "o.onnx", "--precision", "fp16")
+    reasons = {(d["op"], d["reason"]) for d in found["precision"]["decisions"] if not d["low"]}
+    assert ("Add", "running-sum") in reasons and found["precision"]["low_weight_share"] == 1
+    assert not found["notes"]
+
+
+def test_a_model_that_is_checked_in_pieces_gives_the_errors_of_the_whole():
+    # Sequences cannot cross a cut; outputs and inputs are read from all over the graph.
+    layer = """p{0} = SplitToSequence(x{0}) q{0} = ConcatFromSequence<axis = 0>(p{0})
+        r{0} = Mul(z, c) x{1} = Add(q{0}, r{0})"""
+    body = " ".join(layer.format(index, index + 1) for index in range(900))
+    ports = "(float[n, 4] x0, float[n, 4] z, float c = {%s}) => (float[n, 4] x900, float[n, 4] x7)"
+    a, b = (parse(17, f"{ports % c} {{ {body} }}") for c in (0.01, 0.0101))
+    Path("data").mkdir()
+    rng = np.random.default_rng(0)
+    batches = [{name: rng.random((n, 4), np.float32) for name in ("x0", "z")} for n in range(1, 8)]
+    for index, feeds in enumerate(batches):
+        np.savez(f"data/{index}.npz", **feeds)
+    words = ("validate", tool.save(a, "a.onnx"), tool.save(b, "b.onnx"), "--inputs", "data")
+    found = tool.report(*words, status=1)
+    of_a, of_b = ([s.run(None, feeds) for feeds in batches] for s in map(plain_session, (a, b)))
+    assert found["batches"] == len(batches)
+    for index, output in enumerate(found["outputs"]):
+        pairs = [(x[index], y[index]) for x, y in zip(of_a, of_b, strict=True)]
+        errors = [np.linalg.norm(y - x) / np.linalg.norm(x) for x, y in pairs]
+        assert output["error"] == pytest.approx(max(errors), rel=1e-3)
+        assert output["worst_batch"] == np.argmax(errors)

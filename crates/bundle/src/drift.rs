@@ -134,8 +134,7 @@ impl<'a> ClosedLoop<'a> {
         let no_samples = Vec::new();
         let load = |model: &Model| {
             let mut checker = Checker::new(self.evaluator, model, &no_samples);
-            let prepared = checker.prepared(model)?;
-            Ok::<_, Error>((checker.load(prepared, role)?, fed_inputs(&model.graph).collect()))
+            Ok::<_, Error>((checker.load(model, role)?, fed_inputs(&model.graph).collect()))
         };
         let device = Checked {
             models: models.iter().map(load).try_collect()?,

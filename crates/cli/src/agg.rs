@@ -47,7 +47,7 @@ pub fn run(args: &AggArgs, out: &mut Output) -> Result<(), Failure> {
     }
     match file {
         Some(file) => Ok(file.write_sheets(&table, aggregate.tables())?),
-        None => out.report(&table, &table),
+        None => out.show(&table),
     }
 }
 

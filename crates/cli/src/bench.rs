@@ -1,6 +1,6 @@
 //! The `bench` command.
 
-use std::io::Write;
+use std::fmt::{self, Formatter};
 use std::path::Path;
 
 use graphlathe::Error;
@@ -12,7 +12,7 @@ use itertools::Itertools;
 
 use crate::args::BenchArgs;
 use crate::failure::Failure;
-use crate::write_json;
+use crate::output::Output;
 
 #[derive(serde::Serialize)]
 struct Row<'a> {
@@ -23,7 +23,7 @@ struct Row<'a> {
     speedup: f64,
 }
 
-pub fn run(args: &BenchArgs, json: bool, out: &mut impl Write) -> Result<(), Failure> {
+pub fn run(args: &BenchArgs, out: &mut Output) -> Result<(), Failure> {
     let models = args.models.iter().map(|path| Ok(graphlathe::load(path)?.0));
     let models = models.collect::<Result<Vec<_>, Error>>()?;
     let Some(strictest) = models.iter().reduce(graphlathe::inspect::stricter) else {
@@ -50,16 +50,17 @@ pub fn run(args: &BenchArgs, json: bool, out: &mut impl Write) -> Result<(), Fai
         let speedup = rows.first().map_or(1.0, |first| first.latency.median / latency.median);
         rows.push(Row { model: path, latency, speedup });
     }
-    if json {
-        return write_json(
-            out,
-            &serde_json::json!({"evaluator": runtime.describe(), "models": rows}),
-        );
-    }
     let shapes = feeds.iter().map(|(name, tensor)| format!("{name:?} {}", tensor.ty())).join(", ");
-    writeln!(out, "{}, {} runs on {shapes}", runtime.describe(), args.runs)?;
+    let text = fmt::from_fn(|f| {
+        writeln!(f, "{}, {} runs on {shapes}", runtime.describe(), args.runs)?;
+        write_rows(f, &rows)
+    });
+    out.report(&serde_json::json!({"evaluator": runtime.describe(), "models": rows}), text)
+}
+
+fn write_rows(out: &mut Formatter<'_>, rows: &[Row<'_>]) -> fmt::Result {
     writeln!(out, "{:>10} {:>21} {:>8}  model", "median ms", "quartiles", "speed-up")?;
-    for Row { model, latency, speedup } in &rows {
+    for Row { model, latency, speedup } in rows {
         let spread = format!("{:.3} - {:.3}", latency.lower_quartile, latency.upper_quartile);
         writeln!(
             out,

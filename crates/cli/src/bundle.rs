@@ -1,14 +1,13 @@
 //! The `bundle` commands, and `optimize` of a bundle.
 
-use std::fmt::Display;
-use std::io::Write;
 use std::path::{Path, PathBuf};
 
+use graphlathe::Error;
 use graphlathe::bundle::{self, Bundle, Optimization, Optimized, Outline, Recipe, Wiring};
-use graphlathe::{Error, passes};
 
 use crate::args::{Common, PrecisionArgs, RuntimeArgs};
 use crate::failure::Failure;
+use crate::output::Output;
 use crate::progress::Progress;
 
 #[derive(clap::Subcommand)]
@@ -93,15 +92,15 @@ fn wire(text: &str) -> Result<(String, String), &'static str> {
     Ok((from.into(), to.into()))
 }
 
-pub fn run(command: BundleCommand, json: bool, out: &mut impl Write) -> Result<(), Failure> {
+pub fn run(command: BundleCommand, out: &mut Output) -> Result<(), Failure> {
     match command {
-        BundleCommand::Create(args) => create(args, json, out),
-        BundleCommand::Verify { bundle } => verify(&bundle, json, out),
-        BundleCommand::Run(args) => step(&args, json, out),
+        BundleCommand::Create(args) => create(args, out),
+        BundleCommand::Verify { bundle } => verify(&bundle, out),
+        BundleCommand::Run(args) => step(&args, out),
     }
 }
 
-fn create(args: CreateArgs, json: bool, out: &mut impl Write) -> Result<(), Failure> {
+fn create(args: CreateArgs, out: &mut Output) -> Result<(), Failure> {
     let recipe = Recipe {
         models: args.models,
         wiring: Wiring {
@@ -114,12 +113,12 @@ fn create(args: CreateArgs, json: bool, out: &mut impl Write) -> Result<(), Fail
         dims: args.dim,
         input_shapes: args.input_shape,
     };
-    report(&bundle::create(&recipe, &args.output)?, json, out)
+    out.show(&bundle::create(&recipe, &args.output)?)
 }
 
-fn verify(path: &Path, json: bool, out: &mut impl Write) -> Result<(), Failure> {
+fn verify(path: &Path, out: &mut Output) -> Result<(), Failure> {
     let found = bundle::verify(path)?;
-    report(&found, json, out)?;
+    out.show(&found)?;
     match found.problems.is_empty() {
         true => Ok(()),
         false => {
@@ -128,7 +127,7 @@ fn verify(path: &Path, json: bool, out: &mut impl Write) -> Result<(), Failure> 
     }
 }
 
-fn step(args: &RunArgs, json: bool, out: &mut impl Write) -> Result<(), Failure> {
+fn step(args: &RunArgs, out: &mut Output) -> Result<(), Failure> {
     let is_npz = |path: &PathBuf| path.extension().is_some_and(|ending| ending == "npz");
     if !args.output.iter().all(is_npz) || (args.output.is_some() && args.output == args.inputs) {
         return Err(Failure::Usage("--output must be an .npz file other than the inputs".into()));
@@ -146,7 +145,7 @@ fn step(args: &RunArgs, json: bool, out: &mut impl Write) -> Result<(), Failure>
         .run(&args.runtime.runtime(), sequence.iter().cycle().take(steps))
         .map_err(Failure::about(&args.bundle))?;
     args.output.iter().try_for_each(|path| run.save(path))?;
-    report(&run, json, out)
+    out.show(&run)
 }
 
 pub fn is_named(path: &Path) -> bool {
@@ -155,12 +154,7 @@ pub fn is_named(path: &Path) -> bool {
     })
 }
 
-pub fn optimize(
-    args: &Common,
-    precision: &PrecisionArgs,
-    json: bool,
-    out: &mut impl Write,
-) -> Result<(), Failure> {
+pub fn optimize(args: &Common, precision: &PrecisionArgs, out: &mut Output) -> Result<(), Failure> {
     let debug = &args.debug;
     let one_model_only = [
         ("--plan", precision.plan.is_some()),
@@ -174,13 +168,8 @@ pub fn optimize(
     if let Some((flag, _)) = one_model_only.iter().find(|(_, given)| *given) {
         return Err(Failure::Usage(format!("{flag} is for one model; a bundle has --json")));
     }
-    let optimized = optimized(args, precision).map_err(|error| match error {
-        Error::Compile(miss @ passes::Error::Miss { .. }) => {
-            Failure::Refused(format!("{}: {miss}\nNothing was written.", args.input.display()))
-        }
-        _ => Failure::about(&args.input)(error),
-    })?;
-    report(&optimized, json, out)
+    let optimized = optimized(args, precision).map_err(Failure::about(&args.input))?;
+    out.show(&optimized)
 }
 
 fn optimized(args: &Common, precision: &PrecisionArgs) -> Result<Optimized, Error> {
@@ -197,12 +186,4 @@ fn optimized(args: &Common, precision: &PrecisionArgs) -> Result<Optimized, Erro
         progress: &|stage| progress.show(stage),
     };
     bundle.optimize(&how, &args.output)
-}
-
-fn report(
-    report: &(impl Display + serde::Serialize),
-    json: bool,
-    out: &mut impl Write,
-) -> Result<(), Failure> {
-    if json { crate::write_json(out, report) } else { Ok(write!(out, "{report}")?) }
 }

@@ -184,7 +184,7 @@ pub fn side_by_side(args: &SbsArgs, out: &mut Output) -> Result<(), Failure> {
         .iter()
         .try_for_each(|file| file.write_tables(report, &Table::of("values", &report.values)))?;
     page.iter().try_for_each(|file| file.write(pair.page(&comparison)))?;
-    out.report(report, report)
+    out.show(report)
 }
 
 pub fn diff(args: &DiffArgs, out: &mut Output) -> Result<(), Failure> {
@@ -193,7 +193,7 @@ pub fn diff(args: &DiffArgs, out: &mut Output) -> Result<(), Failure> {
     let diff = Diff::between(&with_types(a), &with_types(b));
     file.iter()
         .try_for_each(|file| file.write_tables(&diff, &Table::of("changes", &diff.changes)))?;
-    out.report(&diff, &diff)?;
+    out.show(&diff)?;
     match args.exit_code && !diff.same {
         true => {
             Err(Failure::Refused(format!("{} and {} differ", args.a.display(), args.b.display())))

@@ -6,7 +6,7 @@ use graphlathe::inspect::{ByteCount, printable};
 use graphlathe::ir::evaluate::Samples;
 use graphlathe::passes::manager::{self, Dump};
 use graphlathe::samples::{self, Batching};
-use graphlathe::{Compiler, Error, Job, Outcome, Settings, Task, passes};
+use graphlathe::{Compiler, Error, Job, Outcome, Settings, Task};
 
 use crate::args::{Common, DebugArgs, DumpStyle};
 use crate::failure::Failure;
@@ -21,12 +21,7 @@ pub fn run(job: Job, settings: Settings, args: &Common, out: &mut Output) -> Res
         page: args.report.clone(),
         ..job
     };
-    let outcome = compile(job, settings, args).map_err(|error| match error {
-        Error::Compile(miss @ passes::Error::Miss { .. }) => {
-            Failure::Refused(format!("{}: {miss}\nNothing was written.", args.input.display()))
-        }
-        _ => Failure::about(&args.input)(error),
-    })?;
+    let outcome = compile(job, settings, args).map_err(Failure::about(&args.input))?;
     out.report(&outcome, fmt::from_fn(|f| write_text(f, &outcome, &args.debug)))
 }
 

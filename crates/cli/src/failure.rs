@@ -21,6 +21,9 @@ impl Failure {
             graphlathe::Error::Compile(passes::Error::Pipeline(_) | passes::Error::Runtime(_)) => {
                 error.into()
             }
+            graphlathe::Error::Compile(miss @ passes::Error::Miss { .. }) => {
+                Failure::Refused(format!("{}: {miss}\nNothing was written.", model.display()))
+            }
             graphlathe::Error::Compile(error) => {
                 Failure::Refused(format!("{}: {error}", model.display()))
             }

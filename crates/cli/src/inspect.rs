@@ -106,7 +106,7 @@ pub fn print(args: &PrintArgs, out: &mut Output) -> Result<(), Failure> {
     let (model, _) = graphlathe::load(&args.model)?;
     if args.summary {
         let interface = Interface::of(&model);
-        return out.report(&interface, &interface);
+        return out.show(&interface);
     }
     let model = if args.declared { model } else { with_types(model) };
     let text = text::print(&model, if args.origins { Detail::Origins } else { Detail::Outline });
@@ -138,7 +138,7 @@ pub fn stats(args: &StatsArgs, out: &mut Output) -> Result<(), Failure> {
         .map_err(Failure::about(&args.model))?;
     file.iter()
         .try_for_each(|file| file.write_tables(&stats, &Table::of("weights", &stats.weights)))?;
-    out.report(&stats, &stats)
+    out.show(&stats)
 }
 
 pub fn dot(args: &DotArgs, out: &mut Output) -> Result<(), Failure> {

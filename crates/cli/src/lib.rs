@@ -41,7 +41,7 @@ fn run(command: Command, out: &mut Output) -> Result<(), Failure> {
     let job = |task: Task| Job { task, ..Job::default() };
     match command {
         Command::Optimize { common, precision } if bundle::is_named(&common.input) => {
-            bundle::optimize(&common, &precision, out.json, &mut out.stream)
+            bundle::optimize(&common, &precision, out)
         }
         Command::Optimize { common, precision } => {
             let task = match &precision.plan {
@@ -82,20 +82,14 @@ fn run(command: Command, out: &mut Output) -> Result<(), Failure> {
         Command::Lighten(args) => edit::lighten(&args, out),
         Command::Unlighten(args) => edit::unlighten(&args, out),
         Command::Agg(args) => agg::run(&args, out),
-        Command::Bench(args) => bench::run(&args, out.json, &mut out.stream),
-        Command::Bundle(command) => bundle::run(command, out.json, &mut out.stream),
+        Command::Bench(args) => bench::run(&args, out),
+        Command::Bundle(command) => bundle::run(command, out),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "graphlathe", &mut script);
             Ok(out.stream.write_all(&script)?)
         }
     }
-}
-
-/// Writes a report as JSON.
-fn write_json(out: &mut impl Write, report: &impl serde::Serialize) -> Result<(), Failure> {
-    serde_json::to_writer_pretty(&mut *out, report).map_err(io::Error::from)?;
-    Ok(writeln!(out)?)
 }
 
 /// Writes a line to standard error, which may be closed.

@@ -24,11 +24,16 @@ impl Output {
         data: &impl serde::Serialize,
         text: impl Display,
     ) -> Result<(), Failure> {
-        if self.json {
-            crate::write_json(&mut self.stream, data)
-        } else {
-            Ok(write!(self.stream, "{text}")?)
+        if !self.json {
+            return Ok(write!(self.stream, "{text}")?);
         }
+        serde_json::to_writer_pretty(&mut self.stream, data).map_err(io::Error::from)?;
+        Ok(writeln!(self.stream)?)
+    }
+
+    /// Writes a report that is its own text.
+    pub fn show(&mut self, report: &(impl serde::Serialize + Display)) -> Result<(), Failure> {
+        self.report(report, report)
     }
 }
 

@@ -10,6 +10,9 @@ use bytes::Bytes;
 use graphlathe_ir::Storage;
 use memmap2::Mmap;
 
+/// A file of up to this size costs less to keep in memory than to map again and again.
+const STAYS_RESIDENT: usize = 16 << 20;
+
 /// The file must not be changed in place while this is alive. Replacing it is safe.
 pub struct Mapping(Mmap);
 
@@ -61,16 +64,17 @@ impl Storage for Mapping {
     #[cfg(unix)]
     #[allow(unsafe_code)]
     fn release(&self, range: Range<usize>) {
-        // The kernel maps a page's neighbours with it, so those before the range are let go too.
-        let start = range.start - range.start % (2 << 20);
+        if self.0.len() <= STAYS_RESIDENT {
+            return;
+        }
+        // The kernel maps a page's neighbours with it, so those are let go too.
+        const NEIGHBOURS: usize = 2 << 20;
+        let start = range.start - range.start % NEIGHBOURS;
+        let end = range.end.next_multiple_of(NEIGHBOURS).min(self.0.len());
         // SAFETY: pages of a read-only file mapping come back unchanged when they are next read.
         // If the advice fails, they only stay resident.
         let _ = unsafe {
-            self.0.unchecked_advise_range(
-                memmap2::UncheckedAdvice::DontNeed,
-                start,
-                range.end - start,
-            )
+            self.0.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, start, end - start)
         };
     }
 }

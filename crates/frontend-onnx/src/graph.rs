@@ -103,6 +103,11 @@ impl Reader<'_> {
             ..notes(proto.doc_string, proto.metadata_props)
         };
         self.scopes.enter(&self.graph, block);
+        if block == Graph::MAIN {
+            let values = proto.input.len() + proto.initializer.len() + proto.node.len();
+            self.graph.reserve(proto.node.len(), values);
+            self.scopes.reserve(values);
+        }
         for input in proto.input {
             let (name, ty, notes) = types::value_info(input)?;
             let value = self.define(&name)?;

@@ -4,6 +4,7 @@ mod diagnose;
 mod files;
 mod graph;
 mod tensor;
+mod thrifty;
 mod types;
 
 use std::path::{Path, PathBuf};
@@ -18,6 +19,7 @@ use prost::Message;
 
 use files::DataFiles;
 use tensor::TensorReader;
+use thrifty::Thrifty;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -55,7 +57,8 @@ pub fn read_bytes(bytes: Bytes) -> Result<Model, Error> {
 
 fn read(bytes: Bytes, tensors: &mut TensorReader) -> Result<Model, Error> {
     let unreadable = |error| Error::Unreadable(diagnose::explain(&bytes, error));
-    let proto = ModelProto::decode(bytes.clone()).map_err(|error| unreadable(Some(error)))?;
+    let proto = ModelProto::decode(Thrifty::new(bytes.clone(), tensors.mapping.as_deref()))
+        .map_err(|error| unreadable(Some(error)))?;
     let main = proto.graph.ok_or_else(|| unreadable(None))?;
     let ir_version = proto.ir_version.unwrap_or(0);
     if ir_version > NEWEST_IR_VERSION {

@@ -2,16 +2,12 @@
 
 use std::sync::Arc;
 
-use bytes::Bytes;
 use graphlathe_files::Mapping;
 use graphlathe_ir::{DType, SparseTensor, Storage, Tensor};
 use graphlathe_onnx_wire::{EXTERNAL, SparseTensorProto, TensorProto};
 
 use crate::files::DataFiles;
 use crate::{Error, invalid, notes};
-
-/// Smaller tensors are copied: they are read often, and each read would map a page again.
-const SMALL: usize = 256;
 
 pub(crate) struct TensorReader {
     pub mapping: Option<Arc<Mapping>>,
@@ -58,9 +54,6 @@ impl TensorReader {
         } else if let Some(raw) = proto.raw_data.take().filter(|raw| !raw.is_empty()) {
             match self.mapping.as_ref().and_then(|mapping| Some((mapping, mapping.range_of(&raw)?)))
             {
-                Some(_) if raw.len() < SMALL => {
-                    Tensor::from_bytes(dtype, &shape, Bytes::copy_from_slice(&raw))
-                }
                 Some((mapping, range)) => {
                     Tensor::view(dtype, &shape, Arc::<Mapping>::clone(mapping), range)
                 }

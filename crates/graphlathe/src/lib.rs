@@ -66,10 +66,6 @@ pub use plan_file::load_plan;
 pub use report::{Report, Summary};
 pub use report_file::ReportFile;
 
-fn describe_check(check: &Comparison) -> String {
-    check.summary()
-}
-
 /// What it takes to build a graph, and to write a pass or a rule.
 pub mod prelude {
     pub use graphlathe_ir::{

@@ -73,7 +73,7 @@ pub trait Evaluator: Sync {
 }
 
 /// A model that is ready to run.
-pub trait Session {
+pub trait Session: Send {
     /// Returns the outputs in the model's order.
     fn run(&mut self, feeds: &Feeds) -> Result<Vec<Datum>, EvalError>;
 }

@@ -60,7 +60,7 @@ impl Op {
 
     /// The name of a standard operator at any version, and `""` for every other.
     pub fn standard_name(&self) -> &'static str {
-        self.schema().filter(|s| s.dialect.domain == dialect::STANDARD).map_or("", |s| s.name)
+        self.schema().filter(|s| s.dialect.domain.is_empty()).map_or("", |s| s.name)
     }
 
     /// The name of a standard operator in canonical form, and `""` for every other.

@@ -175,12 +175,11 @@ impl Request {
     pub fn rule(&self) -> Option<Arc<dyn PrecisionRule>> {
         let kept = self.kept_nodes.clone();
         let rule = move |facts: &NodeFacts<'_>| {
-            let source = facts
-                .graph
-                .origin(facts.node)
-                .sources
-                .into_iter()
-                .find(|source| kept.contains(source.as_str()))?;
+            // A node without a name goes by that of its result.
+            let graph = facts.graph;
+            let results = graph[facts.node].results().map(|value| graph[value].name.clone());
+            let mut names = graph.origin(facts.node).sources.into_iter().chain(results);
+            let source = names.find(|name| kept.contains(name.as_str()))?;
             Some(Verdict::KeepFp32(format!("it holds for {source:?}")))
         };
         (!self.kept_nodes.is_empty()).then(|| Arc::new(rule) as _)

@@ -159,7 +159,7 @@ fn read_state(path: &Path, pipeline: &Pipeline) -> Result<Feeds, Error> {
         return Err(unreadable(path, "there is no feedback, and so no state to give values to"));
     }
     if !has_extension(path, "safetensors") {
-        let batches = super::run::read_arrays(path, &pipeline.signature(pipeline.state()))?;
+        let batches = super::read_arrays(path, &pipeline.signature(pipeline.state()))?;
         let one = batches.into_iter().exactly_one();
         return one.map_err(|_| unreadable(path, "it holds several values for a state"));
     }

@@ -1,6 +1,7 @@
 //! Pipelines of models with state, in LEAPP's format.
 //!
 //! ```no_run
+//! # #[cfg(feature = "runtime")] {
 //! use graphlathe::bundle::{self, Bundle};
 //! use graphlathe::runtime::{OnnxRuntime, RuntimeOptions};
 //!
@@ -10,6 +11,7 @@
 //! for inputs in bundle::read_sequence("episode.npz".as_ref(), bundle.pipeline())? {
 //!     let outputs = stepper.step(&inputs)?;
 //! }
+//! # }
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
@@ -17,15 +19,18 @@ mod create;
 mod open;
 mod optimize;
 mod report;
+#[cfg(feature = "runtime")]
 mod run;
 mod write;
 
 use std::path::{Path, PathBuf};
 
 use graphlathe_bundle::Manifest;
-use graphlathe_ir::Model;
-use graphlathe_ir::evaluate::Feeds;
+use graphlathe_files::samples::{self, Batching};
+use graphlathe_ir::evaluate::{Feeds, Samples};
+use graphlathe_ir::{Graph, Model};
 use graphlathe_passes as passes;
+use itertools::Itertools;
 
 use crate::Error;
 pub use create::{Recipe, create};
@@ -33,7 +38,8 @@ pub use graphlathe_bundle::{Pipeline, Stepper, Wiring};
 pub use open::verify;
 pub use optimize::Optimization;
 pub use report::{Created, ModelReport, Optimized, Outline, Run, Verification};
-pub use run::{Sessions, read_sequence};
+#[cfg(feature = "runtime")]
+pub use run::Sessions;
 
 /// A bundle whose checksums and wiring are right.
 pub struct Bundle {
@@ -76,4 +82,14 @@ fn unreadable(path: &Path, cause: impl Into<crate::files::Cause>) -> Error {
 
 fn unwritable(path: &Path, cause: impl Into<crate::files::Cause>) -> Error {
     Error::Write { path: path.into(), cause: cause.into() }
+}
+
+/// The pipeline's inputs on each step, from arrays named `MODEL/PORT` with the steps along their
+/// first axis. An array of the port's own shape serves for all steps.
+pub fn read_sequence(path: &Path, pipeline: &Pipeline) -> Result<Vec<Feeds>, Error> {
+    read_arrays(path, &pipeline.signature(pipeline.inputs().iter().copied()))
+}
+
+fn read_arrays(path: &Path, signature: &Graph) -> Result<Vec<Feeds>, Error> {
+    samples::read(path, signature, Batching::Whole)?.batches().try_collect().map_err(refused)
 }

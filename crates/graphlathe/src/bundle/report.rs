@@ -7,7 +7,7 @@ use graphlathe_inspect::{ByteCount, printable};
 use graphlathe_ir::evaluate::Feeds;
 use graphlathe_passes::check::Comparison;
 
-use crate::{Report, Saved, describe_check};
+use crate::{Report, Saved};
 
 /// A pipeline in brief, with each port as `MODEL/PORT`.
 #[derive(Clone, Debug, serde::Serialize)]
@@ -145,7 +145,7 @@ impl Display for Optimized {
         self.repair.iter().try_for_each(|repair| row(f, "repair", repair))?;
         match &self.check {
             Some(check) => {
-                row(f, "checked", &describe_check(check))?;
+                row(f, "checked", &check.summary())?;
                 row(f, "", "each batch is a step, and each pipeline carried its own state")?;
             }
             None => row(f, "checked", "by the verifier; the pipeline was not run (see --verify)")?,

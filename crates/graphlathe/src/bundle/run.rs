@@ -1,15 +1,15 @@
-//! The parts that need ONNX Runtime's crate: stepping a bundle, and reading arrays.
+//! Stepping a bundle on ONNX Runtime.
 
 use std::path::Path;
 use std::time::Instant;
 
-use graphlathe_bundle::{Device, Pipeline, Stepper, stack};
+use graphlathe_bundle::{Device, Stepper, stack};
 use graphlathe_files::{StagedFile, npz};
-use graphlathe_ir::evaluate::{EvalError, Evaluator, Feeds, Samples};
-use graphlathe_ir::{Graph, Tensor};
+use graphlathe_ir::Tensor;
+use graphlathe_ir::evaluate::{EvalError, Evaluator, Feeds};
 use graphlathe_passes as passes;
+use graphlathe_runtime::OnnxRuntime;
 use graphlathe_runtime::resident::{BoundSession, Held};
-use graphlathe_runtime::{OnnxRuntime, read_whole_batches};
 use itertools::Itertools;
 
 use super::{Bundle, Outline, Run, refused, unwritable};
@@ -93,14 +93,4 @@ impl Bundle {
             false => Ok(()),
         }
     }
-}
-
-/// The pipeline's inputs on each step, from arrays named `MODEL/PORT` with the steps along their
-/// first axis. An array of the port's own shape serves for all steps.
-pub fn read_sequence(path: &Path, pipeline: &Pipeline) -> Result<Vec<Feeds>, Error> {
-    read_arrays(path, &pipeline.signature(pipeline.inputs().iter().copied()))
-}
-
-pub(super) fn read_arrays(path: &Path, signature: &Graph) -> Result<Vec<Feeds>, Error> {
-    read_whole_batches(path, signature)?.batches().try_collect().map_err(refused)
 }

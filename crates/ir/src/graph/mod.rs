@@ -161,6 +161,13 @@ impl Graph {
         self.values.len()
     }
 
+    /// Makes room for this many more nodes and values, and for some that rewrites will add.
+    pub fn reserve(&mut self, nodes: usize, values: usize) {
+        self.nodes.reserve(nodes + nodes / 2);
+        self.links.reserve(nodes + nodes / 2);
+        self.values.reserve(values + values / 2);
+    }
+
     /// Every value that has not been removed, oldest first.
     pub fn values(&self) -> impl Iterator<Item = ValueId> {
         (0..self.values.len()).map(ValueId::new).filter(|&value| self.has_value(value))

@@ -29,6 +29,11 @@ impl Scopes {
         });
     }
 
+    /// Makes room for this many more names in the innermost scope.
+    pub fn reserve(&mut self, names: usize) {
+        self.open.last_mut().into_iter().for_each(|scope| scope.defined.reserve(names));
+    }
+
     pub fn leave(&mut self) {
         self.open.pop();
     }

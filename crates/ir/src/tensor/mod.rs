@@ -6,8 +6,9 @@ mod recipe;
 
 use std::borrow::Cow;
 use std::fmt;
+use std::hash::BuildHasher;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 
@@ -35,6 +36,7 @@ struct Inner {
     shape: Box<[usize]>,
     data: Data,
     label: Option<Box<(Name, Notes)>>,
+    glance: OnceLock<u64>,
 }
 
 #[derive(Clone)]
@@ -114,7 +116,13 @@ impl Tensor {
     }
 
     fn unchecked(dtype: DType, shape: &[usize], data: Data) -> Tensor {
-        Tensor(Arc::new(Inner { dtype, shape: shape.into(), data, label: None }))
+        Tensor(Arc::new(Inner {
+            dtype,
+            shape: shape.into(),
+            data,
+            label: None,
+            glance: OnceLock::new(),
+        }))
     }
 
     pub fn dtype(&self) -> DType {
@@ -221,6 +229,24 @@ impl Tensor {
     pub fn chunks(&self) -> impl ExactSizeIterator<Item = Range<usize>> + use<> {
         let len = self.len();
         (0..len).step_by(Tensor::CHUNK).map(move |start| start..len.min(start + Tensor::CHUNK))
+    }
+
+    /// A hash of the type and of the elements at both ends, so that equal tensors have equal ones.
+    pub fn glance(&self) -> u64 {
+        const SAMPLE: usize = 64;
+        *self.0.glance.get_or_init(|| {
+            let ends =
+                [0..self.len().min(SAMPLE), self.len().saturating_sub(SAMPLE) / 8 * 8..self.len()];
+            let key = (
+                self.dtype(),
+                self.shape(),
+                self.strings(),
+                ends.clone().map(|end| self.read(end)),
+            );
+            let hash = rustc_hash::FxBuildHasher.hash_one(key);
+            ends.into_iter().for_each(|end| self.release(end));
+            hash
+        })
     }
 
     fn byte_range(&self, elements: Range<usize>) -> Range<usize> {

@@ -4,19 +4,20 @@ mod compare;
 mod distance;
 mod emulate;
 mod inputs;
+mod loaded;
 mod probe;
 mod runnable;
 
-use graphlathe_ir::evaluate::{Datum, EvalError, Evaluator, Feeds, Samples, Session};
+use graphlathe_ir::evaluate::{Datum, EvalError, Evaluator, Feeds, Samples};
 use graphlathe_ir::{Model, Name, ValueId};
 
-use itertools::Itertools;
-
 use crate::Error;
+use crate::segments::Chain;
 pub use compare::{Comparison, OutputError, Tally, Tolerance, Tolerances};
 pub use emulate::round_everywhere;
 pub(crate) use emulate::{check_evaluator, has_half_type};
 pub use inputs::{GeneratedInputs, fitted, generate_inputs};
+pub use loaded::Loaded;
 pub(crate) use runnable::{behind_custom_operators, inline_for_running, load, prepare};
 
 const ORIGINAL: &str = "the original model";
@@ -31,9 +32,11 @@ pub struct Checker<'a> {
     original: Model,
     /// Whether custom operators keep the model from running, so that only what precedes them is run.
     partial: Option<bool>,
+    /// Whether the evaluator has been seen to keep the casts that emulate rounding.
+    rounding_works: bool,
     reference: Option<Reference>,
-    /// Inputs that are also tried with and without padding.
-    masks: Vec<Name>,
+    /// Further batches, with the original's outputs on them.
+    varied: Vec<(Feeds, Vec<Datum>)>,
     /// The last answer of [`Checker::peaks`], which a repair asks for again.
     measured: Option<(Vec<ValueId>, Vec<Option<f32>>)>,
 }
@@ -53,30 +56,6 @@ impl Reference {
     }
 }
 
-/// A model that is ready to run.
-pub struct Loaded<'a> {
-    role: &'static str,
-    model: Model,
-    session: Option<Box<dyn Session + 'a>>,
-}
-
-impl Loaded<'_> {
-    fn names(&self) -> Vec<Name> {
-        self.model
-            .graph
-            .outputs()
-            .iter()
-            .map(|port| self.model.graph[port.value()].name.clone())
-            .collect()
-    }
-
-    /// The outputs in order. Feeds are converted to the float types that the model takes.
-    pub fn run(&mut self, feeds: &Feeds) -> Result<Vec<Datum>, Error> {
-        let Some(session) = &mut self.session else { return Ok(Vec::new()) };
-        session.run(&inputs::fitted(&self.model.graph, feeds)).map_err(Error::evaluating(self.role))
-    }
-}
-
 impl<'a> Checker<'a> {
     pub fn new(
         evaluator: &'a dyn Evaluator,
@@ -88,9 +67,10 @@ impl<'a> Checker<'a> {
             samples,
             original: original.clone(),
             partial: None,
+            rounding_works: false,
             reference: None,
             measured: None,
-            masks: Vec::new(),
+            varied: Vec::new(),
         }
     }
 
@@ -102,7 +82,7 @@ impl<'a> Checker<'a> {
     pub(crate) fn is_partial(&mut self) -> Result<bool, Error> {
         if self.partial.is_none() {
             let refused = match runnable::has_unknown_operators(&self.original) {
-                true => self.evaluator.accepts(&prepare(&self.original, false, false)?).err(),
+                true => self.accepts(&prepare(&self.original, false, false)?).err(),
                 false => None,
             };
             self.partial = Some(matches!(refused, Some(EvalError::Load(_))));
@@ -110,20 +90,27 @@ impl<'a> Checker<'a> {
         Ok(self.partial == Some(true))
     }
 
+    fn accepts(&self, model: &Model) -> Result<(), EvalError> {
+        Chain::of(model).map_or_else(
+            || self.evaluator.accepts(model),
+            |chain| chain.is_accepted(model, self.evaluator),
+        )
+    }
+
     /// The model in the form that is run, with true rounding if the evaluator has none.
-    pub fn prepared(&mut self, model: &Model) -> Result<Model, Error> {
+    fn prepared(&mut self, model: &Model) -> Result<Model, Error> {
         let emulate = !self.evaluator.rounds_natively();
         let prepared = prepare(model, self.is_partial()?, emulate)?;
-        if emulate && emulate::has_half_type(&prepared.graph) {
+        if emulate && !self.rounding_works && emulate::has_half_type(&prepared.graph) {
             emulate::check_evaluator(self.evaluator)?;
+            self.rounding_works = true;
         }
         Ok(prepared)
     }
 
-    /// Loads a prepared model. Errors call it `role`.
-    pub fn load(&self, model: Model, role: &'static str) -> Result<Loaded<'a>, Error> {
-        let session = (!model.graph.outputs().is_empty()).then(|| load(self.evaluator, &model));
-        Ok(Loaded { role, session: session.transpose().map_err(Error::evaluating(role))?, model })
+    /// Makes a model ready to run as the check runs it. Errors call it `role`.
+    pub fn load(&mut self, model: &Model, role: &'static str) -> Result<Loaded<'a>, Error> {
+        Ok(Loaded::new(self.evaluator, self.prepared(model)?, role))
     }
 
     fn batches(&self) -> impl Iterator<Item = Result<Feeds, Error>> + use<'a> {
@@ -131,8 +118,27 @@ impl<'a> Checker<'a> {
     }
 
     /// Adds two batches in which these inputs are all ones, and end in a zero, for a result that branches on that.
-    pub(crate) fn vary_padding(&mut self, masks: Vec<Name>) {
-        self.masks = masks;
+    pub(crate) fn vary_padding(&mut self, masks: &[Name]) -> Result<(), Error> {
+        let Some(first) = self
+            .batches()
+            .next()
+            .filter(|_| self.varied.is_empty() && !masks.is_empty())
+            .transpose()?
+        else {
+            return Ok(());
+        };
+        let mut original = self.load_original()?;
+        for feeds in [false, true].map(|padded| inputs::with_padding(&first, masks, padded)) {
+            // Ones may mean padding to this model, and then there may be no answer to compare with.
+            let outputs =
+                original.run_all(std::iter::once(Ok(feeds.clone()))).next().and_then(Result::ok);
+            self.varied.extend(
+                outputs
+                    .filter(|outputs| outputs.iter().all(is_finite))
+                    .map(|outputs| (feeds, outputs)),
+            );
+        }
+        Ok(())
     }
 
     /// The largest magnitude that each of `values` reaches on the samples; `None` if it was never
@@ -152,12 +158,12 @@ impl<'a> Checker<'a> {
         let mut model = self.prepared(&source)?;
         let count = model.graph.outputs().len();
         let probed = probe::add_probes(&mut model, values);
-        let mut loaded = self.load(model, ORIGINAL)?;
+        let mut loaded = Loaded::new(self.evaluator, model, ORIGINAL);
         let mut reference =
             Reference { names: loaded.names()[..count].to_vec(), batches: Vec::new(), bytes: 0 };
         let mut peaks = vec![None; values.len()];
-        for feeds in self.batches() {
-            let mut outputs = loaded.run(&feeds?)?;
+        for outputs in loaded.run_all(self.batches()) {
+            let mut outputs = outputs?;
             for (&index, reading) in probed.iter().zip(outputs.split_off(count)) {
                 peaks[index] = probe::merge(peaks[index], &reading);
             }
@@ -169,18 +175,18 @@ impl<'a> Checker<'a> {
     }
 
     fn load_original(&mut self) -> Result<Loaded<'a>, Error> {
-        let original = self.prepared(&self.original.clone())?;
-        self.load(original, ORIGINAL)
+        self.load(&self.original.clone(), ORIGINAL)
     }
 
     /// Runs the original on as many batches as are kept, and lets go of it before anything else is loaded.
     fn run_reference(&mut self) -> Result<Reference, Error> {
         let mut original = self.load_original()?;
         let mut reference = Reference { names: original.names(), batches: Vec::new(), bytes: 0 };
-        for feeds in self.batches() {
-            if reference.bytes <= REFERENCE_BUDGET {
-                reference.offer(original.run(&feeds?)?);
-            }
+        let mut results = original.run_all(self.batches());
+        while let Some(outputs) =
+            (reference.bytes <= REFERENCE_BUDGET).then(|| results.next()).flatten()
+        {
+            reference.offer(outputs?);
         }
         Ok(reference)
     }
@@ -194,8 +200,7 @@ impl<'a> Checker<'a> {
         let comparison = self.measure(result, tolerances)?;
         // Emulation hides type errors. The CPU provider has too few bf16 kernels to be asked.
         if comparison.emulated && !emulate::has_bf16(&result.graph) {
-            self.evaluator
-                .accepts(&prepare(result, comparison.partial, false)?)
+            self.accepts(&prepare(result, comparison.partial, false)?)
                 .map_err(Error::evaluating(RESULT))?;
         }
         Ok(comparison)
@@ -208,33 +213,28 @@ impl<'a> Checker<'a> {
         tolerances: &Tolerances,
     ) -> Result<Comparison, Error> {
         let reference = self.reference.take().map_or_else(|| self.run_reference(), Ok)?;
-        let (partial, candidate) = (self.is_partial()?, self.prepared(result)?);
-        let (mut candidate, mut original) = (self.load(candidate, RESULT)?, None);
+        let (partial, mut candidate) = (self.is_partial()?, self.load(result, RESULT)?);
         let mut tally = Tally::new(&reference.names, &candidate.names(), tolerances, partial)?;
+        let mut original =
+            (reference.bytes > REFERENCE_BUDGET).then(|| self.load_original()).transpose()?;
+        let later = original.iter_mut().flat_map(|original| {
+            original.run_all(
+                self.samples
+                    .batches()
+                    .skip(reference.batches.len())
+                    .map(|batch| batch.map_err(Error::Runtime)),
+            )
+        });
+        let wanted = reference.batches.iter().cloned().map(Ok).chain(later);
+        // After the samples, and in one pass with them, come the batches with other padding.
+        let (varied, of_varied): (Vec<_>, Vec<_>) =
+            self.varied.iter().cloned().map(|(feeds, outputs)| (Ok(feeds), Ok(outputs))).unzip();
         let mut batches = 0;
-        for feeds in self.batches() {
-            let feeds = feeds?;
-            let wanted = match reference.batches.get(batches) {
-                Some(kept) => kept.clone(),
-                None => {
-                    let loaded = original.take().map_or_else(|| self.load_original(), Ok)?;
-                    original.insert(loaded).run(&feeds)?
-                }
-            };
-            tally.add(batches, &wanted, &candidate.run(&feeds)?)?;
+        for (wanted, got) in
+            wanted.chain(of_varied).zip(candidate.run_all(self.batches().chain(varied)))
+        {
+            tally.add(batches, &wanted?, &got?)?;
             batches += 1;
-        }
-        let first =
-            (!self.masks.is_empty()).then(|| self.batches().next()).flatten().transpose()?;
-        for (feeds, padded) in first.iter().cartesian_product([false, true]) {
-            let feeds = inputs::with_padding(feeds, &self.masks, padded);
-            let loaded = original.take().map_or_else(|| self.load_original(), Ok)?;
-            // Ones may mean padding to this model, and then there may be no answer to compare with.
-            let wanted = original.insert(loaded).run(&feeds).ok();
-            if let Some(wanted) = wanted.filter(|outputs| outputs.iter().all(is_finite)) {
-                tally.add(batches, &wanted, &candidate.run(&feeds)?)?;
-                batches += 1;
-            }
         }
         self.reference = Some(reference);
         Ok(Comparison {

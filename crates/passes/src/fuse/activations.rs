@@ -6,7 +6,7 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
-use graphlathe_ir::{Attribute, DType, Graph, NodeId, ValueId, attrs};
+use graphlathe_ir::{Attribute, DType, Graph, NodeId, Source, ValueId, attrs};
 use itertools::Itertools;
 
 use super::statistics::plain_number;
@@ -211,32 +211,30 @@ fn operator(form: &Form, tolerance: f64) -> Option<(&'static str, Vec<Attribute>
     let times_x = |form: Form| Form { factor: X, ..form };
     let gelu =
         |odd: Form| Form { plain: X.map(|c| c / 2.0), factor: X.map(|c| c / 2.0), call: odd.call };
-    let [offset, slope, ..] = form.call.as_ref()?.1.plain;
+    let (function, argument) = form.call.as_ref()?;
+    let [offset, slope, ..] = argument.plain;
     let line = |offset: f64, slope: f64| Form::polynomial([offset, slope, 0.0, 0.0]);
     let cubic = Form::polynomial([0.0, 1.0, 0.0, 0.044715]).scaled(FRAC_2_PI.sqrt());
-    let known = [
-        (gelu(x().scaled(FRAC_1_SQRT_2).apply(Function::Erf)), "Gelu", attrs![]),
-        (gelu(cubic.apply(Function::Tanh)), "Gelu", attrs![approximate = "tanh"]),
-        (times_x(line(0.5, 1.0 / 6.0).apply(Function::Clamp)), "HardSwish", attrs![]),
-        (
-            line(offset, slope).apply(Function::Clamp),
-            "HardSigmoid",
-            attrs![alpha = slope as f32, beta = offset as f32],
-        ),
-        (times_x(line(0.0, slope).apply(Function::Sigmoid)), "Swish", attrs![alpha = slope as f32]),
-        (times_x(x().apply(Function::Softplus).apply(Function::Tanh)), "Mish", attrs![]),
-        (x().apply(Function::Softplus), "Softplus", attrs![]),
-        (x().apply(Function::Sigmoid), "Sigmoid", attrs![]),
-        (
-            times_x(Form { plain: ONE, ..x().apply(Function::Abs) }.apply(Function::Inverse)),
-            "Softsign",
-            attrs![],
-        ),
-    ];
-    known
-        .into_iter()
-        .find(|(known, ..)| form.is_near(known, tolerance))
-        .map(|(_, op, attributes)| (op, attributes))
+    let of = |argument: Form| argument.apply(*function);
+    let is = |known: Form| form.is_near(&known, tolerance);
+    Some(match function {
+        Function::Erf if is(gelu(of(x().scaled(FRAC_1_SQRT_2)))) => ("Gelu", attrs![]),
+        Function::Tanh if is(gelu(of(cubic))) => ("Gelu", attrs![approximate = "tanh"]),
+        Function::Tanh if is(times_x(of(x().apply(Function::Softplus)))) => ("Mish", attrs![]),
+        Function::Clamp if is(times_x(of(line(0.5, 1.0 / 6.0)))) => ("HardSwish", attrs![]),
+        Function::Clamp if is(of(line(offset, slope))) => {
+            ("HardSigmoid", attrs![alpha = slope as f32, beta = offset as f32])
+        }
+        Function::Sigmoid if is(times_x(of(line(0.0, slope)))) => {
+            ("Swish", attrs![alpha = slope as f32])
+        }
+        Function::Sigmoid if is(of(x())) => ("Sigmoid", attrs![]),
+        Function::Softplus if is(of(x())) => ("Softplus", attrs![]),
+        Function::Inverse if is(times_x(of(Form { plain: ONE, ..x().apply(Function::Abs) }))) => {
+            ("Softsign", attrs![])
+        }
+        _ => return None,
+    })
 }
 
 /// The values that the root may be a function of, nearest first; none if it calls no function.
@@ -249,11 +247,14 @@ fn candidates(graph: &Graph, root: NodeId) -> Vec<ValueId> {
             graph.producer(value).map(|node| &graph[node]).filter(|node| is_arithmetic(node.kind()))
         {
             calls |= function(node.kind()).is_some();
-            values
-                .extend(node.operands().filter(|operand| !values.contains(operand)).collect_vec());
+            for operand in node.operands() {
+                if !values.contains(&operand) {
+                    values.push(operand);
+                }
+            }
         }
     }
-    values.retain(|&value| calls && graph.constant(value).is_none());
+    values.retain(|&value| calls && graph[value].source() != Source::Constant);
     values
 }
 

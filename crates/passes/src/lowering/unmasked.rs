@@ -52,7 +52,7 @@ pub fn run(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
         return Ok(());
     }
     if let Some(checker) = &mut context.checker {
-        checker.vary_padding(mask_inputs(graph, &masks));
+        checker.vary_padding(&mask_inputs(graph, &masks))?;
     }
 
     let counts = masks.iter().map(|&mask| count_surprises(graph, mask)).collect_vec();

@@ -167,7 +167,7 @@ impl<'a> PassManager<'a> {
                 if info.needs_canonical && context.form != Form::Canonical {
                     self.implied("canonicalize", model, context)?;
                 }
-                self.pass(text, pass.as_ref(), model, context)
+                self.pass(info, text, pass.as_ref(), model, context)
             }
             Built::Fixpoint(group) => self.fixpoint(group, model, context),
         })
@@ -179,12 +179,17 @@ impl<'a> PassManager<'a> {
         model: &mut Model,
         context: &mut Context<'_>,
     ) -> Result<(), Error> {
-        for _ in 0..MAX_ROUNDS {
+        let mut idle = 0;
+        for step in group.iter().cycle().take(MAX_ROUNDS * group.len()) {
             let before = context.changes;
-            self.steps(group, model, context)?;
-            if context.changes == before {
-                return Ok(());
+            self.steps(std::slice::from_ref(step), model, context)?;
+            idle = if context.changes == before { idle + 1 } else { 0 };
+            if idle == group.len() {
+                break;
             }
+        }
+        if idle == group.len() {
+            return Ok(());
         }
         context.note(format!("a fixpoint group was stopped after {MAX_ROUNDS} rounds"));
         Ok(())
@@ -192,6 +197,7 @@ impl<'a> PassManager<'a> {
 
     fn pass(
         &mut self,
+        info: &PassInfo,
         text: &str,
         pass: &dyn Pass,
         model: &mut Model,
@@ -201,7 +207,10 @@ impl<'a> PassManager<'a> {
         let (start, before) = (Instant::now(), context.changes);
         pass.run(model, context)?;
         let (seconds, rewrites) = (start.elapsed().as_secs_f64(), context.changes - before);
-        let record = PassRecord { pass: text.into(), seconds, rewrites, size: Size::of(model) };
+        // Only a pass without named rules can change the model and not say so.
+        let unchanged = self.records.last().filter(|_| rewrites == 0 && !info.rules.is_empty());
+        let size = unchanged.map_or_else(|| Size::of(model), |last| last.size);
+        let record = PassRecord { pass: text.into(), seconds, rewrites, size };
         self.hooks.iter_mut().for_each(|hook| hook.after_pass(&record, model));
         self.records.push(record);
         if self.verify_each { self.verify(model, context) } else { Ok(()) }

@@ -58,7 +58,7 @@ pub(super) fn classify(
                 })
             })
     };
-    flow.units.iter().zip(hazards::find(graph, flow, ranges, options.precision)).map(pin).collect()
+    flow.units.iter().zip(hazards::find(graph, flow, ranges, options)).map(pin).collect()
 }
 
 struct Classifier<'a> {

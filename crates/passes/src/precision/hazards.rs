@@ -3,7 +3,7 @@
 use graphlathe_ir::{DType, Graph, NodeId, Source, ValueId};
 
 use super::flow::{Flow, Role, Slot, Unit, is_heavy, reduction_depth};
-use super::options::{FP16_MAX, LowPrecision};
+use super::options::{FP16_MAX, LowPrecision, PrecisionOptions};
 use super::ranges::Ranges;
 use super::report::Reason;
 use crate::families;
@@ -14,8 +14,9 @@ pub(super) fn find(
     graph: &Graph,
     flow: &Flow,
     ranges: &Ranges,
-    precision: LowPrecision,
+    options: &PrecisionOptions,
 ) -> Vec<Option<Reason>> {
+    let precision = options.precision;
     let mut search = Search {
         graph,
         flow,
@@ -33,6 +34,7 @@ pub(super) fn find(
     }
     search.forward(Reason::Mask, |search, unit| search.reads_a_given_mask(unit));
     search.backward();
+    search.long_sums(options.most_roundings());
     search.found
 }
 
@@ -100,6 +102,34 @@ impl Search<'_> {
                 {
                     pending.extend(flow.readers(graph, value).map(|reader| (reader, false)));
                 }
+            }
+        }
+    }
+
+    /// A residual stream is rounded at each addition, and in a very deep network that alone is too much.
+    fn long_sums(&mut self, most: usize) {
+        let (graph, units) = (self.graph, &self.flow.units);
+        let sums = || {
+            units
+                .iter()
+                .enumerate()
+                .filter(|(_, unit)| matches!(unit.op(graph), "Add" | "Sub" | "Sum"))
+        };
+        // How many additions in a row lead to each value, and how many follow it.
+        let [mut before, mut after] = [(); 2].map(|()| vec![0; graph.value_capacity()]);
+        let longest = |counts: &[usize], values: &mut dyn Iterator<Item = ValueId>| {
+            values.map(|value| counts[value.index()]).max().unwrap_or(0)
+        };
+        for (_, unit) in sums() {
+            let count = longest(&before, &mut unit.operands()) + 1;
+            unit.results().for_each(|value| before[value.index()] = count);
+        }
+        for (index, unit) in sums().rev() {
+            let count = longest(&after, &mut unit.results());
+            unit.operands()
+                .for_each(|value| after[value.index()] = after[value.index()].max(count + 1));
+            if longest(&before, &mut unit.results()) + count > most {
+                self.found[index].get_or_insert(Reason::RunningSum);
             }
         }
     }

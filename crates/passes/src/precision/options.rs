@@ -126,6 +126,13 @@ impl PrecisionOptions {
         tolerances
     }
 
+    /// How often a value can be rounded before the errors, which add in squares, use up the default tolerance.
+    pub(super) fn most_roundings(&self) -> usize {
+        let typical_error = if self.precision == LowPrecision::Fp16 { 2.1e-4 } else { 1.7e-3 };
+        (self.precision.default_tolerance() * self.precision.aim(false) / typical_error).powi(2)
+            as usize
+    }
+
     pub(super) fn weight_limit(&self) -> f32 {
         self.weight_max.unwrap_or(if self.precision == LowPrecision::Fp16 {
             FP16_MAX

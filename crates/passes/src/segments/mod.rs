@@ -2,11 +2,14 @@
 //!
 //! A [`Schedule`] orders the nodes and says where they may be cut. A [`Piece`] is some of them as a
 //! model of their own. A [`Run`] steps through the pieces and shows the values between them.
+//! A `Chain` gives only the outputs, for the check.
 
+mod chain;
 mod piece;
 mod run;
 mod schedule;
 
+pub(crate) use chain::Chain;
 pub use piece::Piece;
 pub use run::{Run, Values, steppable};
 pub use schedule::Schedule;

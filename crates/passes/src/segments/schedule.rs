@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use graphlathe_ir::{Graph, NodeId, ValueId};
+use itertools::Itertools;
 
 /// The nodes of the main block that some values need.
 pub struct Schedule {
@@ -36,20 +37,33 @@ impl Schedule {
     }
 
     /// Computes all results in the graph's own order, but those of constants only when they are needed.
+    /// An output that is a mere function of one value, such as a probe, follows that value at once.
     pub fn whole(graph: &Graph) -> Schedule {
+        let source = |value: &ValueId| {
+            let is_private = graph[*value].uses().len() == 1;
+            graph
+                .dependencies(graph.producer(*value).filter(|_| is_private)?)
+                .into_iter()
+                .exactly_one()
+                .ok()
+        };
+        let anchor = |output: ValueId| std::iter::successors(Some(output), source).last();
+        let outputs = graph.outputs().iter().map(|port| port.value());
+        let tails = outputs.clone().into_group_map_by(|&output| anchor(output));
+        let with_tails = |value: ValueId| {
+            std::iter::once(value).chain(tails.get(&Some(value)).into_iter().flatten().copied())
+        };
         let mut varies = vec![false; graph.value_capacity()];
         graph.inputs().iter().for_each(|port| varies[port.value().index()] = true);
-        let mut goals = Vec::new();
+        let mut goals =
+            graph.inputs().iter().flat_map(|port| with_tails(port.value())).collect_vec();
         for node in graph.nodes(Graph::MAIN) {
             if graph.dependencies(node).iter().any(|value| varies[value.index()]) {
                 graph[node].results().for_each(|value| varies[value.index()] = true);
-                goals.extend(graph[node].results());
+                goals.extend(graph[node].results().flat_map(with_tails));
             }
         }
-        Schedule::new(
-            graph,
-            goals.into_iter().chain(graph.outputs().iter().map(|port| port.value())),
-        )
+        Schedule::new(graph, goals.into_iter().chain(outputs))
     }
 
     /// The nodes, in the order in which they run.

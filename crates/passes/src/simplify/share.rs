@@ -10,8 +10,6 @@ use smallvec::SmallVec;
 use crate::rewrite::{Edit, Matching};
 use crate::{Context, Error, families};
 
-/// How many elements at each end of a weight go into its hash. Only equal hashes are read in full.
-const SAMPLE: usize = 64;
 /// How many earlier things with the same hash are compared, which keeps the pass linear.
 const MAX_CANDIDATES: usize = 8;
 
@@ -48,22 +46,11 @@ fn share_weights(graph: &mut Graph, context: &mut Context<'_>) {
             else {
                 continue;
             };
-            let ends = [
-                0..tensor.len().min(SAMPLE),
-                tensor.len().saturating_sub(SAMPLE) / 8 * 8..tensor.len(),
-            ];
-            let key = FxBuildHasher.hash_one((
-                tensor.dtype(),
-                tensor.shape(),
-                tensor.strings(),
-                ends.clone().map(|end| tensor.read(end)),
-            ));
-            ends.into_iter().for_each(|end| tensor.release(end));
             let is_twin = |other: ValueId| {
                 is_visible(graph, graph[other].block(), block)
                     && graph.constant(other).as_ref() == Some(&tensor)
             };
-            if let Some(twin) = seen.twin(key, value, is_twin).filter(|_| {
+            if let Some(twin) = seen.twin(tensor.glance(), value, is_twin).filter(|_| {
                 context.permit("identical-weight", || format!("{:?}", graph[value].name))
             }) {
                 graph.replace_uses(value, twin);
