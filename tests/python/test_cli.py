@@ -129,11 +129,43 @@ def test_reported_pipeline_gives_the_same_model(encoder):
     assert apply(encoder, "transform", "--passes", pipeline) == optimized
 
 
+def test_the_list_of_passes_in_the_manual_is_the_registrys():
+    script = [sys.executable, tool.ROOT / "scripts/pass_list.py", tool.BINARY]
+    assert subprocess.check_output(script, text=True) == (tool.ROOT / "docs/pass-list.md").read_text()
+
+
+def commands(*path):
+    listed = re.search(r"Commands:\n(.*?)\n\n", run(*path, "--help").stdout, re.S)
+    for name in re.findall(r"^  (?!help)(\S+)", listed[1] if listed else "", re.M):
+        yield (*path, name)
+        yield from commands(*path, name)
+
+
+def test_every_command_has_an_example_that_parses_and_completes():
+    paths = list(commands())
+    assert len(paths) > 20
+    scripts = [run("completions", shell).stdout for shell in ("bash", "zsh", "fish")]
+    for path in paths:
+        example = run(*path, "--help").stdout.split("Example:\n")[1].splitlines()[0]
+        program, *words = shlex.split(re.split(r" [|>] ", example)[0])
+        assert (program, *words[: len(path)]) == ("graphlathe", *path)
+        assert run(*words, status=None).returncode != 2, example
+        assert all(path[-1] in script for script in scripts)
+
+
+def test_bash_completes_a_flag():
+    Path("script").write_text(run("completions", "bash").stdout)
+    ask = "COMP_WORDS=(graphlathe sbs --rep); COMP_CWORD=2; _graphlathe graphlathe --rep sbs"
+    shell = ["bash", "-c", f'. ./script; {ask}; echo "${{COMPREPLY[@]}}"']
+    assert {"--replay", "--report"} <= set(subprocess.check_output(shell, text=True).split())
+
+
 def test_every_listed_pass_runs_alone():
     names = set(re.findall(r"^[a-z-]+", run("passes").stdout, re.M))
     assert {"infer-shapes", "fuse-layer-norm", "convert-opset"} <= names
     options = {"convert-opset": "{to=17}", "mixed-precision": "{type=fp16}"}
-    for name in sorted(names):
+    # Circle's passes need one another, and leave no ONNX.
+    for name in sorted(name for name in names if not name.startswith("circle-")):
         pipeline = name + options.get(name, "")
         run("transform", *WRITE, "--passes", pipeline, "--verify", "--inputs", ENCODER_DATA)
         onnx.checker.check_model(RESULT, full_check=True)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -9,7 +10,8 @@ import pytest
 from onnx import TensorProto
 
 from support import judge, rounding, tool
-from support.kit import FLT_MAX, Case, normal, sketch, uniform
+from support.kit import FLT_MAX, Case, normal, parse, sketch, uniform
+from support.rounding import plain_session
 
 FP16 = ("--precision", "fp16", "--calibration", tool.ENCODER_DATA)
 WEIGHTS = f"""float[8,8] w, float[8,8] v, float zero = {{0}}, float one = {{1}},

@@ -76,12 +76,12 @@ pub fn passes(out: &mut Output) -> Result<(), Failure> {
     let registry = Registry::default();
     let text = from_fn(|f| {
         for pass in registry.passes() {
-            writeln!(f, "{:<22}{}", pass.name, pass.summary)?;
+            writeln!(f, "{:<23} {}", pass.name, pass.summary)?;
             for option in &pass.options {
-                writeln!(f, "    {:<18}{}", format!("{}=", option.name), option.help)?;
+                writeln!(f, "    {:<20}{}", format!("{}=", option.name), option.help)?;
             }
             if pass.rules.len() > 1 {
-                writeln!(f, "    {:<18}{}", "rules:", pass.rules.join(", "))?;
+                writeln!(f, "    {:<20}{}", "rules:", pass.rules.join(", "))?;
             }
         }
         Ok(())
