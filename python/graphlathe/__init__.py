@@ -1,12 +1,12 @@
 """Clean, convert and check neural-network graphs.
 
-    result = graphlathe.optimize("model.onnx", "model.fp16.onnx", precision="fp16", calibration=feeds)
+    result = graphlathe.optimize("model.onnx", "out.onnx", precision="fp16", calibration=feeds)
     print(result)
 
 A model is a path, bytes, an `onnx.ModelProto` or an earlier result.
 """
 
-from . import autocast
+from . import autocast, torch
 from ._native import VERSION as __version__
 from .compiling import Options, convert, optimize, transform
 from .errors import (
@@ -50,6 +50,7 @@ __all__ = [
     "side_by_side",
     "stats",
     "summary",
+    "torch",
     "transform",
     "validate",
 ]

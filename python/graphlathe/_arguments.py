@@ -46,7 +46,9 @@ def model(given: ModelLike) -> _native.Model | bytes | str:
         return bytes(given.SerializeToString())
     except Exception as error:  # each protobuf implementation has its own class for this
         advice = "save it with external data and give the path"
-        raise ModelError(f"the model cannot be serialized; if it is over 2 GiB, {advice}") from error
+        raise ModelError(
+            f"the model cannot be serialized; if it is over 2 GiB, {advice}"
+        ) from error
 
 
 def data(given: Data | None) -> str | list[list[tuple[str, bytes]]] | None:
@@ -78,7 +80,9 @@ def _npy(name: str, given: ArrayLike) -> bytes:
             array = np.array(array.tolist(), str)
         np.save(buffer := io.BytesIO(), array, allow_pickle=False)
     except (ValueError, TypeError) as error:
-        raise DataError(f"the sample {name!r} is no array of numbers or strings: {error}") from error
+        raise DataError(
+            f"the sample {name!r} is no array of numbers or strings: {error}"
+        ) from error
     return buffer.getvalue()
 
 

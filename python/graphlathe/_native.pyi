@@ -6,7 +6,20 @@ _Given: TypeAlias = Model | bytes | str
 _Data: TypeAlias = str | list[list[tuple[str, bytes]]]
 _Reported: TypeAlias = tuple[str, str]
 
-__all__ = ["VERSION", "Model", "check", "compile", "diff", "load", "main", "set_host", "side_by_side", "stats", "summary", "validate"]
+__all__ = [
+    "VERSION",
+    "Model",
+    "check",
+    "compile",
+    "diff",
+    "load",
+    "main",
+    "set_host",
+    "side_by_side",
+    "stats",
+    "summary",
+    "validate",
+]
 
 VERSION: str
 
@@ -24,7 +37,10 @@ def compile(
     on_step: Callable[[str], object],
 ) -> tuple[Model, _Reported]: ...
 def validate(
-    models: tuple[_Given, _Given], data: _Data | None, tolerances: list[str], runtime: dict[str, Any]
+    models: tuple[_Given, _Given],
+    data: _Data | None,
+    tolerances: list[str],
+    runtime: dict[str, Any],
 ) -> tuple[bool, _Reported]: ...
 def side_by_side(
     models: tuple[_Given, _Given], data: _Data | None, args: dict[str, Any], runtime: dict[str, Any]

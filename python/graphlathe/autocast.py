@@ -79,11 +79,17 @@ def convert_to_mixed_precision(
         "opset": opset,
         "trt_plugins_precision": list(trt_plugins_precision or ()),
     }
-    kept = {_label(node) for node in _nodes(onnx_path) if custom_rule.check(node)} if custom_rule else set()
+    kept = (
+        {_label(node) for node in _nodes(onnx_path) if custom_rule.check(node)}
+        if custom_rule
+        else set()
+    )
     provider = providers[0] if providers else "trt" if trt_plugins else "cpu"
     runtime = Runtime(provider, trt_plugins=trt_plugins or ())
     shared: compiling.Options = {"calibration": calibration_data, "runtime": runtime}
-    result = compiling.run(onnx_path, None, shared, autocast=json.dumps(options, default=int), kept_nodes=kept)
+    result = compiling.run(
+        onnx_path, None, shared, autocast=json.dumps(options, default=int), kept_nodes=kept
+    )
     if result.report["after"]["constant_bytes"] < 2**31 - 2**26:
         return result.model
     import tempfile

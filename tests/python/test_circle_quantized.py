@@ -127,7 +127,7 @@ def test_weights_of_16_bits_stay_out_of_the_kernels():
     model = quantized(I16, I16, True)
     converted = convert(model)
     assert "stay in f32" in converted.message
-    assert LAYERS <= set(float_operators(converted))
+    assert set(float_operators(converted)) >= LAYERS
     assert check_layers(model) == EVERYWHERE - {"onert"}
 
 

@@ -3,6 +3,9 @@
 import json
 import os
 import re
+import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +14,7 @@ import onnxruntime as ort
 import pytest
 from onnx import helper
 
-from support import judge
+from support import judge, tool
 from support.kit import Case, parse, sketch
 from support.tool import ENCODER, ENCODER_DATA, RESULT, SOURCE, apply, refusal, run
 
@@ -131,7 +134,9 @@ def test_reported_pipeline_gives_the_same_model(encoder):
 
 def test_the_list_of_passes_in_the_manual_is_the_registrys():
     script = [sys.executable, tool.ROOT / "scripts/pass_list.py", tool.BINARY]
-    assert subprocess.check_output(script, text=True) == (tool.ROOT / "docs/pass-list.md").read_text()
+    assert (
+        subprocess.check_output(script, text=True) == (tool.ROOT / "docs/pass-list.md").read_text()
+    )
 
 
 def commands(*path):

@@ -217,7 +217,9 @@ def test_a_very_deep_residual_stream_stays_in_fp32_without_a_repair():
     layer = "h{0} = MatMul(x{0}, w) t{0} = Sin(h{0}) s{0} = Mul(t{0}, c) x{1} = Add(x{0}, s{0})"
     body = " ".join(layer.format(index, index + 1) for index in range(700))
     model = sketch(17, "float[4, 8] x0", body, "float[8, 8] w, float c = {0.003}")
-    found = tool.report("optimize", tool.save(model, "m.onnx"), "-o", "o.onnx", "--precision", "fp16")
+    found = tool.report(
+        "optimize", tool.save(model, "m.onnx"), "-o", "o.onnx", "--precision", "fp16"
+    )
     reasons = {(d["op"], d["reason"]) for d in found["precision"]["decisions"] if not d["low"]}
     assert ("Add", "running-sum") in reasons and found["precision"]["low_weight_share"] == 1
     assert not found["notes"]

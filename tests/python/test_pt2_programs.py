@@ -1,7 +1,5 @@
 """What surrounds a program's operators: its interface, state, control flow, names and messages."""
 
-import importlib.util
-
 import numpy as np
 import onnx
 import pytest
@@ -11,6 +9,7 @@ from torch._higher_order_ops import map as map_rows
 from torch._higher_order_ops import scan, while_loop
 from torch.export import Dim, export
 
+from graphlathe.torch import record
 from support import pt2, tool, torch_models
 from support.torch_models import arrays, decompose
 
@@ -19,14 +18,6 @@ both_forms = pytest.mark.parametrize("form", [lambda x: x, decompose], ids=["exp
 
 def names(ports):
     return [port.name for port in ports]
-
-
-@pytest.fixture(scope="module")
-def record():
-    spec = importlib.util.spec_from_file_location("pt2", tool.ROOT / "python/graphlathe/torch.py")
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module.record
 
 
 class Interface(nn.Module):
@@ -161,7 +152,7 @@ def test_nodes_know_their_lines():
 
 
 @pytest.mark.parametrize("name", ["mobilenet", "llama"])
-def test_recorded_values_have_the_names_of_ours(record, name):
+def test_recorded_values_have_the_names_of_ours(name):
     subject = torch_models.small(name)
     model, inputs = pt2.convert(subject.export()), subject.inputs()
     record(pt2.ARCHIVE, (), dict(reversed(inputs.items())), path="recorded.npz")
@@ -177,7 +168,7 @@ def test_recorded_values_have_the_names_of_ours(record, name):
     assert results[-1] in tool.run("sbs", "recorded.npz", pt2.ARCHIVE).stdout
 
 
-def test_recording_changes_no_argument_or_buffer(record):
+def test_recording_changes_no_argument_or_buffer():
     module, x = Stateful().bfloat16(), torch.ones(3, dtype=torch.bfloat16)
     record(export(module, (x.clone(),)), (x,), path="recorded.npz")
     recorded = np.load("recorded.npz")

@@ -76,7 +76,8 @@ def overflowing():
         <float[16, 16] w, float zero = {0}, float low = {-3.4e38}, float big = {900}> {
         mask = Where(keep, zero, low)  scores = Add(x, mask)  p = Softmax(scores)
         h = MatMul(p, w)  grown = Mul(h, big)  square = Mul(grown, grown)
-        mean = ReduceMean<axes = [-1]>(square)  size = Sqrt(mean)  y = Div(grown, size) }""")  # fmt: skip
+        mean = ReduceMean<axes = [-1]>(square)  size = Sqrt(mean)
+        y = Div(grown, size) }""")  # fmt: skip
     rng = np.random.default_rng(0)
     np.savez("data.npz", x=rng.normal(0, 4, (4, 16)), keep=rng.random((4, 16)) < 0.7)
     return a, convert_float_to_float16(onnx.load(save(a, "a.onnx")), keep_io_types=True)
@@ -217,8 +218,8 @@ def test_sequences_loops_and_long_graphs_are_run_in_segments():
             f"s{i} = SplitToSequence(v{i}) t{i} = ConcatFromSequence<axis = 0>(s{i}) "
             f"v{i + 1} = Mul(t{i}, {'odd' if i == 700 else 'one'})" for i in range(900)
         )  # fmt: skip
-        loop = """y = Loop(n, , v900) <body = b (int64 i, bool c, float[2, 4] s) => (bool d, float[2, 4] o)
-                  { d = Identity(c) o = Add(s, v3) }>"""
+        loop = """y = Loop(n, , v900) <body = b (int64 i, bool c, float[2, 4] s)
+            => (bool d, float[2, 4] o) { d = Identity(c) o = Add(s, v3) }>"""
         constants = f"float one = {{1}}, float odd = {{{factor}}}, int64 n = {{2}}"
         return parse(17, f"(float[2, 4] v0) => (float[2, 4] y) <{constants}> {{ {steps} {loop} }}")
 
