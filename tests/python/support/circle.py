@@ -115,6 +115,7 @@ def convert(model: onnx.ModelProto | Path, *flags: object, command: str = "conve
     if not isinstance(model, Path):
         SOURCE.write_bytes(model.SerializeToString())
     done = run(command, model if isinstance(model, Path) else SOURCE, "-o", RESULT, *flags)
+    assert "was stopped" not in done.stdout + done.stderr, "some rules undo each other"
     return Converted(RESULT, done.stdout + done.stderr)
 
 

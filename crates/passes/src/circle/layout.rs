@@ -7,14 +7,14 @@
 
 use graphlathe_ir::{Graph, Model, NodeId, Tensor, ValueId, attrs};
 use itertools::Itertools;
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::emit::{count, inverse, is_weight, sizes, transpose};
 use super::kernels::kernel;
-use super::regroup::runs;
+use super::regroup::{around_reshape, cancel, runs};
 use crate::rewrite::{self, Matching, OrDecline, Patch, Rewrite};
 use crate::simplify::layout::{compose, cuts, permutation, transposed};
-use crate::simplify::reshape::with_rank;
+use crate::simplify::reshape::{regrouped_from, with_rank};
 use crate::{Context, Error, Target, families, op};
 
 pub const REWRITE: &str = "change-layout";
@@ -82,11 +82,17 @@ fn regions(graph: &Graph) -> Vec<Vec<NodeId>> {
     let mut ranks = vec![None; graph.node_capacity()];
     nodes.iter().for_each(|&node| ranks[node.index()] = free_rank(graph, node));
     let mut neighbours = vec![Vec::new(); graph.node_capacity()];
+    // The readers of one transpose belong together too, since it goes only if all of them move.
+    let mut first_readers = FxHashMap::default();
     for &node in nodes.iter().filter(|node| ranks[node.index()].is_some()) {
-        let producers = laid_out(graph, node).into_iter().filter_map(|(_, x)| graph.producer(x));
-        for producer in producers.filter(|other| ranks[other.index()] == ranks[node.index()]) {
-            neighbours[node.index()].push(producer);
-            neighbours[producer.index()].push(node);
+        let neighbour = |(_, x): (usize, ValueId)| match transposed(graph, x) {
+            Some(_) => Some(*first_readers.entry(x).or_insert(node)),
+            None => graph.producer(x),
+        };
+        let others = laid_out(graph, node).into_iter().filter_map(neighbour);
+        for other in others.filter(|other| ranks[other.index()] == ranks[node.index()]) {
+            neighbours[node.index()].push(other);
+            neighbours[other.index()].push(node);
         }
     }
     let mut region_of = vec![None; graph.node_capacity()];
@@ -153,7 +159,9 @@ impl<'a> Region<'a> {
         let graph = self.graph;
         let Some((source, first)) = transposed(graph, input).filter(|t| t.1.len() == order.len())
         else {
-            return moving(graph, input, order);
+            let far = regrouped_from(graph, input)
+                .and_then(|x| Some((x, inverse(&transposed(graph, x)?.1))));
+            return if self.cancels(input, order, far) { 0 } else { moving(graph, input, order) };
         };
         let stays = self.outsiders(input).next().is_some();
         match stays && order.is_sorted() {
@@ -171,8 +179,32 @@ impl<'a> Region<'a> {
         let shape = sizes(graph, result).unwrap_or_default();
         let stored = compose(&shape, order);
         let from_stored = |wanted: Vec<i64>| cost(&stored, &compose(&inverse(order), &wanted));
-        self.outsiders(result).map(wanted).unique().map(from_stored).sum()
+        let is_paid = |user: &Option<NodeId>| {
+            let far = user.and_then(|user| transposed_next(graph, user));
+            !self.cancels(
+                result,
+                order,
+                far.and_then(|(x, next)| Some((x, permutation(graph, next)?))),
+            )
+        };
+        self.outsiders(result).filter(is_paid).map(wanted).unique().map(from_stored).sum()
     }
+
+    /// Whether the transpose that `order` needs at `value` would cancel one that lies across a
+    /// reshape. `far` is the value on that side, and the order that leads on from it.
+    fn cancels(&self, value: ValueId, order: &[i64], far: Option<(ValueId, Vec<i64>)>) -> bool {
+        let own = sizes(self.graph, value).ok().filter(|own| own.len() == order.len());
+        let far = far.and_then(|(far, onward)| Some((sizes(self.graph, far).ok()?, onward)));
+        own.zip(far).filter(|_| !order.is_sorted()).is_some_and(|(own, (far, onward))| {
+            cancel(&compose(&own, order), &inverse(order), &far, &onward)
+        })
+    }
+}
+
+/// The result of `node`, if that is a reshape which only a Transpose reads, and that Transpose.
+fn transposed_next(graph: &Graph, node: NodeId) -> Option<(ValueId, NodeId)> {
+    let reshaped = graph[node].output(0).filter(|_| graph[node].kind() == "Reshape")?;
+    Some((reshaped, graph.only_used_by(reshaped, "Transpose")?))
 }
 
 /// The cost of putting the axes of `value` in `order`, which may have more axes than it.
@@ -192,15 +224,21 @@ fn cost(shape: &[i64], order: &[i64]) -> i64 {
 
 /// Restates a node between transposes, and merges those with any that they meet.
 fn move_node(graph: &mut Graph, target: &Target, node: NodeId, order: &[i64]) {
-    let results = graph[node].results().collect_vec();
+    let (operands, results) = (laid_out(graph, node), graph[node].results().collect_vec());
     rewrite::once(graph, target, node, REWRITE, |patch, node| restate(patch, node, order));
+    let readers = operands.iter().flat_map(|&(_, x)| graph.only_used_by(x, "Transpose"));
+    for reader in readers.unique().collect_vec() {
+        rewrite::once(graph, target, reader, REWRITE, around_reshape);
+    }
     let merge = |patch: &mut Patch<'_>, user: NodeId| {
         let ([x], order) = (patch.operands(user)?, permutation(patch, user).or_no_match()?);
         let merged = transpose(patch, x, &order);
         patch.finish(merged)
     };
     for user in results.iter().flat_map(|&result| graph.consumers(result)).collect_vec() {
-        if !graph[user].is_removed() {
+        if let Some((_, next)) = transposed_next(graph, user) {
+            rewrite::once(graph, target, next, REWRITE, around_reshape);
+        } else if !graph[user].is_removed() {
             rewrite::once(graph, target, user, REWRITE, merge);
         }
     }

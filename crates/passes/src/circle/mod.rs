@@ -11,6 +11,7 @@ mod emit;
 mod decompose;
 mod dialect;
 mod finish;
+mod fit;
 mod fuse;
 mod infinities;
 mod kernels;
@@ -18,6 +19,7 @@ mod layout;
 mod mask;
 mod prepare;
 mod quantize;
+
 mod ranks;
 mod regroup;
 mod select;
@@ -27,16 +29,15 @@ use graphlathe_ir::Model;
 use crate::Context;
 use crate::manager::{Options, PassInfo};
 use crate::rewrite::{self, Need, Rule};
-use crate::simplify;
 pub use dialect::{DOMAIN, register};
 pub use kernels::target;
 
 /// The pipeline that comes before the standard cleaning.
 pub const PREPARE: &str = "circle-prepare";
 /// The pipeline that takes a prepared model to Circle's operators.
-pub const LEGALIZE: &str = "fixpoint(circle-decompose,simplify,share),\
-    fixpoint(circle-layout,simplify,share),\
-    fixpoint(circle-regroup,move-transposes,circle-layout,simplify,share),\
+pub const LEGALIZE: &str = "fixpoint(circle-decompose,simplify,share,infer-shapes{outputs=false}),\
+    fixpoint(circle-regroup,circle-layout,simplify,share),\
+    fixpoint(move-transposes,circle-regroup,circle-layout,simplify,share),\
     circle-fit,share,circle-select,circle-fuse,circle-quantize";
 /// The pipeline that makes a legalized model ready to be written.
 pub const FINISH: &str = "circle-finish";
@@ -80,8 +81,8 @@ pub(crate) fn passes() -> Vec<PassInfo> {
         ),
         required(
             "circle-fit",
-            "Brings operands down to the ranks that Circle's kernels take.",
-            fitting_rules(),
+            "Brings operators to the ranks and forms that Circle's kernels take.",
+            fit::rules(),
         ),
         PassInfo::new(
             "circle-select",
@@ -121,12 +122,4 @@ fn required(name: &'static str, summary: &'static str, rules: Vec<Rule>) -> Pass
         })
     };
     PassInfo::with_options(name, summary, build).canonical().essential()
-}
-
-/// Simplifications other than these could raise a rank again.
-fn fitting_rules() -> Vec<Rule> {
-    let tidying = [simplify::layout::RULES, simplify::reshape::RULES].concat().into_iter();
-    let harmless = ["moves-nothing", "merge-transposes", "merge-reshapes"];
-    let tidying = tidying.filter(|rule| harmless.contains(&rule.name));
-    tidying.chain(decompose::rules()).chain(ranks::RULES.iter().copied()).collect()
 }

@@ -6,18 +6,15 @@ use graphlathe_ir::{NodeId, ValueId, attrs};
 use itertools::Itertools;
 
 use super::dialect::broadcast;
-use super::emit::{Run, count, is_weight, pad, reshape, sizes, slice, transpose};
+use super::emit::{Run, count, pad, reshape, sizes, slice};
 use super::kernels::kernel;
 use super::layout::is_pointwise;
 use super::regroup::runs;
 use crate::op;
 use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, ensure, matches};
-use crate::simplify::layout::{permutation, swap_last};
+use crate::simplify::layout::permutation;
 
-pub const RULES: &[Rule] = &[
-    Rule { name: "lower-rank", roots: &[], rewrite: lower_rank },
-    Rule { name: "weights-on-the-right", roots: &["MatMul"], rewrite: weights_on_the_right },
-];
+pub const RULE: Rule = Rule { name: "lower-rank", roots: &[], rewrite: lower_rank };
 
 /// Whether a node has an operand or result of more axes than its kernel takes.
 pub fn is_too_high(patch: &Patch<'_>, id: NodeId) -> bool {
@@ -213,18 +210,4 @@ fn transposition(patch: &mut Patch<'_>, node: NodeId) -> Rewrite<ValueId> {
     }
     let regrouped = reshape(patch, y, &lengths);
     Ok(if order.is_sorted() { regrouped } else { op!(patch, Transpose(regrouped; perm = order)) })
-}
-
-/// onert cannot multiply by a constant from the left.
-fn weights_on_the_right(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
-    let [a, b] = patch.operands(node)?;
-    matches(patch.constant(a).is_some() && !is_weight(patch, b))?;
-    let mut swapped = |x: ValueId| {
-        let order = swap_last(sizes(patch, x)?.len());
-        Ok(transpose(patch, x, &order))
-    };
-    let (a, b) = (swapped(a)?, swapped(b)?);
-    let product = op!(patch, MatMul(b, a));
-    let y = op!(patch, Transpose(product; perm = swap_last(patch.rank(product)? as usize)));
-    patch.finish(y)
 }

@@ -60,8 +60,17 @@ fn commuted(source: &[i64], order: &[i64], to: &[i64]) -> Option<(Vec<i64>, Vec<
     Some((compose(to, &axes), inverse(&axes)))
 }
 
+/// Whether a transpose by `first` from the shape `source`, a reshape to `to` and a transpose by
+/// `second` together leave every element where it was.
+pub fn cancel(source: &[i64], first: &[i64], to: &[i64], second: &[i64]) -> bool {
+    let keeps_order = |(shape, order): (Vec<i64>, Vec<i64>)| {
+        compose(&order, second).into_iter().filter(|&axis| shape[axis as usize] > 1).is_sorted()
+    };
+    commuted(source, first, to).is_some_and(keeps_order)
+}
+
 /// Moves one of the two past the reshape, where they merge.
-fn around_reshape(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
+pub fn around_reshape(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let ([reshaped], second) = (patch.operands(node)?, permutation(patch, node).or_no_match()?);
     matches(patch.made_by(reshaped, "Transpose").is_none())?;
     let middle = regrouped_from(patch, reshaped).or_no_match()?;

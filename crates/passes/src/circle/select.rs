@@ -8,7 +8,7 @@ use super::emit::{Run, int32s, is_f32, sizes};
 use super::kernels::{DTYPES, kernel};
 use super::quantize::Parameters;
 use super::regroup::runs;
-use super::{DOMAIN, dialect, fitting_rules, infinities, ranks};
+use super::{DOMAIN, dialect, fit, infinities, ranks};
 use crate::opset::decompose::data_input;
 use crate::rewrite::{self, Matching, Need, Operand, OrDecline, Patch, Rewrite, Rule};
 use crate::rewrite::{Declines, ensure, matches};
@@ -30,7 +30,7 @@ pub fn run(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
     let graph = &mut model.graph;
     infinities::keep(graph, context);
     // These have little left to do, but they say why they declined.
-    let mut declines = rewrite::apply(graph, context, &fitting_rules(), Need::Essential);
+    let mut declines = rewrite::apply(graph, context, &fit::rules(), Need::Essential);
     // These take in their operands' producers, which must still be standard.
     rewrite::apply(graph, context, RULES, Need::Essential);
     for (node, reason) in rewrite::apply(graph, context, &[SELECT], Need::Essential) {

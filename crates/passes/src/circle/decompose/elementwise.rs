@@ -7,12 +7,10 @@ use crate::circle::emit::{is_f32, sizes};
 use crate::op;
 use crate::opset::decompose::spell_out;
 use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, matches};
-use crate::simplify::arithmetic::clamp;
 
 pub const RULES: &[Rule] = &[
     Rule { name: "elementwise", roots: &[], rewrite: elementwise },
     Rule { name: "two-operands", roots: &["Max", "Mean", "Min", "Sum"], rewrite: variadic },
-    Rule { name: "clip", roots: &["Clip"], rewrite: clip },
     Rule { name: "power", roots: &["Pow"], rewrite: power },
 ];
 
@@ -126,18 +124,6 @@ fn variadic(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let pair = |a: ValueId, b: ValueId| patch.emit(op, vec![a.into(), b.into()], Vec::new());
     let all = operands.into_iter().reduce(pair).or_no_match()?;
     let y = if kind == "Mean" { op!(patch, Div(all, terms as f64)) } else { all };
-    patch.finish(y)
-}
-
-/// Only the one from 0 to 6 stays.
-fn clip(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
-    let ([x], node) = (patch.operands(id)?, patch[id].clone());
-    matches(clamp(patch, id) != Some((x, 0.0, 6.0)))?;
-    let raised = match node.input(1) {
-        Some(low) if patch.item(low) == Some(0.0) && is_f32(patch, x) => op!(patch, Relu(x)),
-        low => low.map_or(x, |low| op!(patch, Max(x, low))),
-    };
-    let y = node.input(2).map_or(raised, |high| op!(patch, Min(raised, high)));
     patch.finish(y)
 }
 

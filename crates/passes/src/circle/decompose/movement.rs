@@ -15,7 +15,6 @@ use crate::simplify::reshape::regrouped;
 
 pub const RULES: &[Rule] = &[
     Rule { name: "as-reshape", roots: &["Flatten", "Squeeze", "Unsqueeze"], rewrite: as_reshape },
-    Rule { name: "uneven-split", roots: &["Split"], rewrite: uneven_split },
     Rule { name: "reversal-as-gather", roots: &["Slice"], rewrite: reversal },
     Rule { name: "plain-pad", roots: &["Pad"], rewrite: plain_pad },
     Rule { name: "repeat-as-expand", roots: &["Tile"], rewrite: tile },
@@ -26,23 +25,6 @@ fn as_reshape(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let x = regrouped(patch, node).or_no_match()?;
     let y = reshape(patch, x, &sizes(patch, patch.result(node)?)?);
     patch.finish(y)
-}
-
-/// onert's SPLIT_V is silently wrong.
-fn uneven_split(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
-    let ([x], node) = (patch.operands(id)?, patch[id].clone());
-    let axis = patch.axis(x, node.int("axis").unwrap_or(0))? as usize;
-    let length = |part: &Option<ValueId>| Some(patch[(*part)?].ty.fixed_shape()?[axis] as i64);
-    let lengths: Option<Vec<_>> = node.outputs().iter().map(length).collect();
-    let lengths = lengths.or_decline("the sizes of its parts are not fixed")?;
-    matches(!lengths.iter().all_equal())?;
-    let mut end = 0;
-    let part = |length: i64| {
-        end += length;
-        Some(slice(patch, x, axis, Run::of(end - length, length)))
-    };
-    let parts = lengths.into_iter().map(part).collect_vec();
-    patch.finish_all(&parts)
 }
 
 fn reversal(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {

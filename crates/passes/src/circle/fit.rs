@@ -1,0 +1,70 @@
+//! The last changes to standard operators: those that `simplify` would take back.
+
+use graphlathe_ir::{NodeId, ValueId};
+use itertools::Itertools;
+
+use super::emit::{Run, is_f32, is_weight, sizes, slice, transpose};
+use super::{decompose, ranks};
+use crate::op;
+use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, matches};
+use crate::simplify::arithmetic::clamp;
+use crate::simplify::layout::{self, swap_last};
+use crate::simplify::reshape;
+
+const RULES: &[Rule] = &[
+    Rule { name: "uneven-split", roots: &["Split"], rewrite: uneven_split },
+    Rule { name: "clip", roots: &["Clip"], rewrite: clip },
+    ranks::RULE,
+    Rule { name: "weights-on-the-right", roots: &["MatMul"], rewrite: weights_on_the_right },
+];
+/// The simplifications that take none of them back.
+const TIDYING: [&str; 3] = ["merge-reshapes", "merge-transposes", "moves-nothing"];
+
+/// With the decompositions, since what these rules make may need one.
+pub fn rules() -> Vec<Rule> {
+    let tidying = layout::RULES.iter().chain(reshape::RULES).filter(|x| TIDYING.contains(&x.name));
+    tidying.chain(&decompose::rules()).chain(RULES).copied().collect()
+}
+
+/// Only the one from 0 to 6 is a kernel.
+fn clip(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
+    let ([x], node) = (patch.operands(id)?, patch[id].clone());
+    matches(clamp(patch, id) != Some((x, 0.0, 6.0)))?;
+    let raised = match node.input(1) {
+        Some(low) if patch.item(low) == Some(0.0) && is_f32(patch, x) => op!(patch, Relu(x)),
+        low => low.map_or(x, |low| op!(patch, Max(x, low))),
+    };
+    let y = node.input(2).map_or(raised, |high| op!(patch, Min(raised, high)));
+    patch.finish(y)
+}
+
+/// onert cannot multiply by a constant from the left.
+fn weights_on_the_right(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
+    let [a, b] = patch.operands(node)?;
+    matches(patch.constant(a).is_some() && !is_weight(patch, b))?;
+    let mut swapped = |x: ValueId| {
+        let order = swap_last(sizes(patch, x)?.len());
+        Ok(transpose(patch, x, &order))
+    };
+    let (a, b) = (swapped(a)?, swapped(b)?);
+    let product = op!(patch, MatMul(b, a));
+    let y = op!(patch, Transpose(product; perm = swap_last(patch.rank(product)? as usize)));
+    patch.finish(y)
+}
+
+/// onert's SPLIT_V is silently wrong.
+fn uneven_split(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
+    let ([x], node) = (patch.operands(id)?, patch[id].clone());
+    let axis = patch.axis(x, node.int("axis").unwrap_or(0))? as usize;
+    let length = |part: &Option<ValueId>| Some(patch[(*part)?].ty.fixed_shape()?[axis] as i64);
+    let lengths: Option<Vec<_>> = node.outputs().iter().map(length).collect();
+    let lengths = lengths.or_decline("the sizes of its parts are not fixed")?;
+    matches(!lengths.iter().all_equal())?;
+    let mut end = 0;
+    let part = |length: i64| {
+        end += length;
+        Some(slice(patch, x, axis, Run::of(end - length, length)))
+    };
+    let parts = lengths.into_iter().map(part).collect_vec();
+    patch.finish_all(&parts)
+}

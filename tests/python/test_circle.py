@@ -1,0 +1,205 @@
+"""Whole models as Circle: their results, their layout, their interface, and what is refused."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from torch import nn
+
+from support import torch_models
+from support.circle import EVERYWHERE, convert, random_inputs, reference, refusal
+from support.kit import parse, sketch
+from support.tool import ENCODER, ENCODER_DATA
+
+
+def saved(program: torch.export.ExportedProgram) -> Path:
+    torch.export.save(program, "model.pt2")
+    return Path("model.pt2")
+
+
+def check(model: onnx.ModelProto):
+    converted, inputs = convert(model), random_inputs(model)
+    assert converted.check(inputs, reference(model, inputs)) == EVERYWHERE
+    return converted
+
+
+@pytest.mark.parametrize("name", torch_models.SMALL)
+def test_pytorch_model(name):
+    subject = torch_models.small(name)
+    converted, inputs = convert(saved(subject.export())), subject.inputs()
+    assert converted.check(torch_models.arrays(inputs), subject.outputs(inputs)) == EVERYWHERE
+    if name in ("resnet", "mobilenet"):
+        operators = converted.operators()
+        assert operators["TRANSPOSE"] == 1
+        assert not {"RELU", "RELU6", "MUL"} & set(operators)
+
+
+def test_a_dynamic_model_is_refused_until_its_shapes_are_fixed():
+    model = parse(17, "(float[batch,3] x) => (float[batch,3] y) { y = Relu(x) }")
+    message = refusal(model)
+    assert '"x" is f32[batch, 3]' in message
+    assert "--input-shape" in message and "--dim batch=1" in message
+    x = np.arange(-3, 3, dtype=np.float32).reshape(2, 3)
+    assert convert(model, "--dim", "batch=2").check([x], [np.maximum(x, 0)]) == EVERYWHERE
+
+
+def test_an_exported_encoder():
+    model, feeds = onnx.load(ENCODER), np.load(ENCODER_DATA)
+    inputs = [feeds[value.name] for value in model.graph.input]
+    shapes = [f"{v.name}={','.join(map(str, feeds[v.name].shape))}" for v in model.graph.input]
+    converted = convert(model, *(word for shape in shapes for word in ("--input-shape", shape)))
+    assert converted.check(inputs, reference(model, inputs)) == EVERYWHERE
+
+
+class FakeQuantized(nn.Module):
+    """A small CNN as quantization-aware training leaves it, giving each layer's result."""
+
+    def __init__(self, low: int, high: int) -> None:
+        super().__init__()
+        self.range = low, high
+        self.layers = nn.ModuleList([nn.Conv2d(3, 8, 3, 2, 1), nn.Conv2d(8, 8, 3, 1, 1, groups=8)])
+
+    def rounded(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.fake_quantize_per_tensor_affine(x, 0.02, sum(self.range) // 2, *self.range)
+
+    def layer(self, index: int, x: torch.Tensor) -> torch.Tensor:
+        conv, scales = self.layers[index], torch.linspace(0.002, 0.003, 8)
+        zeros = torch.zeros(8, dtype=torch.int32)
+        weight = torch.fake_quantize_per_channel_affine(conv.weight, scales, zeros, 0, -127, 127)
+        return self.rounded(conv._conv_forward(x, weight, conv.bias).relu())
+
+    def forward(self, x: torch.Tensor) -> list[torch.Tensor]:
+        results = [self.rounded(x)]
+        for index in range(len(self.layers)):
+            results.append(self.layer(index, results[-1]))
+        return results
+
+
+@pytest.mark.parametrize("limits", [(0, 255), (-128, 127), (0, 127)])
+def test_fake_quantized_cnn(limits):
+    torch.manual_seed(0)
+    module, x = FakeQuantized(*limits).eval(), torch.randn(1, 3, 12, 12)
+    converted = convert(saved(torch.export.export(module, (x,))))
+    convolutions = [inputs for name, inputs, _ in converted.nodes() if "CONV" in name]
+    assert [len(weights.quantization.scale) for _, weights, _ in convolutions] == [8, 8]
+    results = converted.results([x.numpy()])
+    assert set(results) == EVERYWHERE
+    for outputs in results.values():
+        steps = [module.layer(index, torch.tensor(outputs[index])) for index in range(2)]
+        for got, want in zip(outputs, torch_models.arrays([module.rounded(x), steps]), strict=True):
+            assert np.abs(got - want).max() < 0.0201 < want.std()
+
+
+WEIGHTS = """float[8,8,3,3] w, float[8,4,1,1] narrow, float[8,16,1,1] wide, float[8,8,1,1] point,
+    float[8,8,2,2] up, float[8] gain, float[8,1,1] slope, float[4] scales = {1,1,2,2},
+    int64[5] split = {1,2,4,6,6}, int64[4] whole = {1,8,6,6}, int64[3] tokens = {1,8,36},
+    int64[8] pads = {0,0,1,2,0,0,2,1}, int64[1] one = {1}, int64[1] five = {5}"""
+BETWEEN_CONVOLUTIONS = {
+    "residual": "r = Relu(a) c = Conv<pads=[1,1,1,1]>(r, w) s = Add(c, a) b = Mul(s, r)",
+    "squeeze and excite": "m = GlobalAveragePool(a) c = Conv(m, point) g = Sigmoid(c) b = Mul(a, g)",
+    "concat": "r = Tanh(a) c = Concat<axis=1>(a, r) b = Conv(c, wide)",
+    "split": "l, r = Split<axis=1, num_outputs=2>(a) c = Sub(l, r) b = Conv(c, narrow)",
+    "slice": "c = Slice(a, one, five, one) b = Conv(c, narrow)",
+    "pad": 'b = Pad<mode="reflect">(a, pads)',
+    "nearest": 'b = Resize(a, "", scales)',
+    "bilinear": 'b = Resize<mode="linear">(a, "", scales)',
+    "shuffle": "c = Reshape(a, split) t = Transpose<perm=[0,2,1,3,4]>(c) b = Reshape(t, whole)",
+    "norms": "c = GroupNormalization<num_groups=2>(a, gain, gain) b = PRelu(c, slope)",
+    "spatial attention": "m = ReduceMax(a, one) s = Softmax<axis=1>(a) b = Mul(s, m)",
+    "upsampling": "c = ConvTranspose<strides=[2,2]>(a, up) b = HardSwish(c)",
+    "tokens": """r = Tanh(a) c = Reshape(r, tokens) t = Transpose<perm=[0,2,1]>(c) n = LayerNormalization(t, gain)
+        u = Transpose<perm=[0,2,1]>(n) v = Reshape(u, whole) b = Add(v, a)""",
+}
+
+
+@pytest.mark.parametrize("name", BETWEEN_CONVOLUTIONS)
+def test_only_the_ends_are_transposed(name):
+    nodes = f"a = Conv(x, w) {BETWEEN_CONVOLUTIONS[name]} y = Conv(b, w)"
+    assert check(sketch(21, "float[1,8,8,8] x", nodes, WEIGHTS)).operators()["TRANSPOSE"] == 2
+
+
+def test_inputs_and_outputs_keep_their_names_order_and_layout():
+    """onert overwrites an output that an operator reads, unless it is a copy."""
+    model = parse(
+        17,
+        """(float[1,2,4,3] z, float[2] unused, float[1,2,4,3] a)
+            => (float[1,2,4,3] last, float[1,2,4,3] first, float[2] fixed)
+        <float[2,2,1,1] w, float[2] fixed = {1, 2}> {
+            first = Conv(z, w) b = Tanh(first) c = Sin(b) last = Add(c, a)
+        }""",
+    )
+    converted = check(model)
+    graph = converted.graph()
+    names = [graph.tensors[index].name for index in [*graph.inputs, *graph.outputs]]
+    assert names == [b"z", b"unused", b"a", b"last", b"first", b"fixed"]
+    inputs = random_inputs(model)
+    by_name = converted.interpreter().get_signature_runner()(
+        z=inputs[0], unused=inputs[1], a=inputs[2]
+    )
+    np.testing.assert_allclose(by_name["last"], reference(model, inputs)[0], atol=1e-5)
+
+
+def test_half_precision_becomes_f32():
+    text = "(float16[2,4] x) => (float16[2,3] y) <float16[4,3] w> { y = MatMul(x, w) }"
+    model = parse(17, text)
+    x = random_inputs(model)[0].astype(np.float32)
+    converted = convert(model)
+    assert "became f32" in converted.message
+    weight = onnx.numpy_helper.to_array(model.graph.initializer[0])
+    assert converted.check([x], [x @ weight.astype(np.float32)]) == EVERYWHERE
+
+
+def test_an_image_of_bytes():
+    model = sketch(21, "uint8[1,8,8,8] x", "c = Cast<to=1>(x) y = Conv(c, w)", WEIGHTS)
+    converted, inputs = convert(model), random_inputs(model)
+    assert "no kernel" not in converted.message
+    converted.check(inputs, reference(model, inputs))
+
+
+def test_everything_that_circle_lacks_is_listed_at_once():
+    nodes = """a = Det(x) n = NonZero(x) f = Cast<to=1>(n) b = Relu(f) c = Div(i, i)
+        d, e = MaxPool<kernel_shape=[2]>(x) g = Cast<to=11>(x) h = Sqrt(g)"""
+    message = refusal(sketch(17, "float[2,3,3] x, int64[2] i", nodes))
+    for line in (
+        'Det "main/Det_0": it has no such operator',
+        'NonZero "main/NonZero_1": the shape of its result depends on data',
+        'Div "main/Div_4": no kernel takes i64',
+        'MaxPool "main/MaxPool_5": no kernel gives the indices',
+        'Sqrt "main/Sqrt_7": it has no tensors of f64',
+    ):
+        assert line in message
+    assert "Relu" not in message
+
+
+def test_the_mask_is_made_finite_on_request_only():
+    model = sketch(23, "float[1,2,4,8] q", "y = Attention<is_causal=1>(q, q, q)")
+
+    def lowest(converted) -> float:
+        model = converted.model()
+        weights = [model.buffers[t.buffer].data for t in model.subgraphs[0].tensors if t.type == 0]
+        return min(data.view(np.float32).min() for data in weights if data is not None)
+
+    assert lowest(check(model)) == -np.inf
+    inputs = random_inputs(model)
+    for passes, value in (("finite-mask", -120), ("finite-mask{value=-90}", -90)):
+        converted = convert(model, "--passes", passes, command="transform")
+        assert lowest(converted) == value
+        converted.check(inputs, reference(model, inputs))
+
+
+def test_a_fully_masked_row_is_found_in_litert_too():
+    """The safe softmax of a decomposed PyTorch program."""
+    nodes = """bias = Where(keep, zero, low) s = Add(x, bias) p = Softmax(s)
+        m = ReduceMax(s, last) blind = Equal(m, low) y = Where(blind, zero, p)"""
+    numbers = "float zero = {0}, float low = {-inf}, int64[1] last = {-1}"
+    model = sketch(21, "float[2,3] x, bool[2,3] keep", nodes, numbers)
+    inputs = [np.ones((2, 3), np.float32), np.array([[1, 0, 1], [0, 0, 0]], bool)]
+    expected = np.array([[0.5, 0, 0.5], [0, 0, 0]], np.float32)
+    assert convert(model).check(inputs, [expected]) == EVERYWHERE
+
+
+def test_the_same_bytes_every_time():
+    model = sketch(21, "float[1,8,8,8] x", "a = Conv(x, w) r = Relu(a) y = Conv(r, w)", WEIGHTS)
+    assert convert(model).path.read_bytes() == convert(model).path.read_bytes()
