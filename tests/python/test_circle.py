@@ -6,12 +6,13 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from ai_edge_litert.interpreter import Interpreter
 from torch import nn
 
 from support import torch_models
 from support.circle import EVERYWHERE, convert, random_inputs, reference, refusal
 from support.kit import parse, sketch
-from support.tool import ENCODER, ENCODER_DATA
+from support.tool import ENCODER, ENCODER_DATA, run
 
 
 def saved(program: torch.export.ExportedProgram) -> Path:
@@ -203,3 +204,37 @@ def test_a_fully_masked_row_is_found_in_litert_too():
 def test_the_same_bytes_every_time():
     model = sketch(21, "float[1,8,8,8] x", "a = Conv(x, w) r = Relu(a) y = Conv(r, w)", WEIGHTS)
     assert convert(model).path.read_bytes() == convert(model).path.read_bytes()
+
+
+def test_the_legalized_graph_can_be_saved_as_text_first():
+    model = sketch(21, "float[1,8,8,8] x", "a = Conv(x, w) y = Relu(a)", WEIGHTS)
+    onnx.save(model, "model.onnx")
+    passes = "circle-prepare,circle-decompose,circle-layout,circle-select,circle-fuse,circle-finish"
+    run("transform", "model.onnx", "-o", "model.glir", "--passes", passes)
+    assert "circle::CONV_2D" in Path("model.glir").read_text()
+    inputs = random_inputs(model)
+    assert convert(Path("model.glir")).check(inputs, reference(model, inputs)) == EVERYWHERE
+
+
+def test_a_file_of_over_2_gb():
+    """Its weights lie behind the flatbuffer, and LiteRT finds the last row of the last one."""
+    rows, row = 140_000, np.arange(2048, dtype=np.float32)
+    size = rows * row.nbytes
+    nodes = "first = Gather(a, i) second = Gather(b, i) y = Sub(second, first)"
+    model = parse(17, f"(int64[1] i) => (float[1,2048] y) {{ {nodes} }}")
+    with open("tables.data", "wb") as data:
+        for index, name in enumerate("ab"):
+            table = model.graph.initializer.add(name=name, data_type=1, dims=[rows, row.size])
+            table.data_location = table.EXTERNAL
+            for key, value in (("location", data.name), ("offset", index * size), ("length", size)):
+                table.external_data.add(key=key, value=str(value))
+            data.seek((index + 1) * size - row.nbytes)
+            data.write((row * (1 + 2 * index)).tobytes())
+    converted = convert(model)
+    assert converted.path.stat().st_size > 2**31 and "over 2 GB" in converted.message
+    with converted.path.open("r+b") as file:
+        file.seek(4)
+        file.write(b"TFL3")
+    runner = Interpreter(str(converted.path)).get_signature_runner()
+    np.testing.assert_array_equal(runner(i=np.array([-1]))["y"], [2 * row])
+    converted.path.unlink()

@@ -125,6 +125,14 @@ CASES = {
         """a = Attention<is_causal=1>(q, k, v) b = Attention(q, k, v, m)
         c = RotaryEmbedding(q, w[2,5,4], b[2,5,4])""",
     ),
+    "recurrent layers": (
+        "float[5,2,4] x, float[2,2,3] h, float[2,2,3] m",
+        """a, b, c = LSTM<hidden_size=3, direction="bidirectional">(
+            x, w[2,12,4], r[2,12,3], b[2,24], "", h, m)
+        d, e = GRU<hidden_size=3, linear_before_reset=1>(x, w[1,9,4], r[1,9,3], b[1,18])
+        f, g = GRU<hidden_size=3, direction="reverse">(x, w[1,9,4], r[1,9,3], b[1,18])
+        i, j = RNN<hidden_size=3>(x, w[1,3,4], r[1,3,3])""",
+    ),
     "functions": (
         ROWS,
         " ".join(
@@ -217,7 +225,8 @@ CASES = {
     ),
     "scalars between operators": (
         ROWS,
-        "a = ReduceMax<keepdims=0>(x) b = Exp(a) c = Add(b, 1.0) d = Div(x, c) e = Neg(b)",
+        """a = ReduceMax<keepdims=0>(x) b = Exp(a) c = Add(b, 1.0) d = Div(x, c) e = Neg(b)
+        f = ReduceMax(z, {1})""",
     ),
 }
 # These need a kernel that only LiteRT has.

@@ -58,7 +58,7 @@ def quantized(activations, weights, per_channel, form=QuantFormat.QDQ) -> onnx.M
     return onnx.load("quantized.onnx")
 
 
-def check_layers(model: onnx.ModelProto) -> set[str]:
+def check_layers(model: onnx.ModelProto, varied: bool = True) -> set[str]:
     """Each quantized tensor is held against ONNX Runtime's, computed from the runtime's own values
     of those before it, so that no error of one layer counts against the next."""
     model = onnx.shape_inference.infer_shapes(model)
@@ -80,7 +80,9 @@ def check_layers(model: onnx.ModelProto) -> set[str]:
         ):
             assert (got.dtype, got.shape) == (want.dtype, want.shape)
             assert np.abs(got.astype(int) - want).max() <= 1, (runtime, layer.name)
-            assert len(np.unique(got)) > 2, "the layer is saturated, so this proves nothing"
+            assert not varied or len(np.unique(got)) > 2, (
+                "the layer is saturated, so this proves nothing"
+            )
     return set(results)
 
 

@@ -3,6 +3,7 @@
 //! Most need ONNX Runtime and never fetch it. `scripts/test` provides it; for a plain `cargo test`,
 //! run `pip install onnxruntime` or set `ORT_DYLIB_PATH`. Review snapshots with `cargo insta`.
 
+mod circle;
 mod dimensions;
 mod extending;
 mod fusion;

@@ -48,12 +48,12 @@ impl Layout {
     /// Lays out a model. One of over 2 GB refers to its weights by their offsets in the file.
     pub fn new(model: &Model) -> Result<Layout, Error> {
         let layout = Layout::with_vectors_up_to(model, usize::MAX)?;
-        if layout.byte_len() > FLATBUFFER_LIMIT { Layout::with_offsets(model) } else { Ok(layout) }
+        if layout.is_large() { Layout::with_vectors_up_to(model, SMALL) } else { Ok(layout) }
     }
 
-    /// Lays out a model of any size as one of over 2 GB would be.
-    pub fn with_offsets(model: &Model) -> Result<Layout, Error> {
-        Layout::with_vectors_up_to(model, SMALL)
+    /// Whether the file is longer than a flatbuffer can be.
+    pub fn is_large(&self) -> bool {
+        self.byte_len() > FLATBUFFER_LIMIT
     }
 
     fn with_vectors_up_to(model: &Model, limit: usize) -> Result<Layout, Error> {

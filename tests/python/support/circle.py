@@ -94,8 +94,11 @@ class Converted:
         assert results, self.message
         return results
 
-    def check(self, inputs: Arrays, expected: Arrays, tolerance: float = 1e-4) -> set[str]:
-        """Asserts the results to `tolerance` of their magnitude. Gives the runtimes that ran."""
+    def check(
+        self, inputs: Arrays, expected: Arrays, tolerance: float = 1e-4, floor: float = 0
+    ) -> set[str]:
+        """Asserts the results to `tolerance` of their magnitude, or of `floor` if that is more.
+        Gives the runtimes that ran."""
         results = self.results(inputs)
         for runtime, outputs in results.items():
             for got, want in zip(outputs, expected, strict=True):
@@ -103,7 +106,7 @@ class Converted:
                 if want.dtype.kind != "f":
                     np.testing.assert_array_equal(got, want, err_msg=runtime)
                     continue
-                slack = tolerance * np.abs(want[np.isfinite(want)]).max(initial=0)
+                slack = tolerance * np.abs(want[np.isfinite(want)]).max(initial=floor)
                 np.testing.assert_allclose(got, want, rtol=0, atol=slack, err_msg=runtime)
         return set(results)
 

@@ -22,6 +22,9 @@ pub(crate) fn save(model: &Model, destination: &Destination) -> Result<Written, 
     writer.flush()?;
     drop(writer);
     staged.commit()?;
+    if layout.is_large() {
+        context.note("onert loads no file of over 2 GB".into());
+    }
     let notes = context.findings.notes;
     Ok(Written { bytes: layout.byte_len() as u64, external_data: false, notes })
 }

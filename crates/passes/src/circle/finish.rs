@@ -15,6 +15,12 @@ const ONERT_RANK: usize = 6;
 
 pub fn run(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
     let graph = &mut model.graph;
+    // A legalized model may have been read before the dialect was registered.
+    for node in
+        graph.walk().into_iter().filter(|&node| graph[node].op.domain() == DOMAIN).collect_vec()
+    {
+        graph[node].op = dialect::op(graph[node].op.name());
+    }
     copy_outputs(graph)?;
     remove_dead(graph);
     graph.update_ports(Graph::MAIN, |_, own| own.clone());
@@ -40,7 +46,7 @@ fn copy_outputs(graph: &mut Graph) -> Result<(), Error> {
         let value = graph.outputs()[index].value();
         let (label, ty) = (graph[value].name.clone(), graph[value].ty.clone());
         let shape = sizes(graph, value).map_err(|_| {
-            Error::Refused(format!("Circle cannot hold the output {label:?}: {ty}"))
+            Error::Refused(format!("the output {label:?}, {ty}, is empty, huge or not fixed"))
         })?;
         if graph[value].uses().len() == 1 && graph.producer(value).is_some() {
             continue;

@@ -163,6 +163,11 @@ impl<'a> Region<'a> {
                 .and_then(|x| Some((x, inverse(&transposed(graph, x)?.1))));
             return if self.cancels(input, order, far) { 0 } else { moving(graph, input, order) };
         };
+        if graph.producer(source).is_some_and(|node| self.members.contains(&node)) {
+            // It leads from the region back into it, and both of its ends move.
+            let stored = compose(&sizes(graph, source).unwrap_or_default(), order);
+            return cost(&stored, &compose(&compose(&inverse(order), &first), order));
+        }
         let stays = self.outsiders(input).next().is_some();
         match stays && order.is_sorted() {
             true => 0,
@@ -180,6 +185,11 @@ impl<'a> Region<'a> {
         let stored = compose(&shape, order);
         let from_stored = |wanted: Vec<i64>| cost(&stored, &compose(&inverse(order), &wanted));
         let is_paid = |user: &Option<NodeId>| {
+            let moved = user.filter(|&user| graph[user].kind() == "Transpose");
+            let moved = moved.and_then(|user| graph[user].output(0));
+            if moved.is_some_and(|moved| self.outsiders(moved).next().is_none()) {
+                return false;
+            }
             let far = user.and_then(|user| transposed_next(graph, user));
             !self.cancels(
                 result,

@@ -66,7 +66,11 @@ fn obstacle(graph: &Graph, id: NodeId, declines: &Declines) -> Option<Diagnostic
 
 fn select(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
     let node = patch[id].clone();
-    let is_reshape = node.kind() == "Identity" || regrouped(patch, id).is_some();
+    // LiteRT is wrong with an empty list of axes.
+    let reduces_nothing = node.kind().starts_with("Reduce")
+        && kernel(node.kind()).is_some()
+        && patch.same_shape(patch.operands::<1>(id)?[0], patch.result(id)?);
+    let is_reshape = node.kind() == "Identity" || reduces_nothing || regrouped(patch, id).is_some();
     let name = match kernel(node.kind()) {
         _ if is_reshape => "RESHAPE",
         None if node.kind() == "Clip" => "RELU6",

@@ -13,6 +13,7 @@ mod norms;
 mod pooling;
 mod products;
 mod quantized;
+mod recurrent;
 mod reductions;
 mod resampling;
 mod scatter;
@@ -39,6 +40,7 @@ pub fn rules() -> Vec<Rule> {
         resampling::RULES,
         products::RULES,
         norms::RULES,
+        recurrent::RULES,
         reductions::RULES,
         indexing::RULES,
         scatter::RULES,

@@ -7,6 +7,9 @@ use super::{Builder, Parameters};
 use crate::circle::dialect;
 use crate::circle::emit::sizes;
 
+/// In steps of the result. The kernel's own rounding takes the rest of one step.
+const MAX_BIAS_ERROR: f64 = 0.4;
+
 /// The quantized weights and the real bias of a layer.
 pub struct Layer {
     weights: Tensor,
@@ -41,16 +44,24 @@ impl Layer {
         }
     }
 
-    /// The bias in the units of the kernel's sums, unless it is too large for them.
-    fn quantized_bias(&self, input: &Parameters) -> Option<(Tensor, Parameters)> {
+    /// The bias in the units of the kernel's sums, unless it is too large for them, or they are so
+    /// coarse that its rounding would show in the result.
+    fn quantized_bias(
+        &self,
+        input: &Parameters,
+        result: &Parameters,
+    ) -> Option<(Tensor, Parameters)> {
         let dtype = if input.dtype == DType::I16 { DType::I64 } else { DType::I32 };
         let scales =
             self.parameters.scales.iter().map(|scale| scale * input.scales[0]).collect_vec();
-        let steps = self.bias.iter().zip(scales.iter().cycle());
-        let steps = steps.map(|(bias, &scale)| (bias / f64::from(scale)).round()).collect_vec();
+        let scaled = || self.bias.iter().zip(scales.iter().cycle().map(|&scale| f64::from(scale)));
+        let steps = scaled().map(|(bias, scale)| (bias / scale).round()).collect_vec();
         // The products need the other half of the range. That of 16-bit kernels has 48 bits.
         let limit = 2f64.powi(if dtype == DType::I64 { 46 } else { 30 });
-        let fits = steps.iter().all(|steps| steps.abs() < limit);
+        let slack = MAX_BIAS_ERROR * f64::from(result.scales[0]);
+        let fits = scaled().zip(&steps).all(|((bias, scale), steps)| {
+            steps.abs() < limit && (steps * scale - bias).abs() <= slack
+        });
         let data = Tensor::from_f64s(dtype, &[steps.len()], steps).filter(|_| fits)?;
         let (zero_points, axis) = (vec![0; scales.len()], self.parameters.axis.map(|_| 0));
         Some((data, Parameters { dtype, scales, zero_points, axis }))
@@ -61,7 +72,8 @@ impl Layer {
         let (node, input) =
             (builder.graph[builder.anchor].clone(), Parameters::on(builder.graph, x)?);
         let op = dialect::name(builder.graph, builder.anchor);
-        let (data, parameters) = self.quantized_bias(&input)?;
+        let (data, parameters) =
+            self.quantized_bias(&input, &Parameters::on(builder.graph, result)?)?;
         let bias = builder.constant(node.input(2)?, data, Some(&parameters));
         let dtype = if input.dtype == DType::U8 { DType::U8 } else { DType::I8 };
         let mut data = match dtype == self.parameters.dtype {

@@ -24,8 +24,6 @@ use layer::Layer;
 pub use parameters::Parameters;
 
 const RULE: &str = "fold-quantization";
-/// A 16-bit kernel whose result is wanted in 8 bits works in steps that are this much finer.
-const FINER: f32 = 128.0;
 
 pub fn is_quantized(graph: &Graph, value: ValueId) -> bool {
     graph[value].ty.as_tensor().is_some_and(|tensor| tensor.quantization.is_some())
@@ -163,10 +161,7 @@ fn compute(builder: &mut Builder<'_>, wanted: &Parameters, result: ValueId) -> O
     let layer = if kernel.kind == Kind::Layer { Some(Layer::of(builder)?) } else { None };
     let dtype = layer.as_ref().map_or(kernel.working_type(given), |x| x.working_type(op, given))?;
     (kernel.kind != Kind::Averages || first.same_grid(wanted)).then_some(())?;
-    let mut parameters = wanted.in_type(dtype);
-    if dtype.bits() > wanted.dtype.bits() {
-        parameters.scales[0] /= FINER;
-    }
+    let parameters = wanted.in_type(dtype);
     let mut operands = operands_in(builder, &stored, dtype)?;
     let own = if dtype == wanted.dtype { result } else { builder.quantized(result, &parameters) };
     if let Some(layer) = layer {

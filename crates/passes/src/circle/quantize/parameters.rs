@@ -65,8 +65,8 @@ impl Parameters {
         ty.map_leaf(|leaf| TensorType { dtype: Some(dtype), quantization, ..leaf.clone() })
     }
 
-    /// Parameters of `dtype` that hold every number that these do, where that is possible. The
-    /// two types of 8 bits hold the same ones.
+    /// Parameters of `dtype` that hold every number that these do. The two types of 8 bits hold
+    /// the same ones, and i16 has room for finer steps between them.
     pub fn in_type(&self, dtype: DType) -> Parameters {
         let moved = |zero: &i64| match (self.dtype, dtype) {
             (DType::I8, DType::U8) => zero + 128,
@@ -74,11 +74,10 @@ impl Parameters {
             (_, DType::I16) => 0,
             _ => *zero,
         };
-        Parameters {
-            dtype,
-            zero_points: self.zero_points.iter().map(moved).collect(),
-            ..self.clone()
-        }
+        let finer = if dtype.bits() > self.dtype.bits() { 128.0 } else { 1.0 };
+        let scales = self.scales.iter().map(|scale| scale / finer).collect();
+        let zero_points = self.zero_points.iter().map(moved).collect();
+        Parameters { dtype, scales, zero_points, axis: self.axis }
     }
 
     /// Whether the two stand for the same set of numbers.
@@ -128,7 +127,9 @@ impl Parameters {
 
     /// The same real numbers, stored as [`Parameters::in_type`] says.
     pub fn convert(&self, stored: &Tensor, dtype: DType) -> Option<Tensor> {
-        let shift = self.in_type(dtype).zero_points[0] - self.zero_points[0];
-        self.mapped(stored, dtype, |stored, _, _| stored + shift as f64)
+        let wanted = self.in_type(dtype);
+        let finer = f64::from(self.scales[0] / wanted.scales[0]);
+        let shift = wanted.zero_points[0] as f64 - self.zero_points[0] as f64 * finer;
+        self.mapped(stored, dtype, |stored, _, _| stored * finer + shift)
     }
 }
