@@ -99,7 +99,7 @@ WEIGHTS = """float[8,8,3,3] w, float[8,4,1,1] narrow, float[8,16,1,1] wide, floa
     int64[8] pads = {0,0,1,2,0,0,2,1}, int64[1] one = {1}, int64[1] five = {5}"""
 BETWEEN_CONVOLUTIONS = {
     "residual": "r = Relu(a) c = Conv<pads=[1,1,1,1]>(r, w) s = Add(c, a) b = Mul(s, r)",
-    "squeeze and excite": "m = GlobalAveragePool(a) c = Conv(m, point) g = Sigmoid(c) b = Mul(a, g)",
+    "excitation": "m = GlobalAveragePool(a) c = Conv(m, point) g = Sigmoid(c) b = Mul(a, g)",
     "concat": "r = Tanh(a) c = Concat<axis=1>(a, r) b = Conv(c, wide)",
     "split": "l, r = Split<axis=1, num_outputs=2>(a) c = Sub(l, r) b = Conv(c, narrow)",
     "slice": "c = Slice(a, one, five, one) b = Conv(c, narrow)",
@@ -110,8 +110,9 @@ BETWEEN_CONVOLUTIONS = {
     "norms": "c = GroupNormalization<num_groups=2>(a, gain, gain) b = PRelu(c, slope)",
     "spatial attention": "m = ReduceMax(a, one) s = Softmax<axis=1>(a) b = Mul(s, m)",
     "upsampling": "c = ConvTranspose<strides=[2,2]>(a, up) b = HardSwish(c)",
-    "tokens": """r = Tanh(a) c = Reshape(r, tokens) t = Transpose<perm=[0,2,1]>(c) n = LayerNormalization(t, gain)
-        u = Transpose<perm=[0,2,1]>(n) v = Reshape(u, whole) b = Add(v, a)""",
+    "tokens": """r = Tanh(a) c = Reshape(r, tokens) t = Transpose<perm=[0,2,1]>(c)
+        n = LayerNormalization(t, gain) u = Transpose<perm=[0,2,1]>(n)
+        v = Reshape(u, whole) b = Add(v, a)""",
 }
 
 
@@ -175,7 +176,7 @@ def test_everything_that_circle_lacks_is_listed_at_once():
 
 
 def test_the_mask_is_made_finite_on_request_only():
-    model = sketch(23, "float[1,2,4,8] q", "y = Attention<is_causal=1>(q, q, q)")
+    model = sketch(23, "float[1,2,4,8] q, bool[4,4] m", "y = Attention<is_causal=1>(q, q, q, m)")
 
     def lowest(converted) -> float:
         model = converted.model()
@@ -183,7 +184,7 @@ def test_the_mask_is_made_finite_on_request_only():
         return min(data.view(np.float32).min() for data in weights if data is not None)
 
     assert lowest(check(model)) == -np.inf
-    inputs = random_inputs(model)
+    inputs = [random_inputs(model)[0], np.eye(4, k=-2) == 0]
     for passes, value in (("finite-mask", -120), ("finite-mask{value=-90}", -90)):
         converted = convert(model, "--passes", passes, command="transform")
         assert lowest(converted) == value

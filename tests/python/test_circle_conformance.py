@@ -47,4 +47,4 @@ def widened(array: np.ndarray) -> np.ndarray:
 
 
 def test_right_or_refused(usable):  # noqa: F811
-    assert tally(as_circle, zip(usable))["good"] >= 800
+    assert tally(as_circle, zip(usable))["good"] >= 1050

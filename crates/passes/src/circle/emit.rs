@@ -5,7 +5,7 @@ use itertools::Itertools;
 use rustc_hash::FxHashSet;
 
 use crate::op;
-use crate::rewrite::{Operand, OrDecline, Patch, Rewrite, ensure};
+use crate::rewrite::{Matching, Operand, OrDecline, Patch, Rewrite, ensure};
 use crate::simplify::layout::{compose, transposed};
 
 /// The most entries of a table of indices or factors that a rule works out.
@@ -28,6 +28,13 @@ pub fn sizes(graph: &Graph, value: ValueId) -> Rewrite<Vec<i64>> {
     let count = shape.iter().try_fold(1, |count: i32, &n| count.checked_mul(n.try_into().ok()?));
     count.or_decline("a tensor has 2^31 elements or more")?;
     Ok(shape.into_iter().map(|size| size as i64).collect())
+}
+
+/// The attribute `axis` of a node, as a position among the axes of its first operand.
+pub fn axis_of(graph: &Graph, node: NodeId) -> Rewrite<usize> {
+    let [x] = graph.operands(node)?;
+    let (axis, rank) = (graph.axis(x, graph[node].int("axis").unwrap_or(0))?, graph.rank(x)?);
+    (0..rank).contains(&axis).then_some(axis as usize).or_decline("its axis is out of range")
 }
 
 pub fn count(sizes: &[i64]) -> i64 {

@@ -3,7 +3,7 @@
 use graphlathe_ir::{NodeId, ValueId};
 use itertools::Itertools;
 
-use super::emit::{Run, is_f32, is_weight, sizes, slice, transpose};
+use super::emit::{Run, axis_of, is_f32, is_weight, sizes, slice, transpose};
 use super::{decompose, ranks};
 use crate::op;
 use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, matches};
@@ -55,7 +55,7 @@ fn weights_on_the_right(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
 /// onert's SPLIT_V is silently wrong.
 fn uneven_split(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
     let ([x], node) = (patch.operands(id)?, patch[id].clone());
-    let axis = patch.axis(x, node.int("axis").unwrap_or(0))? as usize;
+    let axis = axis_of(patch, id)?;
     let length = |part: &Option<ValueId>| Some(patch[(*part)?].ty.fixed_shape()?[axis] as i64);
     let lengths: Option<Vec<_>> = node.outputs().iter().map(length).collect();
     let lengths = lengths.or_decline("the sizes of its parts are not fixed")?;

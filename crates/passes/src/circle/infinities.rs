@@ -13,7 +13,7 @@ const RULE: &str = "keep-infinities";
 /// Larger constants are not searched for an infinity.
 const MAX_MASK: usize = 1 << 20;
 
-fn carries(kind: &str) -> bool {
+pub fn carries(kind: &str) -> bool {
     kind == "Add" || families::selects(kind)
 }
 
@@ -27,7 +27,7 @@ pub fn keep(graph: &mut Graph, context: &mut Context<'_>) {
 }
 
 /// The value that a node compares with minus infinity.
-fn tested(graph: &Graph, node: NodeId) -> Option<ValueId> {
+pub fn tested(graph: &Graph, node: NodeId) -> Option<ValueId> {
     let mut pairs = graph.commuted(node).filter(|_| graph[node].kind() == "Equal");
     let (x, _) = pairs.find(|&(_, other)| graph.item(other) == Some(f64::NEG_INFINITY))?;
     is_f32(graph, x).then_some(x)

@@ -1,19 +1,22 @@
 //! A finite value in attention masks. A quantizer that meets minus infinity spends its whole range
 //! on it. This changes results a little, so it runs only on request.
 
-use graphlathe_ir::{Graph, Model, NodeId, Tensor, Use, name};
+use graphlathe_ir::{DType, Graph, Model, NodeId, Tensor, Use, name};
 use itertools::Itertools;
+use rustc_hash::FxHashSet;
 
 use super::emit::leading_to;
+use super::infinities::{carries, tested};
 use crate::opset::decompose::spell_out;
 use crate::rewrite::{self, Need, Rule};
-use crate::{Context, Error, families};
+use crate::{Context, Error, Target, families, op};
 
 /// Its exponential is 0 in f32.
 pub const DEFAULT: f32 = -120.0;
 /// Exporters mask with minus infinity or the lowest number of a type, and that of f16 is the highest.
 const MASKED: f64 = -65504.0;
 
+const RULE: &str = "finite-mask";
 const ATTENTION: Rule = Rule { name: "decompose", roots: &["Attention"], rewrite: spell_out };
 
 pub fn run(model: &mut Model, context: &mut Context<'_>, value: f32) -> Result<(), Error> {
@@ -22,12 +25,12 @@ pub fn run(model: &mut Model, context: &mut Context<'_>, value: f32) -> Result<(
     }
     let graph = &mut model.graph;
     rewrite::apply(graph, context, &[ATTENTION], Need::Essential);
-    let before = context.changes;
+    let mut changed = FxHashSet::default();
     for node in leading_to_softmax(graph) {
         let fill = graph[node].tensor("value").and_then(|fill| finite(fill, value));
         if let Some(fill) = fill {
             graph[node].set_attribute("value", fill);
-            context.count("finite-mask", 1);
+            changed.insert(node);
         }
         for (index, operand) in graph[node].inputs().to_vec().into_iter().enumerate() {
             let Some((old, mask)) = operand.and_then(|x| Some((x, graph.constant(x)?))) else {
@@ -38,15 +41,31 @@ pub fn run(model: &mut Model, context: &mut Context<'_>, value: f32) -> Result<(
                 let name = name!("{}/finite", graph[old].name);
                 let new = graph.add_constant(graph[node].block(), name, mask);
                 graph.set_use(Use::by_node(node, index), new);
-                context.count("finite-mask", 1);
+                changed.insert(node);
             }
         }
     }
-    if context.changes == before {
+    context.count(RULE, changed.len());
+    drop_tests(graph, &context.target, &changed);
+    if changed.is_empty() {
         context.note("finite-mask found no mask before a Softmax".into());
     }
     crate::sanitize::dead_code::remove_dead(graph);
     Ok(())
+}
+
+/// A safe softmax looks for rows of minus infinity, which the `changed` nodes no longer give.
+fn drop_tests(graph: &mut Graph, target: &Target, changed: &FxHashSet<NodeId>) {
+    for node in graph.walk() {
+        let Some(x) = tested(graph, node).filter(|_| !graph[node].is_removed()) else { continue };
+        if leading_to(graph, vec![x], carries).iter().any(|source| changed.contains(source)) {
+            rewrite::once(graph, target, node, RULE, |patch, _| {
+                let never = patch.number(Some(DType::Bool), 0.0);
+                let never = op!(patch, Expand(never, op!(patch, Shape(x))));
+                patch.finish(never)
+            });
+        }
+    }
 }
 
 /// The nodes through which a constant can reach the input of a Softmax, and still be huge.

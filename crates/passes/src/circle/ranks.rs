@@ -6,7 +6,7 @@ use graphlathe_ir::{NodeId, ValueId, attrs};
 use itertools::Itertools;
 
 use super::dialect::broadcast;
-use super::emit::{Run, count, pad, reshape, sizes, slice};
+use super::emit::{Run, axis_of, count, pad, reshape, sizes, slice};
 use super::kernels::kernel;
 use super::layout::is_pointwise;
 use super::regroup::runs;
@@ -96,11 +96,6 @@ fn lower_rank(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
     };
     let y = reshape(patch, y, &to);
     patch.finish(y)
-}
-
-fn axis_of(patch: &Patch<'_>, node: NodeId) -> Rewrite<usize> {
-    let [x] = patch.operands(node)?;
-    Ok(patch.axis(x, patch[node].int("axis").unwrap_or(0))? as usize)
 }
 
 /// `x` in three axes, of which `axis` is the middle one.

@@ -4,7 +4,7 @@
 use graphlathe_ir::{NodeId, Tensor};
 use itertools::Itertools;
 
-use crate::circle::emit::sizes;
+use crate::circle::emit::{axis_of, sizes};
 use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, matches};
 use crate::{fold, op};
 
@@ -40,7 +40,7 @@ fn view_of_recipe(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
 fn large_gather(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let ([x, indices], result) = (patch.operands(node)?, patch.result(node)?);
     let (table, indices) = patch.constant(x).zip(patch.ints(indices)).or_no_match()?;
-    let axis = patch.axis(x, patch[node].int("axis").unwrap_or(0))? as usize;
+    let axis = axis_of(patch, node)?;
     let (size, run) = (sizes(patch, x)?[axis], table.shape()[axis + 1..].iter().product::<usize>());
     let shape = sizes(patch, result)?.into_iter().map(|size| size as usize).collect_vec();
     matches(indices.len() as i64 <= 2 * size && table.dtype().bits() >= 8)?;

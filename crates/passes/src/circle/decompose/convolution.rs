@@ -6,8 +6,8 @@ use itertools::Itertools;
 use super::movement::interleave;
 use super::window::{Image, Window, channels_last};
 use crate::circle::emit::{
-    Run, affordable, along, concat, count, is_f32, on_last_axis, pad, pads_on, reshape, sizes,
-    slice, sum, take, transpose,
+    Run, affordable, along, concat, is_f32, on_last_axis, pad, pads_on, reshape, sizes, slice, sum,
+    take, transpose,
 };
 use crate::op;
 use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, ensure, matches};
@@ -31,6 +31,7 @@ fn conv(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
     let groups = node.int("group").unwrap_or(1);
     let filters = Filters { weights, bias: node.input(2), groups };
     let shape = sizes(patch, weights)?;
+    ensure(shape.len() > 2, "its weights have too few axes")?;
     ensure(groups > 0 && shape[0] % groups == 0, "its groups do not divide its channels")?;
     let (windows, to) = (Window::all(patch, id, &shape[2..])?, channels_last(patch, id)?);
     ensure((1..=3).contains(&windows.len()), "it has more than three spatial axes")?;
@@ -114,7 +115,13 @@ fn conv_transpose(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
     matches(is_f32(patch, x))?;
     let (shape, groups) = (sizes(patch, weights)?, node.int("group").unwrap_or(1));
     ensure(groups > 0 && shape[0] % groups == 0, "its groups do not divide its channels")?;
+    ensure(sizes(patch, x)?.get(1) == Some(&shape[0]), "its weights do not fit its input")?;
     let windows = Window::all(patch, id, &shape[2..])?;
+    ensure(!windows.is_empty(), "its weights have too few axes")?;
+    let mut strides = windows.iter().map(|window| window.stride);
+    let blocks = strides.try_fold(1, i64::checked_mul).unwrap_or(i64::MAX);
+    let channels = groups * shape[1];
+    affordable(channels.saturating_mul(blocks))?;
     let (mut split, mut crops) = (vec![groups, shape[0] / groups, shape[1]], Vec::new());
     let mut pads = [Vec::new(), Vec::new()];
     for (axis, &window) in windows.iter().enumerate() {
@@ -132,8 +139,6 @@ fn conv_transpose(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
     let outputs = if groups == 1 { [phases, vec![0, 2]] } else { [vec![0, 2], phases] };
     let order = [outputs.concat(), vec![1], spatial.map(|axis| 3 + 2 * axis).collect()].concat();
     let strides = windows.iter().map(|window| window.stride).collect_vec();
-    let (channels, blocks) = (groups * shape[1], count(&strides));
-    affordable(channels.saturating_mul(blocks))?;
     let kernel = [channels * blocks, split[1]].into_iter().chain(pads[0].iter().map(|pad| pad + 1));
     let weights = reshape(patch, weights, &split);
     let weights = transpose(patch, weights, &order);
@@ -151,7 +156,7 @@ fn conv_transpose(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
 fn cropped(node: &Node, axis: usize, window: Window) -> i64 {
     let Window { input, output, stride, .. } = window;
     let extra = node.ints("output_padding").and_then(|all| all.get(axis).copied()).unwrap_or(0);
-    let excess = (input - 1) * stride + window.extent() + extra - output;
+    let excess = (input - 1) * stride + window.extent() + extra.clamp(0, i32::MAX.into()) - output;
     match node.string("auto_pad") {
         Some("SAME_UPPER") => excess.max(0) / 2,
         mode if mode == Some("SAME_LOWER") || node.ints("output_shape").is_some() => {

@@ -3,7 +3,7 @@
 use graphlathe_ir::{DType, NodeId, Tensor, ValueId};
 use itertools::Itertools;
 
-use crate::circle::emit::{Run, affordable, count, reshape, sizes, slice, sum};
+use crate::circle::emit::{Run, affordable, axis_of, count, reshape, sizes, slice, sum};
 use crate::op;
 use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, ensure, matches};
 
@@ -16,7 +16,7 @@ pub const RULES: &[Rule] = &[
 /// Constant indices that ascend evenly, or a single one.
 fn gather_as_slice(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let [x, indices] = patch.operands(node)?;
-    let axis = patch.axis(x, patch[node].int("axis").unwrap_or(0))? as usize;
+    let axis = axis_of(patch, node)?;
     let (known, size) = (patch.ints(indices).or_no_match()?, sizes(patch, x)?[axis]);
     matches(known.iter().all(|index| (-size..size).contains(index)))?;
     let known = known.into_iter().map(|index| index.rem_euclid(size)).collect_vec();
@@ -51,10 +51,14 @@ pub fn rows(patch: &mut Patch<'_>, id: NodeId) -> Rewrite<(ValueId, ValueId)> {
     let is_elements = node.kind().ends_with("Elements");
     // Each axis of the table is indexed by a part of the indices, or by their own position.
     let (depth, given) = if is_elements {
-        let axis = patch.axis(x, node.int("axis").unwrap_or(0))? as usize;
+        let axis = axis_of(patch, id)?;
+        let fits = |(other, (own, size)): (usize, (&i64, &i64))| other == axis || own <= size;
+        let inside = own.len() == shape.len() && own.iter().zip(&shape).enumerate().all(fits);
+        ensure(inside, "its indices do not fit its data")?;
         (shape.len(), axis..axis + 1)
     } else {
-        let batch = node.int("batch_dims").unwrap_or(0) as usize;
+        let batch = usize::try_from(node.int("batch_dims").unwrap_or(0)).ok().or_no_match()?;
+        ensure(own.get(..batch) == shape.get(..batch), "its batch axes differ")?;
         let depth = batch + *own.last().or_no_match()? as usize;
         (depth, batch..depth)
     };

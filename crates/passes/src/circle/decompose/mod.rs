@@ -13,7 +13,6 @@ mod norms;
 mod pooling;
 mod products;
 mod quantized;
-mod recurrent;
 mod reductions;
 mod resampling;
 mod scatter;
@@ -22,6 +21,13 @@ mod window;
 use crate::opset::decompose;
 use crate::rewrite::{Rule, matches};
 
+/// Each step of a recurrent layer takes over a dozen nodes.
+const MAX_STEPS: i64 = 512;
+const UNROLL: Rule = Rule {
+    name: "unroll-recurrence",
+    roots: &["GRU", "LSTM", "RNN"],
+    rewrite: |patch, node| decompose::unroll(patch, node, MAX_STEPS),
+};
 /// Where a rule here has declined one of these two, its reason is the one to report.
 const SHARED: Rule = Rule {
     rewrite: |patch, node| {
@@ -40,14 +46,13 @@ pub fn rules() -> Vec<Rule> {
         resampling::RULES,
         products::RULES,
         norms::RULES,
-        recurrent::RULES,
         reductions::RULES,
         indexing::RULES,
         scatter::RULES,
         movement::RULES,
         integers::RULES,
         elementwise::RULES,
-        &[super::regroup::SHUFFLE, SHARED],
+        &[super::regroup::SHUFFLE, UNROLL, SHARED],
     ]
     .concat()
 }

@@ -121,6 +121,7 @@ fn tile(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
 
 fn depth_to_space(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let ([x], block) = (patch.operands(node)?, patch[node].int("blocksize").or_no_match()?);
+    ensure((1..1 << 16).contains(&block) && patch.rank(x)? == 4, "its blocks do not fit")?;
     let y = interleave(patch, x, &[block, block], patch[node].string("mode") == Some("DCR"))?;
     patch.finish(y)
 }

@@ -81,7 +81,7 @@ fn arg_extreme(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
     patch.finish(y)
 }
 
-fn axis_of(patch: &Patch<'_>, x: ValueId, axis: Option<i64>) -> Rewrite<(usize, i64)> {
+fn axis_and_size(patch: &Patch<'_>, x: ValueId, axis: Option<i64>) -> Rewrite<(usize, i64)> {
     let axis = usize::try_from(patch.axis(x, axis.or_decline("its axis is not constant")?)?).ok();
     let shape = sizes(patch, x)?;
     axis.and_then(|axis| Some((axis, *shape.get(axis)?))).or_decline("its axis is out of range")
@@ -89,7 +89,7 @@ fn axis_of(patch: &Patch<'_>, x: ValueId, axis: Option<i64>) -> Rewrite<(usize, 
 
 fn softmax(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let [x] = patch.operands(node)?;
-    let (axis, _) = axis_of(patch, x, patch[node].int("axis"))?;
+    let (axis, _) = axis_and_size(patch, x, patch[node].int("axis"))?;
     matches(axis as i64 != patch.rank(x)? - 1)?;
     let y = on_last_axis(patch, x, axis, |patch, x| {
         Ok(patch.emit_like(node, &[(0, x)], attrs![axis = -1]))
@@ -100,7 +100,7 @@ fn softmax(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
 /// onert has no CUMSUM. Each step adds the sums so far, shifted twice as far as before.
 fn cumulative_sum(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
     let ([x, axis], node) = (patch.operands(id)?, patch[id].clone());
-    let (axis, size) = axis_of(patch, x, patch.item(axis).map(|axis| axis as i64))?;
+    let (axis, size) = axis_and_size(patch, x, patch.item(axis).map(|axis| axis as i64))?;
     let reverse = node.flag("reverse");
     // The `length` elements that lie `skipped` from where the sums start.
     let part = |patch: &mut Patch<'_>, x: ValueId, skipped: i64, length: i64| {
@@ -135,7 +135,7 @@ fn cumulative_sum(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
 
 fn top_k(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
     let ([x], node) = (patch.operands(id)?, patch[id].clone());
-    let (axis, _) = axis_of(patch, x, node.int("axis"))?;
+    let (axis, _) = axis_and_size(patch, x, node.int("axis"))?;
     let k = sizes(patch, node.results().next().or_no_match()?)?[axis];
     ensure(patch.rank(x)? <= 4, "it has too many axes")?;
     let order = to_last(axis, patch.rank(x)? as usize);

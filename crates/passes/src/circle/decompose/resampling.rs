@@ -14,6 +14,9 @@ pub const RULES: &[Rule] = &[
     Rule { name: "grid-sample", roots: &["GridSample"], rewrite: grid_sample },
 ];
 
+/// An antialiasing filter is as wide as the axis shrinks, and each of its taps takes three nodes.
+const MAX_SHRINKING: f64 = 64.0;
+
 /// Positions along an axis, each with its weight.
 pub type Mixture = Vec<(i64, f64)>;
 
@@ -130,6 +133,8 @@ fn axes(graph: &Graph, id: NodeId) -> Rewrite<Vec<Axis>> {
 fn resize(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
     let ([x], node, axes) = (patch.operands(id)?, patch[id].clone(), axes(patch, id)?);
     ensure(is_f32(patch, x) || node.string("mode") == Some("nearest"), "it mixes integers")?;
+    let is_steep = axes.iter().any(|axis| axis.scale[1] > MAX_SHRINKING * axis.scale[0]);
+    ensure(!(is_steep && node.flag("antialias")), "its filter is too wide")?;
     let mode = node.string("coordinate_transformation_mode").or_no_match()?;
     let sources: Option<Vec<_>> = axes.iter().map(|axis| axis.sources(mode)).collect();
     let sources = sources.or_decline("it crops, or has an unknown mode")?;
@@ -161,6 +166,9 @@ fn resize(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
     patch.finish(y)
 }
 
+/// For each point, a pixel along one axis and its weight.
+type Neighbour = (ValueId, ValueId);
+
 /// The pixels around each point, gathered from a table of all pixels.
 fn grid_sample(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
     let ([x, grid], node) = (patch.operands(id)?, patch[id].clone());
@@ -169,6 +177,9 @@ fn grid_sample(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
     let (mode, padding) = (node.string("mode"), node.string("padding_mode"));
     ensure(mode != Some("cubic") && padding != Some("reflection"), "it is cubic, or reflects")?;
     affordable(batch * height * width)?;
+    let mut points = sizes(patch, grid)?;
+    let is_flat = points.pop() == Some(2) && points.len() == 3 && points[0] == batch;
+    ensure(is_flat, "its grid does not fit its input")?;
     let [columns, rows] = [(0, width), (1, height)].map(|(component, size)| {
         let (unit, last) = (slice(patch, grid, 3, Run::of(component, 1)), (size - 1) as f64);
         let span = if node.flag("align_corners") { last } else { size as f64 };
@@ -183,27 +194,23 @@ fn grid_sample(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
             let share = op!(patch, Sub(at, low));
             vec![(low, op!(patch, Sub(1.0, share))), (op!(patch, Add(low, 1.0)), share)]
         };
-        let clamped = |(pixel, weight): (ValueId, ValueId)| {
+        let clamped = |(pixel, weight): Neighbour| {
             let inside = op!(patch, Clip(pixel, 0.0, last));
             (inside, op!(patch, Where(op!(patch, Equal(inside, pixel)), weight, 0.0)))
         };
         neighbours.into_iter().map(clamped).collect_vec()
     });
     let starts = (0..batch).map(|image| (image * height * width) as f64).collect_vec();
-    let points = sizes(patch, grid)?[..3].to_vec();
     let y = on_last_axis(patch, x, 1, |patch, x| {
         let pixels = reshape(patch, x, &[batch * height * width, channels]);
-        let term = |(&(row, down), &(column, across)): (
-            &(ValueId, ValueId),
-            &(ValueId, ValueId),
-        )| {
+        let term = |((row, down), (column, across)): (Neighbour, Neighbour)| {
             let within = op!(patch, Add(op!(patch, Mul(row, width as f64)), column));
             let index =
                 op!(patch, Cast(op!(patch, Add(within, along(0, 4, &starts))); to = DType::I32));
             let values = op!(patch, Gather(pixels, reshape(patch, index, &points)));
             op!(patch, Mul(values, op!(patch, Mul(down, across))))
         };
-        let terms = rows.iter().cartesian_product(&columns).map(term).collect();
+        let terms = rows.into_iter().cartesian_product(columns).map(term).collect();
         sum(patch, terms)
     })?;
     patch.finish(y)

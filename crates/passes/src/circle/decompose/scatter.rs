@@ -4,7 +4,9 @@ use graphlathe_ir::{DType, NodeId, ValueId, attrs};
 use itertools::Itertools;
 
 use super::indexing::{counted, ramp, rows};
-use crate::circle::emit::{Run, affordable, concat, count, int32s, reshape, sizes, slice, take};
+use crate::circle::emit::{
+    Run, affordable, axis_of, concat, count, int32s, reshape, sizes, slice, take,
+};
 use crate::op;
 use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, ensure};
 
@@ -49,7 +51,7 @@ fn along_one_axis(patch: &mut Patch<'_>, id: NodeId) -> Rewrite<(ValueId, ValueI
     let [x, indices] = patch.operands(id)?;
     let (shape, own) = (sizes(patch, x)?, sizes(patch, indices)?);
     if patch[id].kind() == "ScatterElements" {
-        let axis = patch.axis(x, patch[id].int("axis").unwrap_or(0))? as usize;
+        let axis = axis_of(patch, id)?;
         if own.len() == shape.len() && (0..own.len()).all(|n| n == axis || own[n] == shape[n]) {
             let (outer, inner) = (count(&shape[..axis]), count(&shape[axis + 1..]));
             let places = reshape(patch, indices, &[outer, own[axis], inner]);
@@ -106,7 +108,7 @@ fn known_rows(patch: &Patch<'_>, id: NodeId, indices: ValueId) -> Rewrite<Option
     let rows: Option<Vec<_>> = if patch[id].kind() == "ScatterND" {
         known.chunks(own[own.len() - 1] as usize).map(row).collect()
     } else {
-        let axis = patch.axis(x, patch[id].int("axis").unwrap_or(0))? as usize;
+        let axis = axis_of(patch, id)?;
         let places = own.iter().map(|&size| 0..size).multi_cartesian_product();
         let target = |(mut place, index): (Vec<i64>, i64)| {
             place[axis] = index;

@@ -46,12 +46,13 @@ impl Window {
                 "VALID" => window.pads = [0, 0],
                 _ => {}
             }
+            let Window { kernel, stride, dilation, pads: [before, after], .. } = window;
             let numbers =
-                [window.kernel, window.stride, window.dilation, window.pads[0], window.pads[1]];
+                [kernel - 1, stride.saturating_sub(1), dilation.saturating_sub(1), before, after];
             numbers.iter().all(|number| (0..1 << 20).contains(number)).then_some(window)
         };
         let windows = (0..kernel.len()).map(window).collect::<Option<_>>();
-        windows.or_decline("its window or its padding is negative or huge")
+        windows.or_decline("its window or its padding is out of range")
     }
 
     /// From its first element to its last.

@@ -10,6 +10,7 @@ mod contrib;
 mod elementwise;
 mod norms;
 mod pooling;
+mod recurrent;
 mod reductions;
 mod tensors;
 
@@ -21,6 +22,7 @@ use crate::simplify::layout::swap_last;
 
 pub(crate) use elementwise::data_input;
 pub(crate) use norms::standardize;
+pub(crate) use recurrent::unroll;
 
 pub const RULE: Rule = Rule { name: "decompose", roots: &[], rewrite: decompose };
 /// Only for what the target lacks even in f32, whose parts may then take a low precision.
