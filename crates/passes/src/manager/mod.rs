@@ -179,11 +179,18 @@ impl<'a> PassManager<'a> {
         model: &mut Model,
         context: &mut Context<'_>,
     ) -> Result<(), Error> {
-        let mut idle = 0;
+        // Steps in a row that have changed nothing; and whether one without rules, which may refine
+        // types and not say so, has had its turn since the last change.
+        let (mut idle, mut refined) = (0, false);
         for step in group.iter().cycle().take(MAX_ROUNDS * group.len()) {
             let before = context.changes;
             self.steps(std::slice::from_ref(step), model, context)?;
-            idle = if context.changes == before { idle + 1 } else { 0 };
+            let has_rules = matches!(step, Built::Pass(info, ..) if !info.rules.is_empty());
+            (idle, refined) = match context.changes == before {
+                false => (0, false),
+                true if !has_rules && !refined => (1, true),
+                true => (idle + 1, refined),
+            };
             if idle == group.len() {
                 break;
             }
