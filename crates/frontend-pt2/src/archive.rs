@@ -8,6 +8,7 @@ use graphlathe_ir::{Bytes, Storage};
 use itertools::Itertools;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use zip::read::{ArchiveOffset, Config};
 use zip::{CompressionMethod, ZipArchive};
 
 use crate::Error;
@@ -42,8 +43,9 @@ impl<'a> Archive<'a> {
     pub fn open(storage: &'a Arc<dyn Storage>) -> Result<Archive<'a>, Error> {
         let foreign = |cause: &str| Error::NotAnArchive(cause.into());
         // In a file that is cut short, the reader may find the directory of an inner ZIP file.
-        let zip =
-            ZipArchive::new(Cursor::new(storage.bytes())).ok().filter(|zip| zip.offset() == 0);
+        let config = Config { archive_offset: ArchiveOffset::Known(0) };
+        let zip = ZipArchive::with_config(config, Cursor::new(storage.bytes()));
+        let zip = zip.ok().filter(|zip| zip.offset() == 0);
         let zip = zip.ok_or_else(|| foreign("it is cut short, or is no ZIP file"))?;
         let names = zip.file_names().flatten().collect_vec();
         let holds = |file: &str| names.iter().any(|name| name.ends_with(file));

@@ -48,6 +48,7 @@ fn share_weights(graph: &mut Graph, context: &mut Context<'_>) {
             };
             let is_twin = |other: ValueId| {
                 is_visible(graph, graph[other].block(), block)
+                    && graph[other].ty == graph[value].ty
                     && graph.constant(other).as_ref() == Some(&tensor)
             };
             if let Some(twin) = seen.twin(tensor.glance(), value, is_twin).filter(|_| {
