@@ -1,6 +1,7 @@
 //! Bytes in which large tensors stand as references, so that every length is known before any
 //! tensor is read.
 
+use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom, Write};
 use std::ops::Range;
@@ -15,6 +16,8 @@ use rayon::prelude::*;
 const SMALL: usize = 256;
 /// About how much one write carries.
 const BATCH: usize = 1 << 20;
+/// How far behind the newest write the oldest unfinished one is taken to be.
+const LAG: usize = 16 * BATCH;
 
 #[derive(Default)]
 pub(crate) struct Rope {
@@ -44,10 +47,16 @@ impl Rope {
     }
 
     /// Appends a field whose contents are `inner`.
-    pub fn nest(&mut self, field: u32, inner: Rope) {
+    pub fn nest(&mut self, field: u32, mut inner: Rope) {
         self.header(field, inner.len());
         let base = self.bytes.len();
-        self.raw(&inner.bytes);
+        if inner.bytes.len() > base.max(BATCH) {
+            // A graph with much metadata is not held twice.
+            inner.bytes.splice(0..0, std::mem::take(&mut self.bytes));
+            self.bytes = inner.bytes;
+        } else {
+            self.raw(&inner.bytes);
+        }
         self.tensors.extend(inner.tensors.into_iter().map(|(at, tensor)| (base + at, tensor)));
         self.tensor_len += inner.tensor_len;
     }
@@ -60,7 +69,8 @@ impl Rope {
 
     pub fn tensor(&mut self, tensor: &Tensor) {
         if tensor.byte_len() < SMALL {
-            return self.raw(&tensor.bytes());
+            self.raw(&tensor.bytes());
+            return tensor.release(0..tensor.len());
         }
         self.tensors.push((self.bytes.len(), tensor.clone()));
         self.tensor_len += tensor.byte_len();
@@ -100,6 +110,7 @@ impl Rope {
     pub fn write_to(&self, file: &mut File) -> io::Result<()> {
         let pieces = self.pieces();
         let (mut rest, mut offset) = (pieces.as_slice(), 0);
+        let mut written = VecDeque::<(usize, &Tensor)>::new();
         let batches = std::iter::from_fn(|| {
             let start = offset;
             let mut count = 0;
@@ -107,6 +118,11 @@ impl Rope {
                 rest.get(count).filter(|piece| count == 0 || offset - start + piece.len() <= BATCH)
             {
                 (offset, count) = (offset + piece.len(), count + 1);
+                written.extend(piece.ends_recipe().map(|tensor| (offset, tensor)));
+            }
+            // A slower thread may have mapped a recipe's source again after its last chunk let go of it.
+            while let Some((_, tensor)) = written.pop_front_if(|(end, _)| *end + LAG < offset) {
+                tensor.release(0..tensor.len());
             }
             rest.split_off(..count).filter(|batch| !batch.is_empty()).map(|batch| (start, batch))
         });
@@ -130,7 +146,13 @@ impl Rope {
     }
 }
 
-impl Piece<'_> {
+impl<'a> Piece<'a> {
+    /// The tensor, if this is the last chunk of one that is computed as it is read.
+    fn ends_recipe(&self) -> Option<&'a Tensor> {
+        let Piece::Elements(tensor, range) = self else { return None };
+        (range.end == tensor.len() && tensor.as_bytes().is_none()).then_some(tensor)
+    }
+
     fn len(&self) -> usize {
         match self {
             Piece::Bytes(bytes) => bytes.len(),

@@ -4,6 +4,8 @@
 //! input, not copies. Messages that graphlathe only carries along are left encoded.
 //! `tests/python/test_wire.py` holds these declarations against the descriptor that ONNX ships.
 
+#![allow(missing_docs, reason = "the ONNX specification documents these fields")]
+
 use bytes::Bytes;
 use prost::{Message, Oneof};
 

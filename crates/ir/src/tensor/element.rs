@@ -104,7 +104,7 @@ impl Tensor {
 
     /// The elements, if they are of type `T`.
     pub fn to_vec<T: Element>(&self) -> Option<Vec<T>> {
-        (self.dtype() == T::DTYPE).then(|| decode(&self.bytes(), |x: T| x))
+        (self.dtype() == T::DTYPE).then(|| self.copied(|| decode(&self.bytes(), |x: T| x)))
     }
 
     /// The elements of a bool tensor or one of whole-byte integers, if they all fit.
@@ -112,12 +112,19 @@ impl Tensor {
         if !self.dtype().is_integer() && self.dtype() != DType::Bool {
             return None;
         }
-        integers(self.dtype(), &self.bytes())
+        self.copied(|| integers(self.dtype(), &self.bytes()))
     }
 
     /// The elements of a bool tensor or one that has an [`Element`].
     pub fn to_f64s(&self) -> Option<Vec<f64>> {
-        self.read_f64s(0..self.len())
+        self.copied(|| self.read_f64s(0..self.len()))
+    }
+
+    /// Reading even a bias can map megabytes, which a copy makes needless.
+    fn copied<T>(&self, copy: impl FnOnce() -> T) -> T {
+        let copy = copy();
+        self.release(0..self.len());
+        copy
     }
 
     /// A range of what [`Tensor::to_f64s`] gives.
