@@ -23,12 +23,15 @@ const UNSTABLE: &str = "this model quantizes its activations at run time, where 
 
 /// Runs pipelines on models. A result is only returned if it has passed its checks.
 pub struct Compiler<'a> {
+    /// The target, the opset and the other choices that hold for every pipeline.
     pub settings: Settings,
     /// The built-in passes, and any that the caller adds.
     pub registry: Registry,
     /// Inputs to calibrate and check on. Without them, inputs are generated where some are needed.
     pub samples: Option<&'a dyn Samples>,
+    /// The caller's own say in which nodes are converted. They come before the built-in rules.
     pub precision_rules: Vec<Arc<dyn PrecisionRule>>,
+    /// Called around each pass, in this order.
     pub hooks: Vec<&'a mut dyn Hook>,
     pub(crate) evaluator: &'a dyn Evaluator,
 }

@@ -91,10 +91,12 @@ pub struct Destination {
 /// What was written.
 #[derive(Clone, Debug, serde::Serialize)]
 pub struct Saved {
+    /// The model's own file.
     #[serde(serialize_with = "lossy")]
     pub path: PathBuf,
     /// Whether the weights are beside it, in a file of their own.
     pub external_data: bool,
+    /// The size of what was written.
     pub bytes: u64,
     /// What had to be done to fit the model to the format, as sentences.
     pub notes: Vec<String>,
@@ -127,6 +129,8 @@ pub(crate) fn entry(path: &Path) -> std::io::Result<PathBuf> {
 }
 
 impl Destination {
+    /// Fails if the folder is missing, if `path` is a folder, or if its extension names a format
+    /// that is not written.
     pub fn new(path: impl AsRef<Path>) -> Result<Destination, Error> {
         let destination = Destination {
             path: path.as_ref().into(),

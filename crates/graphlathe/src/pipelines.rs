@@ -26,6 +26,8 @@ pub struct Settings {
     pub opset: Option<i64>,
     /// Without `opset`: raises a lower opset to this, and to 19 if the model has Q/DQ nodes, as AutoCast does.
     pub min_opset: Option<i64>,
+    /// The highest IR version of the result, for an older runtime. The opset rises no further than
+    /// that allows.
     pub max_ir_version: Option<i64>,
     /// `NAME=1,3,224,224` for each input whose shape is fixed.
     pub input_shapes: Vec<String>,

@@ -13,13 +13,18 @@ use itertools::Itertools;
 /// How many of the most frequent rewrites the summary names.
 const NAMED_REWRITES: usize = 8;
 
+/// What a run did. It displays as the command's summary.
 #[derive(Debug, serde::Serialize)]
 pub struct Report {
     /// As `transform --passes` takes it.
     pub pipeline: String,
+    /// The model that was given.
     pub before: Summary,
+    /// The result.
     pub after: Summary,
+    /// Each run of a pass in order, and then the check.
     pub passes: Vec<PassRecord>,
+    /// What the passes rewrote, and what they have to say.
     #[serde(flatten)]
     pub findings: Findings,
     /// `None` if the model was not run.
@@ -31,13 +36,17 @@ pub struct Report {
 /// A model in a few numbers.
 #[derive(Clone, Copy, Debug, serde::Serialize)]
 pub struct Summary {
+    /// Its nodes and weights.
     #[serde(flatten)]
     pub size: Size,
+    /// Of the standard domain; `None` if the model does not import that.
     pub opset: Option<i64>,
+    /// The version of the ONNX file format.
     pub ir_version: i64,
 }
 
 impl Summary {
+    /// Counts without reading any weight.
     pub fn of(model: &Model) -> Summary {
         Summary { size: Size::of(model), opset: model.opset(), ir_version: model.info.ir_version }
     }

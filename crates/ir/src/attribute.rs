@@ -6,29 +6,47 @@ use bytes::Bytes;
 
 use crate::{BlockId, DType, Name, Notes, SparseTensor, Tensor, Type};
 
+/// A named argument of a node, fixed when the model is made.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Attribute {
+    /// Unique among the node's attributes.
     pub name: Name,
+    /// What it is set to.
     pub value: AttrValue,
     /// For an attribute that holds types, the denotations of one after the other.
     pub notes: Option<Box<Notes>>,
 }
 
+/// What an attribute can hold: one item, a list of them, or a reference.
 #[derive(Clone, Debug, PartialEq)]
 pub enum AttrValue {
+    /// An f32, whatever the type of the node's operands.
     Float(f32),
+    /// An integer. Flags and the codes of element types are held so too.
     Int(i64),
+    /// Text, which need not be UTF-8.
     String(Bytes),
+    /// A dense tensor.
     Tensor(Tensor),
+    /// A subgraph, as a block of the node's own graph.
     Graph(BlockId),
+    /// A sparse tensor.
     Sparse(Arc<SparseTensor>),
+    /// A type, such as that of an empty optional.
     Type(Type),
+    /// A list of floats.
     Floats(Vec<f32>),
+    /// A list of integers.
     Ints(Vec<i64>),
+    /// A list of strings.
     Strings(Vec<Bytes>),
+    /// A list of dense tensors.
     Tensors(Vec<Tensor>),
+    /// A list of subgraphs.
     Graphs(Vec<BlockId>),
+    /// A list of sparse tensors.
     Sparses(Vec<Arc<SparseTensor>>),
+    /// A list of types.
     Types(Vec<Type>),
     /// In a function's body: the caller's attribute of this name.
     Reference(Name, AttrKind),
@@ -38,23 +56,29 @@ macro_rules! kinds {
     ($($variant:ident = $code:literal, $name:literal;)*) => {
         /// The type of an attribute. The discriminants are ONNX's codes.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        pub enum AttrKind { $($variant = $code),* }
+        pub enum AttrKind {
+            $(#[doc = concat!("`", $name, "` in the text form.")] $variant = $code),*
+        }
 
         impl AttrKind {
+            /// The spelling in the text form and in operator tables.
             pub fn name(self) -> &'static str {
                 match self { $(AttrKind::$variant => $name),* }
             }
 
+            /// The inverse of [`AttrKind::name`].
             pub fn from_name(name: &str) -> Option<AttrKind> {
                 match name { $($name => Some(AttrKind::$variant),)* _ => None }
             }
 
+            /// The kind that has this code in ONNX.
             pub fn from_code(code: i32) -> Option<AttrKind> {
                 match code { $($code => Some(AttrKind::$variant),)* _ => None }
             }
         }
 
         impl AttrValue {
+            /// For a reference, the kind that it declares.
             pub fn kind(&self) -> AttrKind {
                 match self {
                     $(AttrValue::$variant(_) => AttrKind::$variant,)*
@@ -83,6 +107,7 @@ kinds! {
 }
 
 impl Attribute {
+    /// An attribute without notes. [`attrs!`](crate::attrs) makes a list of them.
     pub fn new(name: impl Into<Name>, value: impl Into<AttrValue>) -> Attribute {
         Attribute { name: name.into(), value: value.into(), notes: None }
     }

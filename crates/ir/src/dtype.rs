@@ -7,9 +7,12 @@ macro_rules! dtypes {
         /// The type of a tensor's elements. The discriminants are ONNX's codes, which operators
         /// such as Cast carry in attributes.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-        pub enum DType { $($variant = $code),* }
+        pub enum DType {
+            $(#[doc = concat!("`", $name, "` in the text form.")] $variant = $code),*
+        }
 
         impl DType {
+            /// Every element type, in the order of the codes.
             pub const ALL: &[DType] = &[$(DType::$variant),*];
 
             /// The spelling in the text form.
@@ -22,10 +25,12 @@ macro_rules! dtypes {
                 match self { $(DType::$variant => $bits),* }
             }
 
+            /// The inverse of [`DType::code`]; `None` for 0, which ONNX uses for an undefined type.
             pub fn from_code(code: i64) -> Option<DType> {
                 match code { $($code => Some(DType::$variant),)* _ => None }
             }
 
+            /// The inverse of [`DType::name`].
             pub fn from_name(name: &str) -> Option<DType> {
                 match name { $($name => Some(DType::$variant),)* _ => None }
             }
@@ -65,6 +70,7 @@ dtypes! {
 }
 
 impl DType {
+    /// The number that stands for this type in ONNX.
     pub fn code(self) -> i64 {
         self as i64
     }
@@ -91,6 +97,7 @@ impl DType {
         }
     }
 
+    /// Signed or unsigned, of any width. Bool is not an integer.
     pub fn is_integer(self) -> bool {
         self.integer_range().is_some()
     }

@@ -5,7 +5,9 @@ use crate::{Model, Name, Tensor};
 /// A value at run time.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Datum {
+    /// A dense tensor.
     Tensor(Tensor),
+    /// The elements of a sequence, in order.
     Sequence(Vec<Datum>),
     /// Keys and values, in the order of the keys.
     Map(Tensor, Tensor),
@@ -16,10 +18,12 @@ pub enum Datum {
 /// Values for a model's inputs, by name.
 pub type Feeds = Vec<(Name, Tensor)>;
 
+/// Inputs for one run after another, each of which may fail to be read.
 pub type Batches<'a> = Box<dyn Iterator<Item = Result<Feeds, EvalError>> + 'a>;
 
 /// Sample inputs. They are gone through several times, and need not all be in memory.
 pub trait Samples: Sync {
+    /// Starts at the first batch. Every call must give the same batches in the same order.
     fn batches(&self) -> Batches<'_>;
 
     /// Whether they were made up, not taken from real use.
@@ -35,6 +39,7 @@ impl Samples for Vec<Feeds> {
 }
 
 impl Datum {
+    /// The size of its tensors' data, without a map's keys.
     pub fn byte_len(&self) -> usize {
         match self {
             Datum::Tensor(tensor) | Datum::Map(_, tensor) => tensor.byte_len(),
@@ -44,13 +49,16 @@ impl Datum {
     }
 }
 
+/// Why a model gave no outputs.
 #[derive(Debug, thiserror::Error)]
 pub enum EvalError {
     /// The runtime or the samples are missing or unusable; no model would run.
     #[error("{0}")]
     Unavailable(String),
+    /// The runtime refuses this model.
     #[error("the runtime cannot load it: {0}")]
     Load(String),
+    /// The model has loaded, but fails on these inputs.
     #[error("it fails to run: {0}")]
     Run(String),
 }

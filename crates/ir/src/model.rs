@@ -4,11 +4,16 @@ use bytes::Bytes;
 
 use crate::{Attribute, Graph, Name, Op, dialect};
 
+/// All that a model file holds. A clone shares the weights' data.
 #[derive(Clone, Debug, Default)]
 pub struct Model {
+    /// The main graph, with its subgraphs.
     pub graph: Graph,
+    /// The operators that the model defines itself.
     pub functions: Vec<Function>,
+    /// The imports of the main graph. Each function has its own.
     pub opsets: Opsets,
+    /// The header of the file.
     pub info: ModelInfo,
 }
 
@@ -16,11 +21,17 @@ pub struct Model {
 /// before IR version 4 an input with a default was the only way to spell a weight.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ModelInfo {
+    /// The version of the ONNX file format, which is not an opset.
     pub ir_version: i64,
+    /// The tool that wrote the model.
     pub producer_name: Bytes,
+    /// The version of that tool.
     pub producer_version: Bytes,
+    /// The model's namespace, such as `com.example`. It has nothing to do with operators.
     pub domain: Bytes,
+    /// The author's number for this version of the model.
     pub version: Option<i64>,
+    /// The model's description and metadata.
     pub notes: Notes,
 }
 
@@ -31,8 +42,11 @@ pub struct Function {
     pub op: Op,
     /// Attributes without a default.
     pub parameters: Vec<Name>,
+    /// Attributes with a default, which a call may override.
     pub defaults: Vec<Attribute>,
+    /// The imports of its body.
     pub opsets: Opsets,
+    /// The inputs and outputs of its main block are the function's.
     pub body: Graph,
 }
 
@@ -43,7 +57,9 @@ pub struct Opsets(pub Vec<(Name, i64)>);
 /// Text that is attached to a part of a model. Files do not promise that it is UTF-8.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Notes {
+    /// A description for people.
     pub doc: Bytes,
+    /// Keys and values, in the file's order.
     pub metadata: Vec<(Bytes, Bytes)>,
     /// For a value: the denotations of its type and axes, outermost first.
     pub denotations: Vec<Name>,
@@ -68,16 +84,19 @@ impl Model {
         std::iter::once(&self.graph).chain(self.functions.iter().map(|function| &function.body))
     }
 
+    /// Like [`Model::graphs`], for editing.
     pub fn graphs_mut(&mut self) -> impl Iterator<Item = &mut Graph> {
         std::iter::once(&mut self.graph).chain(self.functions.iter_mut().map(|f| &mut f.body))
     }
 }
 
 impl Opsets {
+    /// The version of `domain`. If it is imported twice, the later import counts.
     pub fn get(&self, domain: &str) -> Option<i64> {
         self.0.iter().rfind(|(name, _)| name == domain).map(|(_, version)| *version)
     }
 
+    /// Imports `domain` at `version`, or changes the version. No node changes with it.
     pub fn set(&mut self, domain: &str, version: i64) {
         if self.get(domain).is_none() {
             self.0.push((domain.into(), version));
@@ -92,6 +111,7 @@ impl Opsets {
 }
 
 impl Notes {
+    /// Whether there is no text and nothing is carried.
     pub fn is_empty(&self) -> bool {
         *self == Notes::default()
     }

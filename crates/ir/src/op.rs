@@ -10,6 +10,7 @@ use crate::dialect::{self, Schema};
 /// call of one of the model's functions.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Op {
+    /// An operator of a built-in or registered dialect.
     Known(&'static Schema),
     /// A domain, a name and an overload.
     Opaque(Arc<[Name; 3]>),
@@ -26,10 +27,12 @@ impl Op {
         Op::resolve(dialect::STANDARD, name, i64::MAX)
     }
 
+    /// An operator without a schema, even if a dialect has that name. `overload` is usually empty.
     pub fn opaque(domain: &str, name: &str, overload: &str) -> Op {
         Op::Opaque(Arc::new([domain, name, overload].map(Name::new)))
     }
 
+    /// `None` for an opaque operator.
     pub fn schema(&self) -> Option<&'static Schema> {
         match self {
             Op::Known(schema) => Some(schema),
@@ -37,6 +40,7 @@ impl Op {
         }
     }
 
+    /// Empty for the standard domain.
     pub fn domain(&self) -> &str {
         match self {
             Op::Known(schema) => schema.dialect.domain,
@@ -44,6 +48,8 @@ impl Op {
         }
     }
 
+    /// Without the domain, so it may also be that of a custom operator. Rules use
+    /// [`Node::kind`](crate::Node::kind).
     pub fn name(&self) -> &str {
         match self {
             Op::Known(schema) => schema.name,
@@ -51,6 +57,7 @@ impl Op {
         }
     }
 
+    /// What tells functions of one name apart; usually empty.
     pub fn overload(&self) -> &str {
         match self {
             Op::Known(_) => "",
@@ -64,7 +71,7 @@ impl Op {
     }
 
     /// The name of a standard operator in canonical form, and `""` for every other.
-    pub fn canonical_name(&self) -> &'static str {
+    pub(crate) fn canonical_name(&self) -> &'static str {
         if self.schema().is_some_and(Schema::is_newest) { self.standard_name() } else { "" }
     }
 }

@@ -9,6 +9,7 @@ use crate::Name;
 /// The most source nodes that one origin lists, so that long chains of rewrites stay linear.
 const MAX_SOURCES: usize = 32;
 
+/// What a node was made from, for messages and for patterns that pick nodes by name.
 #[derive(Clone, Debug, Default, PartialEq, serde::Serialize)]
 pub struct Origin {
     /// Labels of the nodes in the model as it was read.

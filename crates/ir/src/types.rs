@@ -11,40 +11,55 @@ use crate::{DType, Dim, Name};
 /// Shared, because most values have the shape of one of their operands.
 pub type Shape = Arc<[Dim]>;
 
+/// What is known of the values that a graph's value takes at run time.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Type {
+    /// Not even whether it is a tensor.
     #[default]
     Unknown,
+    /// A dense tensor.
     Tensor(TensorType),
+    /// A sparse tensor, with the shape of the dense one that it stands for.
     Sparse(TensorType),
+    /// Any number of values of this type.
     Sequence(Arc<Type>),
+    /// A value of this type, or nothing.
     Optional(Arc<Type>),
+    /// The type of the keys, and that of the values.
     Map(DType, Arc<Type>),
     /// A domain and a name.
     Opaque(Arc<(Name, Name)>),
 }
 
+/// The element type and the shape of a tensor, as far as each is known.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct TensorType {
+    /// `None` if it is unknown.
     pub dtype: Option<DType>,
     /// `None` if not even the rank is known.
     pub shape: Option<Shape>,
+    /// What the integers stand for, in formats that put that on the type. ONNX does not.
     pub quantization: Option<Arc<Quantization>>,
 }
 
 /// `real = scale * (stored - zero_point)`, for the whole tensor or for each slice along `axis`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Quantization {
+    /// One for the tensor, or one for each slice.
     pub scales: Vec<f32>,
+    /// As many as there are scales.
     pub zero_points: Vec<i64>,
+    /// `None` if the whole tensor has one scale.
     pub axis: Option<i64>,
 }
 
 impl Type {
+    /// A dense tensor whose element type and rank are known.
     pub fn tensor(dtype: DType, shape: impl IntoIterator<Item = impl Into<Dim>>) -> Type {
         Type::of(Some(dtype), Some(shape.into_iter().map(Into::into).collect()))
     }
 
+    /// A dense tensor of rank 0.
     pub fn scalar(dtype: DType) -> Type {
         Type::tensor(dtype, [0; 0])
     }
@@ -54,6 +69,7 @@ impl Type {
         Type::Tensor(TensorType { dtype, shape, quantization: None })
     }
 
+    /// `None` for a sparse tensor, and for a container; [`Type::leaf`] looks into those.
     pub fn as_tensor(&self) -> Option<&TensorType> {
         match self {
             Type::Tensor(tensor) => Some(tensor),
@@ -71,6 +87,7 @@ impl Type {
         self.as_tensor()?.shape.as_deref()
     }
 
+    /// The number of axes, if this is a dense tensor.
     pub fn rank(&self) -> Option<usize> {
         Some(self.shape()?.len())
     }
@@ -96,6 +113,7 @@ impl Type {
         }
     }
 
+    /// The element type of the tensor type inside any containers.
     pub fn leaf_dtype(&self) -> Option<DType> {
         self.leaf()?.dtype
     }
@@ -112,14 +130,17 @@ impl Type {
         }
     }
 
+    /// The same containers and shape, with another element type.
     pub fn with_dtype(&self, dtype: DType) -> Type {
         self.map_leaf(|leaf| TensorType { dtype: Some(dtype), ..leaf.clone() })
     }
 
+    /// The same containers and element type, with another shape; `None` forgets the rank.
     pub fn with_shape(&self, shape: Option<Shape>) -> Type {
         self.map_leaf(|leaf| TensorType { shape, ..leaf.clone() })
     }
 
+    /// The same type with each of [`Type::leaf_dims`] mapped.
     pub fn map_dims(&self, map: impl FnMut(&Dim) -> Dim) -> Type {
         let shape = self.leaf().and_then(|leaf| leaf.shape.as_ref());
         self.with_shape(shape.map(|shape| shape.iter().map(map).collect()))

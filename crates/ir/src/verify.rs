@@ -30,6 +30,7 @@ pub const MAX_EXPANSION: usize = 5_000_000;
 pub struct Diagnostic {
     /// The node or other part at fault; empty for the model as a whole.
     pub subject: String,
+    /// What is wrong with it.
     pub message: String,
 }
 
@@ -37,14 +38,17 @@ pub struct Diagnostic {
 #[derive(Clone, Debug, thiserror::Error)]
 pub struct Diagnostics(pub Vec<Diagnostic>);
 
+/// How much the verifier asks of a model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
     /// As read: nodes may be out of order, outputs disconnected and declared types stale.
     Raw,
+    /// In order, with every output defined and with types that fit the schemas.
     Sanitized,
 }
 
 impl Diagnostic {
+    /// A problem with one node, which is named as [`Graph::describe`] names it.
     pub fn at(graph: &Graph, node: NodeId, message: impl Into<String>) -> Diagnostic {
         Diagnostic { subject: graph.describe(node), message: message.into() }
     }
@@ -60,6 +64,7 @@ impl fmt::Display for Diagnostic {
 }
 
 impl Diagnostics {
+    /// Fails unless `found` is empty.
     pub fn check(found: Vec<Diagnostic>) -> Result<(), Diagnostics> {
         if found.is_empty() { Ok(()) } else { Err(Diagnostics(found)) }
     }
@@ -74,6 +79,7 @@ impl fmt::Display for Diagnostics {
     }
 }
 
+/// Holds a model against the rules in this module's header, and gives every problem that it finds.
 pub fn verify(model: &Model, stage: Stage) -> Result<(), Diagnostics> {
     let mut found = Vec::new();
     for (index, graph) in model.graphs().enumerate() {

@@ -7,7 +7,9 @@ use crate::Target;
 use crate::check::Checker;
 use crate::precision::{Plan, PrecisionReport, PrecisionRule};
 
+/// The state of one run of a pipeline, on one model.
 pub struct Context<'a> {
+    /// What the result may contain. Passes may raise its opset.
     pub target: Target,
     /// Runs the model for passes that need measurements.
     pub checker: Option<Checker<'a>>,
@@ -23,6 +25,7 @@ pub struct Context<'a> {
     pub skip: Vec<String>,
     /// Whether to record why rules decline.
     pub trace: bool,
+    /// What becomes the report.
     pub findings: Findings,
     pub(crate) form: Form,
     /// Grows with every change, so that a group of passes can tell when it is done.
@@ -38,9 +41,11 @@ pub struct Findings {
     pub last_rewrite: Option<String>,
     /// Things that the user should know, as sentences.
     pub notes: Vec<String>,
+    /// With [`Context::trace`]: which rule last declined each node, and why.
     pub trace: Vec<String>,
     /// Why the opset is higher than it was, if nobody asked for that.
     pub opset_raised_for: Option<String>,
+    /// `None` unless the pipeline changed the precision.
     pub precision: Option<PrecisionReport>,
 }
 
@@ -55,6 +60,7 @@ pub(crate) enum Form {
 }
 
 impl Context<'_> {
+    /// A context that can run no model, skips nothing and has no limit on rewrites.
     pub fn new(target: Target) -> Self {
         Context {
             target,
@@ -92,10 +98,12 @@ impl Context<'_> {
         true
     }
 
+    /// Whether the pass or rule of this name is left out.
     pub fn skips(&self, name: &str) -> bool {
         self.skip.iter().any(|skipped| skipped == name)
     }
 
+    /// Adds a note for the user, unless it is there already.
     pub fn note(&mut self, sentence: String) {
         if !self.findings.notes.contains(&sentence) {
             self.findings.notes.push(sentence);

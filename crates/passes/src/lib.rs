@@ -23,7 +23,6 @@ mod target;
 
 pub use context::{Context, Findings};
 pub use error::Error;
-pub use sanitize::custom_operators;
 pub use sanitize::ir_version::newest_opset_at;
 pub use target::{Contrib, Gap, Target, TargetKind};
 

@@ -16,8 +16,10 @@ use crate::library::{self, Library};
 use crate::values;
 use crate::weights::{Resident, detach_weights};
 
+/// Where ONNX Runtime computes. It parses from `cpu`, `cuda`, `cuda:N` or `trt`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Provider {
+    /// It computes much of fp16 in fp32, so checks emulate the rounding.
     #[default]
     Cpu,
     /// With the number of the device.
@@ -32,6 +34,7 @@ pub type Announce = dyn Fn(&str) + Send + Sync;
 /// How ONNX Runtime is found and set up.
 #[derive(Clone, Default)]
 pub struct RuntimeOptions {
+    /// Where models run. One that is not available is an error, not a fall back to the CPU.
     pub provider: Provider,
     /// The shared library. Without it, `ORT_DYLIB_PATH` is tried, then an installed Python package,
     /// graphlathe's cache and the system, and at last the library is fetched into the cache.

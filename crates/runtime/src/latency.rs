@@ -15,16 +15,22 @@ use crate::{OnnxRuntime, Provider, values};
 /// In milliseconds.
 #[derive(Clone, Debug, serde::Serialize)]
 pub struct Latency {
+    /// Half of the runs took no longer.
     pub median: f64,
+    /// A quarter of the runs took no longer.
     pub lower_quartile: f64,
+    /// Three quarters of the runs took no longer.
     pub upper_quartile: f64,
     /// With a GPU provider, the nodes that ran on the CPU.
     pub cpu_nodes: Vec<PlacedNode>,
 }
 
+/// A node as the runtime's profile names it, after the runtime's own optimisations.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize)]
 pub struct PlacedNode {
+    /// Its operator.
     pub op: String,
+    /// Its name, which the runtime may have made up.
     pub name: String,
 }
 

@@ -12,8 +12,11 @@ use crate::infer::{self, ShapeRules};
 pub use check::Operands;
 pub use schema::{Arity, AttrSchema, Formal, Schema, TypeSet};
 
+/// The domain of the standard operators, which files may also spell `ai.onnx`.
 pub const STANDARD: &str = "";
+/// The domain of classical machine learning: trees, linear models and encoders.
 pub const ML: &str = "ai.onnx.ml";
+/// The domain of ONNX Runtime's own operators.
 pub const MICROSOFT: &str = "com.microsoft";
 
 /// The newest opset of the standard dialect.
@@ -28,7 +31,9 @@ static BUILT_IN: LazyLock<[Dialect; 3]> = LazyLock::new(|| {
 });
 static REGISTERED: RwLock<Vec<&'static Dialect>> = RwLock::new(Vec::new());
 
+/// The operators of one domain. Get one with [`find`], or add one with [`register`].
 pub struct Dialect {
+    /// As models import it.
     pub domain: &'static str,
     pub(crate) shape_rules: ShapeRules,
     operators: FxHashMap<&'static str, Operator>,
@@ -41,10 +46,13 @@ struct Operator {
     versions: OnceLock<Result<Vec<Schema>, DialectError>>,
 }
 
+/// Why [`register`] refuses a dialect.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum DialectError {
+    /// The domain is built in, or was registered before.
     #[error("the dialect {0:?} is registered already")]
     Registered(&'static str),
+    /// This row of the table cannot be parsed.
     #[error("not a row of an operator table: {0:?}")]
     BadRow(&'static str),
 }
@@ -64,6 +72,7 @@ impl Dialect {
         self.operators.get(name).and_then(|op| self.parsed(op).as_deref().ok()).unwrap_or_default()
     }
 
+    /// Each operator once, in no particular order.
     pub fn operator_names(&self) -> impl Iterator<Item = &'static str> {
         self.operators.keys().copied()
     }
@@ -96,6 +105,7 @@ pub fn register(
     Ok(dialect)
 }
 
+/// The built-in or registered dialect of `domain`.
 pub fn find(domain: &str) -> Option<&'static Dialect> {
     BUILT_IN.iter().find(|dialect| dialect.domain == domain).or_else(|| {
         let registered = REGISTERED.read().unwrap_or_else(PoisonError::into_inner);

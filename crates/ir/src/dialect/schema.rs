@@ -6,43 +6,64 @@ use std::hash::{Hash, Hasher};
 use super::Dialect;
 use crate::{AttrKind, AttrValue, DType, Type};
 
+/// One version of an operator. Each exists once, so `==` compares addresses.
 pub struct Schema {
+    /// The dialect that defines it.
     pub dialect: &'static Dialect,
+    /// Without the domain.
     pub name: &'static str,
     /// The opsets `since..=until` mean this version.
     pub since: i64,
+    /// The last such opset; `i64::MAX` for the newest version.
     pub until: i64,
     /// A deprecated version may be read, but not written.
     pub deprecated: bool,
+    /// The fewest inputs that a node may list.
     pub min_inputs: usize,
+    /// The fewest outputs that a node may list.
     pub min_outputs: usize,
+    /// In order. The last may stand for several operands.
     pub inputs: Vec<Formal>,
+    /// In order. The last may stand for several results.
     pub outputs: Vec<Formal>,
+    /// All that a node may have.
     pub attributes: Vec<AttrSchema>,
 }
 
 /// An input or output of a schema.
 pub struct Formal {
+    /// As the operator's specification has it.
     pub name: &'static str,
+    /// How many operands it stands for.
     pub arity: Arity,
     /// Formals with one variable have one type, unless they are [`Arity::Mixed`].
     pub variable: usize,
+    /// The types that its variable ranges over.
     pub types: TypeSet,
 }
 
+/// How many operands a [`Formal`] stands for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Arity {
+    /// Exactly one.
     Single,
+    /// One, which may be left out.
     Optional,
+    /// All the remaining ones, which have one type.
     Variadic,
     /// Variadic, with a type for each operand.
     Mixed,
 }
 
+/// An attribute that an operator takes.
 pub struct AttrSchema {
+    /// As nodes spell it.
     pub name: &'static str,
+    /// What it must hold.
     pub kind: AttrKind,
+    /// Whether a node without it is invalid.
     pub required: bool,
+    /// What it is taken to be if a node leaves it out.
     pub default: Option<AttrValue>,
 }
 
@@ -58,6 +79,7 @@ pub struct TypeSet {
 }
 
 impl Schema {
+    /// Whether no later opset has another version, which makes this the canonical form.
     pub fn is_newest(&self) -> bool {
         self.until == i64::MAX
     }
@@ -67,20 +89,24 @@ impl Schema {
         self.dialect.versions(self.name)
     }
 
+    /// The formal of a node's input at `index`; a variadic one covers all from its position on.
     pub fn input(&self, index: usize) -> Option<&Formal> {
         formal(&self.inputs, index)
     }
 
+    /// Like [`Schema::input`], for outputs.
     pub fn output(&self, index: usize) -> Option<&Formal> {
         formal(&self.outputs, index)
     }
 
+    /// `None` if this version has no such attribute.
     pub fn attribute(&self, name: &str) -> Option<&AttrSchema> {
         self.attributes.iter().find(|attribute| attribute.name == name)
     }
 }
 
 impl Formal {
+    /// Whether it is variadic, with one type or with mixed ones.
     pub fn repeats(&self) -> bool {
         matches!(self.arity, Arity::Variadic | Arity::Mixed)
     }

@@ -21,6 +21,7 @@ impl Dim {
         }
     }
 
+    /// Whether this is provably 0 or more.
     pub fn is_non_negative(&self) -> bool {
         self.bounds().0 >= 0
     }

@@ -18,19 +18,26 @@ use polynomial::{Atom, Func, Polynomial};
 /// `==` compares spellings; [`Dim::same_as`] says whether two are provably one number.
 #[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Dim {
+    /// The same number on every run.
     Fixed(i64),
+    /// An expression in named sizes, made by [`Dim::symbol`] and arithmetic.
     Expr(Arc<Polynomial>),
+    /// Nothing is known; two of these need not be equal.
     Unknown,
 }
 
 impl Dim {
+    /// The number 0.
     pub const ZERO: Dim = Dim::Fixed(0);
+    /// The number 1.
     pub const ONE: Dim = Dim::Fixed(1);
 
+    /// A named size. Within a graph, one name is one size.
     pub fn symbol(name: impl Into<Name>) -> Dim {
         Polynomial::atom(Atom::Symbol(name.into())).into_dim()
     }
 
+    /// The number, if it depends on no symbol.
     pub fn fixed(&self) -> Option<i64> {
         match self {
             Dim::Fixed(n) => Some(*n),
@@ -38,14 +45,18 @@ impl Dim {
         }
     }
 
+    /// Whether this is `n` on every run.
     pub fn is(&self, n: i64) -> bool {
         *self == Dim::Fixed(n)
     }
 
+    /// Whether this is a number or an expression.
     pub fn is_known(&self) -> bool {
         *self != Dim::Unknown
     }
 
+    /// Whether the two are known and spelled alike. [`Dim::equals`] can also prove that they
+    /// differ.
     pub fn same_as(&self, other: &Dim) -> bool {
         self.is_known() && self == other
     }
@@ -58,10 +69,12 @@ impl Dim {
         }
     }
 
+    /// 1 if there are none, as for the elements of a scalar.
     pub fn product<'a>(dims: impl IntoIterator<Item = &'a Dim>) -> Dim {
         dims.into_iter().fold(Dim::ONE, |total, dim| total * dim)
     }
 
+    /// 0 if there are none.
     pub fn sum<'a>(dims: impl IntoIterator<Item = &'a Dim>) -> Dim {
         dims.into_iter().fold(Dim::ZERO, |total, dim| total + dim)
     }
@@ -109,6 +122,8 @@ impl Dim {
         (self.clone() + &divisor - 1).floor_div(divisor)
     }
 
+    /// The smaller of the two, as an expression if that depends on the symbols. `min` compares
+    /// spellings.
     pub fn minimum(&self, other: impl Into<Dim>) -> Dim {
         let other = other.into();
         match self.ordered(&other) {
@@ -117,6 +132,8 @@ impl Dim {
         }
     }
 
+    /// The larger of the two, as an expression if that depends on the symbols. `max` compares
+    /// spellings.
     pub fn maximum(&self, other: impl Into<Dim>) -> Dim {
         let other = other.into();
         match self.ordered(&other) {

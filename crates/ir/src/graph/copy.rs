@@ -7,7 +7,10 @@ use crate::{AttrValue, Attribute, Function, Name, Node, name};
 
 /// What a copy of a function's body consists of.
 pub struct Instance {
+    /// The new nodes, those of subgraphs too.
     pub nodes: Vec<NodeId>,
+    /// What stands for each output of the function; `None` if that is an argument that was left
+    /// out.
     pub results: Vec<Option<ValueId>>,
 }
 

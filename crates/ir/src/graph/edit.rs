@@ -31,6 +31,7 @@ impl Graph {
         ValueId::new(self.values.len() - 1)
     }
 
+    /// Adds an input after the others of `block`, declared as `ty`.
     pub fn add_input(&mut self, block: BlockId, name: impl Into<Name>, ty: Type) -> ValueId {
         let value = self.add_value(block, name, ty);
         self.make_input(value, block);
@@ -47,6 +48,7 @@ impl Graph {
         &mut self[block].inputs[index]
     }
 
+    /// Adds a value that holds `weight`, and has its type.
     pub fn add_constant(
         &mut self,
         block: BlockId,
@@ -83,6 +85,7 @@ impl Graph {
         }
     }
 
+    /// Adds an output after the others of `block`. A value may be an output more than once.
     pub fn add_output(&mut self, block: BlockId, value: ValueId, declared: Type) -> &mut Port {
         let index = self[block].outputs.len();
         let slot = self.add_use(value, Use::by_block(block, index));
@@ -90,6 +93,7 @@ impl Graph {
         &mut self[block].outputs[index]
     }
 
+    /// Drops the outputs of `block` that `keep` rejects. Their values stay in the graph.
     pub fn retain_outputs(&mut self, block: BlockId, mut keep: impl FnMut(usize, &Value) -> bool) {
         (0..self[block].outputs.len()).for_each(|index| self.drop_use(Use::by_block(block, index)));
         for (index, port) in std::mem::take(&mut self[block].outputs).into_iter().enumerate() {
@@ -156,6 +160,7 @@ impl Graph {
         value
     }
 
+    /// Replaces all inputs of `node`. `None` leaves an optional one out.
     pub fn set_inputs(&mut self, node: NodeId, inputs: impl IntoIterator<Item = Option<ValueId>>) {
         (0..self[node].inputs.len()).for_each(|index| self.drop_use(Use::by_node(node, index)));
         let inputs: SmallVec<_> = inputs.into_iter().collect();

@@ -28,6 +28,7 @@ pub use scopes::Scopes;
 
 macro_rules! ids {
     ($($id:ident => $entity:ident in $arena:ident),*) => {$(
+        #[doc = concat!("Names a [`", stringify!($entity), "`]: `graph[id]`. It is never reused.")]
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
         pub struct $id(std::num::NonZeroU32);
 
@@ -72,54 +73,72 @@ pub struct Graph {
     pub(crate) fresh_symbols: u64,
 }
 
+/// An input, a weight or a node's result.
 #[derive(Clone, Debug)]
 pub struct Value {
     /// A label. It may be empty or repeated; writers make names unique.
     pub name: Name,
+    /// As declared, until inference has refined it.
     pub ty: Type,
     /// The elements of a small integer or bool tensor, as far as inference knows them.
     pub contents: Option<Arc<[Dim]>>,
     /// The data of a constant, or the default of an input.
     pub weight: Option<Weight>,
+    /// What the file says about it.
     pub notes: Option<Box<Notes>>,
     source: Source,
     block: BlockId,
     uses: SmallVec<[Use; 2]>,
 }
 
+/// Data that the model carries.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Weight {
+    /// Every element is stored.
     Dense(Tensor),
+    /// Only the nonzero elements are stored.
     Sparse(Arc<SparseTensor>),
 }
 
 /// What defines a value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Source {
+    /// An input of its block, which may have a default.
     Input,
+    /// Its weight.
     Constant,
+    /// This node, as one of its results.
     Node(NodeId),
     /// Nothing: a value under construction, or a model output that nothing produces.
     Missing,
+    /// Nothing any more. The id stays taken.
     Removed,
 }
 
+/// One place at which a value is read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Use {
+    /// What reads it.
     pub user: User,
     /// The position among the node's inputs or the block's outputs.
     pub index: u32,
 }
 
+/// What can read a value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum User {
+    /// A node, as an input.
     Node(NodeId),
+    /// A block, which gives it as an output.
     Block(BlockId),
 }
 
+/// The main graph or a subgraph. [`Graph::nodes`] gives its nodes.
 #[derive(Clone, Debug, Default)]
 pub struct Block {
+    /// A label, which ONNX requires of every graph.
     pub name: Name,
+    /// What the file says about it.
     pub notes: Notes,
     owner: Option<NodeId>,
     inputs: Vec<Port>,
@@ -134,6 +153,7 @@ pub struct Block {
 pub struct Port {
     /// The type as the interface states it, which inference leaves alone.
     pub declared: Type,
+    /// What the file says about it.
     pub notes: Option<Box<Notes>>,
     value: ValueId,
     /// For an output, its position among the value's uses.
@@ -173,14 +193,18 @@ impl Graph {
         (0..self.values.len()).map(ValueId::new).filter(|&value| self.has_value(value))
     }
 
+    /// Whether `value` exists here and has not been removed. It may come from a clone of this
+    /// graph.
     pub fn has_value(&self, value: ValueId) -> bool {
         self.values.get(value.index()).is_some_and(|value| value.source != Source::Removed)
     }
 
+    /// The inputs of the main block, those with a default too.
     pub fn inputs(&self) -> &[Port] {
         self[Graph::MAIN].inputs()
     }
 
+    /// The outputs of the main block.
     pub fn outputs(&self) -> &[Port] {
         self[Graph::MAIN].outputs()
     }
@@ -241,7 +265,7 @@ impl Graph {
     }
 
     /// The block in which a use happens.
-    pub fn block_of(&self, user: User) -> BlockId {
+    pub(crate) fn block_of(&self, user: User) -> BlockId {
         match user {
             User::Node(node) => self[node].block(),
             User::Block(block) => block,
@@ -255,10 +279,12 @@ impl Graph {
 }
 
 impl Value {
+    /// What defines it.
     pub fn source(&self) -> Source {
         self.source
     }
 
+    /// The block that defines it. Blocks inside that one may use it too.
     pub fn block(&self) -> BlockId {
         self.block
     }
@@ -270,14 +296,17 @@ impl Value {
 }
 
 impl Use {
+    /// The input of `node` at `index`.
     pub fn by_node(node: NodeId, index: usize) -> Use {
         Use { user: User::Node(node), index: index as u32 }
     }
 
+    /// The output of `block` at `index`.
     pub fn by_block(block: BlockId, index: usize) -> Use {
         Use { user: User::Block(block), index: index as u32 }
     }
 
+    /// `None` for the output of a block.
     pub fn node(self) -> Option<NodeId> {
         match self.user {
             User::Node(node) => Some(node),
@@ -287,6 +316,7 @@ impl Use {
 }
 
 impl Weight {
+    /// The type of the dense tensor that it stands for.
     pub fn ty(&self) -> Type {
         match self {
             Weight::Dense(tensor) => tensor.ty(),
@@ -294,6 +324,7 @@ impl Weight {
         }
     }
 
+    /// The size of its data; for a sparse one, of the values and the indices.
     pub fn byte_len(&self) -> usize {
         match self {
             Weight::Dense(tensor) => tensor.byte_len(),
@@ -314,24 +345,29 @@ impl Block {
         self.owner
     }
 
+    /// In order, those with a default too.
     pub fn inputs(&self) -> &[Port] {
         &self.inputs
     }
 
+    /// In order. A value may occur more than once.
     pub fn outputs(&self) -> &[Port] {
         &self.outputs
     }
 
+    /// For changing their declared types and notes.
     pub fn inputs_mut(&mut self) -> &mut [Port] {
         &mut self.inputs
     }
 
+    /// For changing their declared types and notes.
     pub fn outputs_mut(&mut self) -> &mut [Port] {
         &mut self.outputs
     }
 }
 
 impl Port {
+    /// The value that enters or leaves here.
     pub fn value(&self) -> ValueId {
         self.value
     }

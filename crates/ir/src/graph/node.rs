@@ -7,10 +7,14 @@ use smallvec::SmallVec;
 use super::{BlockId, Graph, NodeId, ValueId};
 use crate::{AttrValue, Attribute, DType, Name, Notes, Op, Origin, Tensor};
 
+/// One application of an operator. Its operands change only through the [`Graph`]'s methods.
 #[derive(Clone, Debug)]
 pub struct Node {
+    /// The operator, at the version that this node means.
     pub op: Op,
+    /// A label. It may be empty or repeated; see [`Graph::label`].
     pub name: Name,
+    /// What the file says about it.
     pub notes: Option<Box<Notes>>,
     /// `None` for a node that was read from a file that gives no source lines.
     pub origin: Option<Arc<Origin>>,
@@ -30,26 +34,32 @@ impl Node {
         self.op.canonical_name()
     }
 
+    /// The block that holds it.
     pub fn block(&self) -> BlockId {
         self.block
     }
 
+    /// A removed node keeps its id, but has no inputs, outputs or attributes.
     pub fn is_removed(&self) -> bool {
         self.removed
     }
 
+    /// By position; `None` is an optional input that is left out.
     pub fn inputs(&self) -> &[Option<ValueId>] {
         &self.inputs
     }
 
+    /// By position; `None` is an optional output that is left out.
     pub fn outputs(&self) -> &[Option<ValueId>] {
         &self.outputs
     }
 
+    /// `None` if it is left out, or past the end.
     pub fn input(&self, index: usize) -> Option<ValueId> {
         *self.inputs.get(index)?
     }
 
+    /// `None` if it is left out, or past the end.
     pub fn output(&self, index: usize) -> Option<ValueId> {
         *self.outputs.get(index)?
     }
@@ -69,6 +79,7 @@ impl Node {
         &self.attributes
     }
 
+    /// The subgraphs in its attributes.
     pub fn blocks(&self) -> impl Iterator<Item = BlockId> {
         self.attributes.iter().flat_map(|attribute| attribute.value.blocks()).copied()
     }
@@ -83,6 +94,7 @@ impl Node {
         self.given(name).or_else(|| self.op.schema()?.attribute(name)?.default.as_ref())
     }
 
+    /// An int attribute.
     pub fn int(&self, name: &str) -> Option<i64> {
         if let AttrValue::Int(x) = self.attribute(name)? { Some(*x) } else { None }
     }
@@ -92,30 +104,37 @@ impl Node {
         self.int(name).is_some_and(|x| x != 0)
     }
 
+    /// An int attribute that holds the code of an element type.
     pub fn dtype(&self, name: &str) -> Option<DType> {
         DType::from_code(self.int(name)?)
     }
 
+    /// A float attribute.
     pub fn float(&self, name: &str) -> Option<f32> {
         if let AttrValue::Float(x) = self.attribute(name)? { Some(*x) } else { None }
     }
 
+    /// An attribute that is a list of ints.
     pub fn ints(&self, name: &str) -> Option<&[i64]> {
         if let AttrValue::Ints(x) = self.attribute(name)? { Some(x) } else { None }
     }
 
+    /// An attribute that is a list of floats.
     pub fn floats(&self, name: &str) -> Option<&[f32]> {
         if let AttrValue::Floats(x) = self.attribute(name)? { Some(x) } else { None }
     }
 
+    /// A string attribute, if it is UTF-8.
     pub fn string(&self, name: &str) -> Option<&str> {
         if let AttrValue::String(x) = self.attribute(name)? { str::from_utf8(x).ok() } else { None }
     }
 
+    /// An attribute that is a dense tensor.
     pub fn tensor(&self, name: &str) -> Option<&Tensor> {
         if let AttrValue::Tensor(x) = self.attribute(name)? { Some(x) } else { None }
     }
 
+    /// An attribute that is a subgraph.
     pub fn body(&self, name: &str) -> Option<BlockId> {
         if let AttrValue::Graph(x) = self.attribute(name)? { Some(*x) } else { None }
     }
@@ -174,6 +193,7 @@ impl Graph {
         }
     }
 
+    /// Where the node came from. One that no rule has made is its own source.
     pub fn origin(&self, node: NodeId) -> Origin {
         let mut origin = self[node].origin.as_deref().cloned().unwrap_or_default();
         if origin.rule.is_none() {

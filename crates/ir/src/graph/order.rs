@@ -19,9 +19,13 @@ pub(super) struct Ends {
 /// Where a node is put.
 #[derive(Clone, Copy, Debug)]
 pub enum Place {
+    /// Before all nodes of the block.
     Start(BlockId),
+    /// After all nodes of the block.
     End(BlockId),
+    /// Right before the node, in its block.
     Before(NodeId),
+    /// Right after the node, in its block.
     After(NodeId),
 }
 
@@ -65,6 +69,7 @@ impl Graph {
         }
     }
 
+    /// The block that a node at `place` belongs to.
     pub fn block_at(&self, place: Place) -> BlockId {
         match place {
             Place::Start(block) | Place::End(block) => block,

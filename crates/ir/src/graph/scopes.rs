@@ -21,6 +21,7 @@ struct Scope {
 }
 
 impl Scopes {
+    /// Opens a scope for `block`, inside those that are open.
     pub fn enter(&mut self, graph: &Graph, block: BlockId) {
         self.open.push(Scope {
             block,
@@ -34,6 +35,7 @@ impl Scopes {
         self.open.last_mut().into_iter().for_each(|scope| scope.defined.reserve(names));
     }
 
+    /// Closes the innermost scope, and forgets its names.
     pub fn leave(&mut self) {
         self.open.pop();
     }

@@ -10,6 +10,7 @@ compile_error!("tensor data is little-endian and is read as it lies in memory");
 
 /// A Rust type that holds one element of a [`DType`].
 pub trait Element: bytemuck::Pod {
+    /// The element type of a tensor of these.
     const DTYPE: DType;
 }
 
@@ -42,10 +43,12 @@ impl Tensor {
         Tensor::unchecked(T::DTYPE, shape, Data::Owned(bytes.into()))
     }
 
+    /// A tensor of rank 0.
     pub fn scalar<T: Element>(value: T) -> Tensor {
         Tensor::new(&[], [value])
     }
 
+    /// A tensor of rank 1, with a copy of `values`.
     pub fn vector<T: Element>(values: &[T]) -> Tensor {
         Tensor::new(&[values.len()], values.iter().copied())
     }

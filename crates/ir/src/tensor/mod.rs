@@ -19,6 +19,7 @@ use recipe::Recipe;
 
 /// Bytes that tensors view without copying, such as a mapped file.
 pub trait Storage: Send + Sync {
+    /// All of the bytes, which must be the same on every call.
     fn bytes(&self) -> &[u8];
 
     /// Says that `range` will not be read again soon, so that it need not stay resident.
@@ -50,24 +51,37 @@ enum Data {
 /// The nonzero elements of a tensor, as ONNX stores them.
 #[derive(Clone, Debug, PartialEq)]
 pub struct SparseTensor {
+    /// Of the dense tensor.
     pub shape: Vec<usize>,
+    /// A vector of the elements that are stored.
     pub values: Tensor,
     /// Flat positions, or one row of coordinates for each value.
     pub indices: Tensor,
 }
 
+/// Why data does not make a tensor.
 #[derive(Debug, thiserror::Error)]
 pub enum TensorError {
+    /// The number of elements overflows.
     #[error("the shape {0:?} has too many elements")]
     TooLarge(Vec<usize>),
+    /// There is more or less data than the shape needs.
     #[error("its shape needs {expected} {unit} of data, but it has {found}")]
-    WrongLength { expected: usize, found: usize, unit: &'static str },
+    WrongLength {
+        /// What the shape needs.
+        expected: usize,
+        /// What was given.
+        found: usize,
+        /// `bytes` or `strings`.
+        unit: &'static str,
+    },
 }
 
 impl Tensor {
     /// How many elements are read at once when a large tensor is streamed.
     pub const CHUNK: usize = 1 << 18;
 
+    /// Takes `bytes` without a copy. They must be exactly as many as the shape needs.
     pub fn from_bytes(dtype: DType, shape: &[usize], bytes: Bytes) -> Result<Tensor, TensorError> {
         Tensor::checked(dtype, shape, bytes.len(), Data::Owned(bytes))
     }
@@ -83,6 +97,7 @@ impl Tensor {
         Tensor::checked(dtype, shape, found, Data::View(storage, range))
     }
 
+    /// A tensor of [`DType::Str`], with one string for each element.
     pub fn from_strings(shape: &[usize], strings: Vec<Bytes>) -> Result<Tensor, TensorError> {
         Tensor::checked(DType::Str, shape, strings.len(), Data::Strings(strings.into()))
     }
@@ -125,14 +140,17 @@ impl Tensor {
         }))
     }
 
+    /// The type of its elements as they are read, which for a recipe may not be that of its source.
     pub fn dtype(&self) -> DType {
         self.0.dtype
     }
 
+    /// Empty for a scalar.
     pub fn shape(&self) -> &[usize] {
         &self.0.shape
     }
 
+    /// The type of a value that holds it.
     pub fn ty(&self) -> Type {
         Type::tensor(self.dtype(), self.shape().iter().map(|&n| n as i64))
     }
@@ -142,10 +160,12 @@ impl Tensor {
         self.shape().iter().product()
     }
 
+    /// Whether some axis has size 0.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }
 
+    /// The size of its data, without computing a recipe. For strings, the sum of their lengths.
     pub fn byte_len(&self) -> usize {
         match self.strings() {
             Some(strings) => strings.iter().map(Bytes::len).sum(),
@@ -158,6 +178,7 @@ impl Tensor {
         self.0.label.as_deref()
     }
 
+    /// The same data with another [`Tensor::label`]. An empty name and empty notes remove it.
     pub fn with_label(mut self, name: Name, notes: Notes) -> Tensor {
         let empty = name.is_empty() && notes.is_empty();
         if !empty || self.label().is_some() {
@@ -172,6 +193,7 @@ impl Tensor {
         (count == self.len()).then(|| Tensor::unchecked(self.dtype(), shape, self.0.data.clone()))
     }
 
+    /// The elements, if they are strings.
     pub fn strings(&self) -> Option<&[Bytes]> {
         match &self.0.data {
             Data::Strings(strings) => Some(strings),

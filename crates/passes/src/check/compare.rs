@@ -14,33 +14,44 @@ use crate::Error;
 pub struct Tolerances {
     /// How many times the tolerance the error may be once each row's mean is removed.
     pub(crate) centred_slack: f64,
+    /// For the outputs that have none of their own.
     pub default: f64,
+    /// If an output is named twice, the later entry counts.
     pub by_output: Vec<(Name, f64)>,
 }
 
 /// `0.01` for all outputs, or `NAME=0.01` for one.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Tolerance {
+    /// `None` for all outputs.
     pub output: Option<Name>,
+    /// The largest [`OutputError::error`] that passes.
     pub limit: f64,
 }
 
+/// How far a result's outputs are from the original's.
 #[derive(Clone, Debug, serde::Serialize)]
 pub struct Comparison {
+    /// What ran the models, as it describes itself.
     pub evaluator: String,
     /// Whether fp16 or bf16 values were rounded by added casts, since the evaluator computes them in fp32.
     pub emulated: bool,
+    /// How many sets of inputs both models were run on.
     pub batches: usize,
+    /// Whether the inputs were made up, and so say little about real ones.
     pub generated_inputs: bool,
     /// Whether only the values that precede custom operators were compared.
     pub partial: bool,
+    /// In the original's order.
     pub outputs: Vec<OutputError>,
 }
 
 /// Each error is that of the worst batch. JSON shows an infinite one as null.
 #[derive(Clone, Debug, serde::Serialize)]
 pub struct OutputError {
+    /// The output's name in the original.
     pub name: Name,
+    /// The largest error that passes.
     pub tolerance: f64,
     /// The relative L2 error of floats, or the share of other elements that differ.
     pub error: f64,
@@ -59,6 +70,7 @@ pub struct OutputError {
 }
 
 impl Tolerances {
+    /// `default` holds unless one of `given` is for all outputs.
     pub fn new(default: f64, given: &[Tolerance]) -> Tolerances {
         let for_all = given.iter().rfind(|tolerance| tolerance.output.is_none());
         let by_output = given
@@ -96,7 +108,7 @@ impl std::fmt::Display for Tolerance {
 
 impl OutputError {
     /// The larger of the two errors that count.
-    pub fn judged(&self) -> f64 {
+    pub(crate) fn judged(&self) -> f64 {
         self.error.max(self.centred_error.unwrap_or(0.0) / self.centred_slack)
     }
 
@@ -114,17 +126,19 @@ impl OutputError {
         }
     }
 
-    /// That as a share of the tolerance.
+    /// The larger of the two errors that count, as a share of the tolerance.
     pub fn share(&self) -> f64 {
         if self.judged() == 0.0 { 0.0 } else { self.judged() / self.tolerance }
     }
 
+    /// Whether the error is within the tolerance, also with each row's mean removed.
     pub fn passed(&self) -> bool {
         self.judged() <= self.tolerance
     }
 }
 
 impl Comparison {
+    /// The output that uses the largest share of its tolerance; `None` if nothing was compared.
     pub fn worst(&self) -> Option<&OutputError> {
         self.outputs.iter().max_by(|a, b| a.share().total_cmp(&b.share()))
     }
@@ -139,6 +153,8 @@ impl Comparison {
         self.outputs.iter().map(strain).fold(0.0, f64::max)
     }
 
+    /// Whether no output misses. That is also so if none could be compared; see
+    /// [`Comparison::partial`].
     pub fn passed(&self) -> bool {
         self.outputs.iter().all(OutputError::passed)
     }
@@ -247,6 +263,8 @@ impl Tally {
         ))
     }
 
+    /// Takes both models' outputs on one batch. Fails if one of `wanted` is all NaN, which proves
+    /// nothing.
     pub fn add(&mut self, batch: usize, wanted: &[Datum], got: &[Datum]) -> Result<(), Error> {
         for Entry { positions, error, rows, agreeing_rows } in &mut self.0 {
             let before = error.judged();
@@ -280,6 +298,7 @@ impl Tally {
         Ok(())
     }
 
+    /// The errors over all batches, in the reference's order.
     pub fn finish(self) -> Vec<OutputError> {
         let agreement = |entry: &Entry| {
             (entry.rows > 0).then(|| entry.agreeing_rows as f64 / entry.rows as f64)

@@ -39,6 +39,8 @@ enum Domain {
     Bits,
 }
 
+/// Makes up two batches, guessing from each input's name and uses what it is for. Fails for an
+/// input that is too large, or is no numeric tensor of known rank.
 pub fn generate_inputs(graph: &Graph) -> Result<GeneratedInputs, Error> {
     let mut random = Rng::with_seed(0);
     let inputs = graph.inputs().iter().filter(|port| graph[port.value()].weight.is_none());

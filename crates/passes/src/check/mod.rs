@@ -14,8 +14,7 @@ use graphlathe_ir::{Model, Name, ValueId};
 use crate::Error;
 use crate::segments::Chain;
 pub use compare::{Comparison, OutputError, Tally, Tolerance, Tolerances};
-pub use emulate::round_everywhere;
-pub(crate) use emulate::{check_evaluator, has_half_type};
+pub(crate) use emulate::{check_evaluator, has_half_type, round_everywhere};
 pub use inputs::{GeneratedInputs, fitted, generate_inputs};
 pub use loaded::Loaded;
 pub(crate) use runnable::{behind_custom_operators, inline_for_running, load, prepare};
@@ -57,6 +56,7 @@ impl Reference {
 }
 
 impl<'a> Checker<'a> {
+    /// Keeps a clone of `original`. Nothing is run until it is needed.
     pub fn new(
         evaluator: &'a dyn Evaluator,
         original: &Model,

@@ -8,8 +8,10 @@ use similar::TextDiff;
 
 use super::{Hook, PassRecord};
 
+/// How much a [`Dump`] shows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DumpStyle {
+    /// The outline of the whole model.
     Whole,
     /// Only what the pass changed.
     Diff,
@@ -23,6 +25,7 @@ pub struct Dump<F> {
 }
 
 impl<F: FnMut(&str)> Dump<F> {
+    /// Each piece of text starts with a comment that names the pass.
     pub fn new(style: DumpStyle, sink: F) -> Dump<F> {
         Dump { style, sink, before: String::new() }
     }

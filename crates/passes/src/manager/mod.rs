@@ -19,7 +19,10 @@ pub use registry::{OptionInfo, PassInfo, Registry};
 /// A group that still changes the model after this many rounds has rules that undo each other.
 const MAX_ROUNDS: usize = 32;
 
+/// A step of a pipeline. A function with the signature of [`Pass::run`] is one.
 pub trait Pass {
+    /// Must leave the model well formed, and tell [`Context::count`] of its changes, or a fixpoint
+    /// group may end early.
     fn run(&self, model: &mut Model, context: &mut Context<'_>) -> Result<(), Error>;
 }
 
@@ -55,15 +58,20 @@ pub fn announce(hooks: &mut [&mut dyn Hook], step: &str, model: &Model) -> Resul
 /// The size of a model.
 #[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize)]
 pub struct Size {
+    /// In all subgraphs and functions too. A function's body counts once.
     pub nodes: usize,
+    /// Of the weights, and of the tensors in attributes.
     pub constant_bytes: usize,
 }
 
 /// One run of one pass.
 #[derive(Clone, Debug, serde::Serialize)]
 pub struct PassRecord {
+    /// Its name and options, as a pipeline spells them.
     pub pass: String,
+    /// By the wall clock.
     pub seconds: f64,
+    /// How many changes it reported.
     pub rewrites: usize,
     /// After the pass.
     #[serde(flatten)]
@@ -71,6 +79,7 @@ pub struct PassRecord {
 }
 
 impl Size {
+    /// Counts without reading any weight.
     pub fn of(model: &Model) -> Size {
         let mut size = Size::default();
         for graph in model.graphs() {
@@ -103,7 +112,9 @@ pub struct PassManager<'a> {
     registry: &'a Registry,
     /// Verifies after every pass, not only after the last.
     pub verify_each: bool,
+    /// Called around each pass, in this order.
     pub hooks: Vec<&'a mut dyn Hook>,
+    /// One for each pass that has run, the added ones too.
     pub records: Vec<PassRecord>,
 }
 
@@ -113,6 +124,7 @@ enum Built<'a> {
 }
 
 impl<'a> PassManager<'a> {
+    /// A manager without hooks, for pipelines of the passes in `registry`.
     pub fn new(registry: &'a Registry) -> PassManager<'a> {
         PassManager { registry, verify_each: false, hooks: Vec::new(), records: Vec::new() }
     }

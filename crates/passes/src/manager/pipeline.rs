@@ -13,16 +13,21 @@ const MAX_NESTING: usize = 16;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Pipeline(pub Vec<Step>);
 
+/// One item of a pipeline.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Step {
+    /// Run once.
     Pass(Invocation),
     /// Repeated until it changes nothing.
     Fixpoint(Pipeline),
 }
 
+/// A pass with its options: `convert-opset{to=17}`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Invocation {
+    /// It is looked up in the registry only when the pipeline is run.
     pub name: String,
+    /// What stands in the braces.
     pub options: Options,
 }
 
@@ -31,6 +36,7 @@ pub struct Invocation {
 pub struct Options(pub Vec<(String, String)>);
 
 impl Pipeline {
+    /// Adds a pass at the end.
     pub fn push(&mut self, name: &str, options: Options) {
         self.0.push(Step::Pass(Invocation { name: name.into(), options }));
     }
@@ -56,6 +62,7 @@ impl Options {
         self
     }
 
+    /// Every value of `key`, in order. Fails if one cannot be parsed.
     pub fn all<T: FromStr<Err: fmt::Display>>(&self, key: &str) -> Result<Vec<T>, Error> {
         let parse = |text: &String| {
             text.parse().map_err(|error| Error::Pipeline(format!("{key}={text}: {error}")))
@@ -63,6 +70,7 @@ impl Options {
         self.0.iter().filter(|(name, _)| name == key).map(|(_, text)| parse(text)).collect()
     }
 
+    /// The value of `key`, if it is given. Fails if it is given twice or cannot be parsed.
     pub fn get<T: FromStr<Err: fmt::Display>>(&self, key: &str) -> Result<Option<T>, Error> {
         self.all(key)?
             .into_iter()
@@ -70,6 +78,7 @@ impl Options {
             .map_err(|_| Error::Pipeline(format!("the option {key} is given twice")))
     }
 
+    /// Like [`Options::get`], but also fails if `key` is not given.
     pub fn required<T: FromStr<Err: fmt::Display>>(&self, key: &str) -> Result<T, Error> {
         self.get(key)?.ok_or_else(|| Error::Pipeline(format!("the option {key} is required")))
     }

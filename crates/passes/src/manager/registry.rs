@@ -8,10 +8,14 @@ use crate::{Context, Error, contrib, fuse, opset, precision, sanitize, shapes, s
 
 type Builder = Box<dyn Fn(&Options) -> Result<Box<dyn Pass>, Error> + Send + Sync>;
 
+/// How to make a pass, and what `graphlathe passes` says of it.
 #[derive(serde::Serialize)]
 pub struct PassInfo {
+    /// As a pipeline names it.
     pub name: &'static str,
+    /// One sentence on what it does.
     pub summary: &'static str,
+    /// A pipeline that gives any other is refused.
     pub options: Vec<OptionInfo>,
     /// The names of its rules, which can be skipped one by one.
     pub rules: Vec<&'static str>,
@@ -23,9 +27,12 @@ pub struct PassInfo {
     build: Builder,
 }
 
+/// An option that a pass takes.
 #[derive(serde::Serialize)]
 pub struct OptionInfo {
+    /// Its key in a pipeline.
     pub name: &'static str,
+    /// What it means, and its default.
     pub help: &'static str,
 }
 
@@ -64,6 +71,7 @@ impl PassInfo {
         PassInfo { rules: names, ..PassInfo::with_options(name, summary, build) }.canonical()
     }
 
+    /// Declares an option.
     pub fn option(mut self, name: &'static str, help: &'static str) -> PassInfo {
         self.options.push(OptionInfo { name, help });
         self
@@ -74,6 +82,7 @@ impl PassInfo {
         PassInfo { rules: names.to_vec(), ..self }
     }
 
+    /// Has the manager run `canonicalize` first, unless the model is in that form.
     pub fn canonical(self) -> PassInfo {
         PassInfo { needs_canonical: true, ..self }
     }
@@ -83,6 +92,7 @@ impl PassInfo {
     }
 }
 
+/// The passes that a pipeline can name. The default one has the built-in passes.
 pub struct Registry {
     passes: Vec<PassInfo>,
 }
@@ -113,6 +123,7 @@ impl Registry {
         self.passes.push(pass);
     }
 
+    /// In the order in which they were added.
     pub fn passes(&self) -> &[PassInfo] {
         &self.passes
     }

@@ -1,12 +1,12 @@
 //! Mixed precision: moves as much of an fp32 model to fp16 or bf16 as is safe.
 //!
-//! 1. [`ranges`] measures how large each value gets, and bounds those that it cannot measure.
-//! 2. [`masks`] and [`rescale`] respell, exactly, what would not fit the low type.
-//! 3. [`classify`] pins nodes to fp32 or to the low type, each for a reason; [`hazards`] supplies
+//! 1. `ranges` measures how large each value gets, and bounds those that it cannot measure.
+//! 2. `masks` and `rescale` respell, exactly, what would not fit the low type.
+//! 3. `classify` pins nodes to fp32 or to the low type, each for a reason; `hazards` supplies
 //!    the reasons that sample data would not show.
-//! 4. [`placement`] decides the rest by a minimum cut, so that the fewest bytes are moved.
-//! 5. If a first result has missed its check, [`repair`] finds the nodes to widen.
-//! 6. [`apply`] retypes values and inserts casts.
+//! 4. `placement` decides the rest by a minimum cut, so that the fewest bytes are moved.
+//! 5. If a first result has missed its check, `repair` finds the nodes to widen.
+//! 6. `apply` retypes values and inserts casts.
 
 mod apply;
 mod classify;

@@ -42,32 +42,48 @@ pub(super) const DESCRIPTIONS: [(&str, &str); 11] = [
 /// The largest finite value of fp16.
 pub(super) const FP16_MAX: f32 = 65504.0;
 
+/// A 16-bit float type to convert to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum LowPrecision {
+    /// IEEE half precision: 11 significant bits, and nothing above 65504.
     Fp16,
+    /// The range of fp32, with 8 significant bits.
     Bf16,
 }
 
 /// The options of the pass `mixed-precision`, which `graphlathe passes` describes.
 #[derive(Clone, Debug)]
 pub struct PrecisionOptions {
+    /// The type to convert to.
     pub precision: LowPrecision,
+    /// The largest errors of the outputs; 0.01 for fp16 and 0.05 for bf16 where none is given.
     pub tolerance: Vec<Tolerance>,
+    /// Nodes that stay fp32.
     pub keep: Vec<Selector>,
+    /// Nodes that are converted whatever other rules say.
     pub force: Vec<Selector>,
+    /// Inputs and outputs that get the low type. The others stay fp32.
     pub low_io: Vec<Selector>,
+    /// The precisions that custom operators take.
     pub custom: Vec<CustomPrecision>,
+    /// Nodes with a weight of a larger magnitude stay fp32; by default 65504 for fp16.
     pub weight_max: Option<f32>,
+    /// Nodes with a larger input or output stay fp32; by default 16384 for fp16, and 4096 on
+    /// generated inputs.
     pub activation_max: Option<f32>,
+    /// Nodes that sum more terms stay fp32.
     pub depth_max: Option<i64>,
+    /// Larger weights are stored as fp32, and cast when the model runs.
     pub weight_bytes_max: Option<usize>,
+    /// Makes a selector that matches nothing a note, not an error.
     pub lenient: bool,
     /// Whether the samples were made up, so that real inputs need more headroom.
     pub(super) distrusts_samples: bool,
 }
 
 impl LowPrecision {
+    /// The element type of converted values.
     pub fn dtype(self) -> DType {
         match self {
             LowPrecision::Fp16 => DType::F16,
@@ -75,7 +91,8 @@ impl LowPrecision {
         }
     }
 
-    pub fn default_tolerance(self) -> f64 {
+    /// The largest relative error of an output, unless the user gives another.
+    pub(crate) fn default_tolerance(self) -> f64 {
         match self {
             LowPrecision::Fp16 => 0.01,
             LowPrecision::Bf16 => 0.05,
@@ -99,6 +116,7 @@ impl LowPrecision {
 }
 
 impl PrecisionOptions {
+    /// The defaults for that type.
     pub fn new(precision: LowPrecision) -> PrecisionOptions {
         let (tolerance, keep, force, low_io, custom) = Default::default();
         let (weight_max, activation_max, depth_max, weight_bytes_max, lenient, distrusts_samples) =
@@ -119,6 +137,8 @@ impl PrecisionOptions {
         }
     }
 
+    /// What the result is checked against. On generated inputs, fp16 gets more room once each row's
+    /// mean is removed.
     pub fn tolerances(&self, generated_inputs: bool) -> Tolerances {
         let mut tolerances = Tolerances::new(self.precision.default_tolerance(), &self.tolerance);
         // What raises the aim for the plain error raises it for the other too.
@@ -156,6 +176,7 @@ impl PrecisionOptions {
         self.activation_limit().min(if self.distrusts_samples { 256.0 } else { 16384.0 })
     }
 
+    /// Reads the options as a pipeline spells them.
     pub fn parse(options: &Options) -> Result<PrecisionOptions, Error> {
         let parsed = PrecisionOptions {
             precision: options.required("type")?,

@@ -17,39 +17,53 @@ use crate::Error;
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Plan {
+    /// The version of the file's format.
     pub plan_version: u32,
     /// The [`fingerprint`] of the model that it was checked on.
     pub model: String,
     /// The pipeline that made it, which is run again to apply it.
     pub pipeline: String,
+    /// The name of the run's target. This and the next four fields restore the run's settings.
     pub target: Option<String>,
+    /// The opset that was asked for.
     pub opset: Option<i64>,
+    /// The limit on the IR version.
     pub max_ir_version: Option<i64>,
+    /// The passes and rules that were left out.
     #[serde(default)]
     pub skip: Vec<String>,
+    /// The limit on optional rewrites.
     pub stop_after: Option<usize>,
+    /// The type that nodes are converted to.
     pub precision: LowPrecision,
+    /// Whether it was calibrated and checked on made-up inputs.
     pub generated_inputs: bool,
     /// A hash of the plan as it was checked, which shows whether it has been edited.
     pub checked: String,
+    /// A node that is not listed stays fp32.
     pub nodes: Vec<PlannedNode>,
     /// The largest magnitudes that calibration saw, from which masks and rescaling are worked out again.
     pub peaks: BTreeMap<Name, f32>,
 }
 
+/// The precision of one node.
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct PlannedNode {
+    /// As [`Decision::node`](super::Decision::node) names it.
     pub node: Name,
+    /// For the reader only.
     #[serde(default)]
     pub op: String,
     /// `fp32`, or the plan's low precision.
     pub precision: String,
+    /// Free text, which the report repeats.
     #[serde(default)]
     pub reason: String,
 }
 
 impl Plan {
+    /// The version of the format that is written.
     pub const VERSION: u32 = 1;
 
     /// The caller fills in the model, the pipeline and the settings, and then calls [`Plan::sealed`].
@@ -82,6 +96,8 @@ impl Plan {
         Plan { checked: self.choices(), ..self }
     }
 
+    /// Whether anything that decides the result has changed since [`Plan::sealed`]. The reasons do
+    /// not count.
     pub fn is_edited(&self) -> bool {
         self.checked != self.choices()
     }

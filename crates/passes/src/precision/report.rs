@@ -10,13 +10,16 @@ use super::flow::Flow;
 use super::options::{LowPrecision, PrecisionOptions};
 use super::placement::multiplied_weights;
 
+/// Which precision each node got, and why.
 #[derive(Clone, Debug, serde::Serialize)]
 pub struct PrecisionReport {
+    /// The low type.
     pub precision: LowPrecision,
     /// Of the nodes that computed in fp32, how many now compute in the low type.
     pub low_nodes: usize,
     /// The share of the weights of matrix products and convolutions that are multiplied in the low type.
     pub low_weight_share: Option<f64>,
+    /// How many casts between float types the result has.
     pub casts: usize,
     /// One for each node that computed in fp32. If, Loop and Scan have one for each value they pass.
     pub decisions: Vec<Decision>,
@@ -26,11 +29,16 @@ pub struct PrecisionReport {
     pub(super) distrusts_samples: bool,
 }
 
+/// The precision that one node got.
 #[derive(Clone, Debug, serde::Serialize)]
 pub struct Decision {
+    /// Its label; the further values of an If, Loop or Scan get `#1`, `#2` and so on.
     pub node: Name,
+    /// Its operator.
     pub op: String,
+    /// Whether it computes in the low type.
     pub low: bool,
+    /// The rule that decided it.
     pub reason: Reason,
     /// The reason as a phrase, with the figures behind it.
     pub why: String,
@@ -38,11 +46,13 @@ pub struct Decision {
 
 macro_rules! reasons {
     ($($variant:ident => $phrase:literal,)*) => {
+        /// Why a node has its precision.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize)]
         #[serde(rename_all = "kebab-case")]
         pub enum Reason { $(#[doc = $phrase] $variant),* }
 
         impl Reason {
+            /// As the summary words it.
             pub fn phrase(self) -> &'static str {
                 match self { $(Reason::$variant => $phrase),* }
             }

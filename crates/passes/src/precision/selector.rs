@@ -37,13 +37,17 @@ pub trait PrecisionRule: Send + Sync {
 
 /// A decision, with the reason that the report shows.
 pub enum Verdict {
+    /// The node stays fp32.
     KeepFp32(String),
+    /// The node is converted, if its operator has the low type.
     Convert(String),
 }
 
 /// A node in canonical form, and what calibration found.
 pub struct NodeFacts<'a> {
+    /// The graph that is about to be converted.
     pub graph: &'a Graph,
+    /// The node to decide on.
     pub node: NodeId,
     pub(super) ranges: &'a Ranges,
 }

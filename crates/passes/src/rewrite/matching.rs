@@ -4,7 +4,10 @@ use graphlathe_ir::{DType, Dim, Graph, NodeId, ValueId};
 
 use super::{OrDecline, Rewrite};
 
+/// Questions for a [`Graph`], and so for a [`Patch`](super::Patch). Those that give a [`Rewrite`]
+/// end the rule by `?`.
 pub trait Matching {
+    /// The graph that is asked.
     fn graph(&self) -> &Graph;
 
     /// The node that makes `value` as its first result, if that is a canonical `op`.
@@ -44,6 +47,7 @@ pub trait Matching {
         self.commuted(node).find_map(|(a, b)| (a == one).then_some(b))
     }
 
+    /// The first result, which must be present.
     fn result(&self, node: NodeId) -> Rewrite<ValueId> {
         self.graph()[node].output(0).or_no_match()
     }
@@ -59,14 +63,18 @@ pub trait Matching {
         self.graph().constant(value)?.item()
     }
 
+    /// The element type of a tensor; declines if it is unknown.
     fn dtype(&self, value: ValueId) -> Rewrite<DType> {
         self.graph()[value].ty.dtype().or_decline("an element type is unknown")
     }
 
+    /// The shape of a tensor, whose axes may be symbolic or unknown; declines if the rank is
+    /// unknown.
     fn shape(&self, value: ValueId) -> Rewrite<Vec<Dim>> {
         self.graph()[value].ty.shape().map(<[Dim]>::to_vec).or_decline("a rank is unknown")
     }
 
+    /// The rank of a tensor; declines if it is unknown.
     fn rank(&self, value: ValueId) -> Rewrite<i64> {
         self.graph()[value].ty.rank().map(|rank| rank as i64).or_decline("a rank is unknown")
     }

@@ -23,9 +23,12 @@ const MAX_REWRITES_PER_NODE: usize = 200;
 /// One rewrite, on canonical nodes.
 #[derive(Clone, Copy)]
 pub struct Rule {
+    /// As reports and traces show it, and as `--skip` takes it.
     pub name: &'static str,
     /// The operators at which it is tried, as [`Op`](graphlathe_ir::Op) displays them; empty for all.
     pub roots: &'static [&'static str],
+    /// Matches at the given node and builds the replacement. If it declines, what it built is taken
+    /// back.
     pub rewrite: fn(&mut Patch<'_>, NodeId) -> Rewrite,
 }
 
@@ -38,6 +41,7 @@ pub enum Declined {
     Because(Cow<'static, str>),
 }
 
+/// The outcome of a rule, or of one of its steps.
 pub type Rewrite<T = ()> = Result<T, Declined>;
 
 /// Declines unless `condition` holds.
@@ -50,8 +54,11 @@ pub fn matches(condition: bool) -> Rewrite {
     condition.then_some(()).or_no_match()
 }
 
+/// Lets a rule end with `?` on an `Option`.
 pub trait OrDecline<T> {
+    /// `None` is a failed precondition, and a trace shows `reason`.
     fn or_decline(self, reason: &'static str) -> Rewrite<T>;
+    /// `None` means that the rule is not about this node, and no trace shows it.
     fn or_no_match(self) -> Rewrite<T>;
 }
 

@@ -12,6 +12,7 @@ use crate::Target;
 /// Reads like the graph. New nodes are typed at once, but nothing that exists changes until the
 /// engine has accepted the whole patch. If a node cannot be built, the rule is declined for that.
 pub struct Patch<'a> {
+    /// What the result may contain; see [`Patch::require`].
     pub target: &'a Target,
     graph: &'a mut Graph,
     edit: Edit,
@@ -24,8 +25,11 @@ pub struct Patch<'a> {
 
 /// An input of a new node.
 pub enum Operand {
+    /// A value of the graph, or the result of a new node.
     Value(ValueId),
+    /// An optional input that is left out.
     Absent,
+    /// A new constant. In [`op!`](crate::op), an `i64` or a list of them becomes one.
     Constant(Tensor),
     /// A scalar of the type that the operator's other operands imply.
     Number(f64),
@@ -129,6 +133,7 @@ impl<'a> Patch<'a> {
         Ok(())
     }
 
+    /// Adds an unnamed constant, which goes again if the patch is declined.
     pub fn add_constant(&mut self, weight: impl Into<Weight>) -> ValueId {
         let value = self.graph.add_constant(self.graph[self.edit.anchor].block(), "", weight);
         self.edit.constants.push(value);

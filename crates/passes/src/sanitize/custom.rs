@@ -8,7 +8,7 @@ use itertools::Itertools;
 use crate::{Context, Error};
 
 /// How many nodes each operator has that is neither standard nor a local function.
-pub fn custom_operators(model: &Model) -> BTreeMap<String, usize> {
+fn custom_operators(model: &Model) -> BTreeMap<String, usize> {
     let mut counts = BTreeMap::new();
     for graph in model.graphs() {
         for op in graph.walk().into_iter().map(|node| &graph[node].op) {

@@ -9,7 +9,6 @@ pub(crate) mod names;
 pub(crate) mod structure;
 
 use crate::manager::PassInfo;
-pub use custom::custom_operators;
 
 pub(crate) fn passes() -> Vec<PassInfo> {
     vec![

@@ -7,6 +7,7 @@ use graphlathe_ir::{DType, Model};
 
 use super::{Contrib, Gap, Target};
 
+/// A target that has a name, from which it parses and as which it displays.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TargetKind {
     /// Standard operators only.
@@ -19,6 +20,7 @@ const NAMES: [(&str, TargetKind); 2] =
     [("onnx", TargetKind::Onnx), ("ort-cuda", TargetKind::OrtCuda)];
 
 impl TargetKind {
+    /// The target for `model`, starting at that model's opset.
     pub fn for_model(self, model: &Model) -> Target {
         let standard = Target::onnx(model);
         match self {

@@ -25,6 +25,7 @@ pub struct Target {
     pub missing: Vec<Gap>,
     /// Whether what it lacks still runs, slowly, so that a node that cannot be spelled out may stay.
     pub has_fallback: bool,
+    /// What becomes of com.microsoft operators.
     pub contrib: Contrib,
     /// The sizes of heads for which attention is faster without a mask, or in a fused form.
     pub flash_head_sizes: Vec<i64>,
@@ -35,8 +36,11 @@ pub struct Target {
 /// An operator that a target lacks, in one version or in all, for one element type or for all.
 #[derive(Clone, Copy, Debug)]
 pub struct Gap {
+    /// The name of a standard operator.
     pub op: &'static str,
+    /// The first opset of the version that is lacking; `None` for all versions.
     pub version: Option<i64>,
+    /// `None` for all element types.
     pub dtype: Option<DType>,
 }
 
