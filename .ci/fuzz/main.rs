@@ -48,7 +48,8 @@ fn parse(bytes: &[u8]) -> Option<()> {
         }
         "bundle" => {
             let manifest = Manifest::parse(text()?).ok()?;
-            graphlathe_bundle::Pipeline::new(manifest.stages().ok()?, &manifest.wiring(), &[]).ok()?;
+            graphlathe_bundle::Pipeline::new(manifest.stages().ok()?, &manifest.wiring(), &[])
+                .ok()?;
             manifest.write(&mut Vec::new()).ok()
         }
         other => panic!("there is no parser {other}"),
@@ -70,7 +71,8 @@ fn zipped(bytes: &[u8]) -> Option<Vec<u8>> {
     let (mut zip, mut rest) = (zip::ZipWriter::new(Cursor::new(Vec::new())), bytes);
     while let Some(end) = rest.windows(END.len()).position(|window| window == END) {
         let (name, contents) = rest[..end].split_at(rest[..end].iter().position(|&b| b == b'\n')?);
-        zip.start_file(str::from_utf8(name).ok()?, zip::write::SimpleFileOptions::default()).ok()?;
+        zip.start_file(str::from_utf8(name).ok()?, zip::write::SimpleFileOptions::default())
+            .ok()?;
         zip.write_all(&contents[1..]).ok()?;
         rest = &rest[end + END.len()..];
     }
