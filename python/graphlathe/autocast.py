@@ -154,11 +154,14 @@ def _label(node: onnx.NodeProto) -> str:
 def _nodes(model: Any) -> Iterator[onnx.NodeProto]:
     import onnx
 
-    if isinstance(model, str | os.PathLike):
-        model = onnx.load(model, load_external_data=False)
-    elif not isinstance(model, onnx.ModelProto):
-        model = compiling.convert(model).model
-    graphs = [model.graph]
+    if isinstance(model, str | os.PathLike) and os.fspath(model).endswith(".onnx"):
+        proto = onnx.load(model, load_external_data=False)
+    else:
+        proto = model
+    # The nodes of functions are judged under the names that they get when inlined.
+    if not isinstance(proto, onnx.ModelProto) or proto.functions:
+        proto = compiling.transform(model, passes="inline-functions").model
+    graphs = [proto.graph]
     while graphs:
         for node in graphs.pop().node:
             graphs += [attribute.g for attribute in node.attribute if attribute.HasField("g")]

@@ -7,7 +7,7 @@ import json
 import os
 from typing import TYPE_CHECKING, Any
 
-from . import _native
+from . import _native as native_module
 
 if TYPE_CHECKING:
     import onnx
@@ -41,13 +41,19 @@ class Result:
     Its weights are views of the input's files, which must not be changed in place meanwhile.
     """
 
-    def __init__(self, native: _native.Model, report: Report) -> None:
-        self._native = native
+    def __init__(self, native: native_module.Model, report: Report) -> None:
+        self._compiled = native
         self.report = report
+
+    @property
+    def _native(self) -> native_module.Model:
+        # Once `model` has been handed out, it may have been edited.
+        edited = vars(self).get("model")
+        return self._compiled if edited is None else native_module.load(edited.SerializeToString())
 
     @functools.cached_property
     def model(self) -> onnx.ModelProto:
-        """The model as a message of the `onnx` package. Over 2 GiB, use `save` instead."""
+        """The model as an `onnx` message, if it is under 2 GiB. Edits to it are saved too."""
         import onnx
 
         return onnx.ModelProto.FromString(self.to_bytes())

@@ -221,3 +221,54 @@ def test_a_stored_light_model_of_version_1_opens():
     light.metadata_props.add(key="graphlathe.lightened", value=stored)
     w = arrays(tool.apply(light, "unlighten"))["w"]
     assert (w.min(), w.max(), w.mean(), w.std()) == pytest.approx((-1, 3, 1, 0.5), abs=0.01)
+
+
+LOOP = """(float[2] x, int64 n) => (float[2] y, float[2] z) { y, z = Loop(n, , x, x)
+    <body = b (int64 i, bool c, float[2] s, float[2] t) => (bool d, float[2] u, float[2] v)
+        { d = Identity(c) u = Sub(s, t) v = Neg(t) }> }"""
+CALL = """(float[2] x, float[2] z) => (float[2] y, float[2] w) { y, w = own.F(x, z) }
+    <domain: "own", opset_import: ["": 17]> F (s, t) => (u, v) { u = Sub(s, t) v = Neg(t) }"""
+
+
+@pytest.mark.parametrize(("text", "old", "new"), [
+    (CHAIN, "l, r = Split", "r, l = Split"), (LOOP, "y, z = Loop", "z, y = Loop"),
+    (LOOP, "s, float[2] t)", "t, float[2] s)"), (LOOP, "u, float[2] v)", "v, float[2] u)"),
+    (CALL, "F (s, t)", "F (t, s)"), (CALL, "=> (u, v)", "=> (v, u)"),
+    (BRANCHES.replace("then_", "A_").replace("else_", "B_"), None, None),
+    ("(float[2] x) => (int64 y) <int64 c = {9007199254740992}> { y = Abs(c) }", "992", "993"),
+])  # fmt: skip
+def test_diff_sees_what_only_changes_places(text, old, new):
+    if old:
+        texts = text, text.replace(old, new)
+    else:
+        orders = ("then_", "else_"), ("else_", "then_")
+        texts = (text.replace("A_", first).replace("B_", second) for first, second in orders)
+    a, b = (parse(17, text, "own" if "own" in text else None) for text in texts)
+    assert changes(a, a) == [] != changes(a, b)
+
+
+def test_diff_ignores_the_names_of_casts_and_the_order_of_branches():
+    text = "(float[2] x) => (float[2] y) <float c = {2}> { k = CastLike(c, x) y = Mul(x, k) }"
+    assert changes(parse(17, text), parse(17, text.replace("k =", "j =").replace("k)", "j)"))) == []
+    a, b = parse(17, BRANCHES), parse(17, BRANCHES)
+    b.graph.node[1].attribute.reverse()
+    assert changes(a, b) == []
+
+
+def test_multiply_adds_of_broadcasts_and_of_axes_that_cannot_be_1():
+    product = 'y = Einsum<equation = "...ij,...jk->...ik">(x, w)'
+    model = sketch(17, "float[1, 5, 2, 3] x", product, "float[8, 1, 3, 4] w")
+    assert report("stats", save(model, "m.onnx"))["multiply_adds"] == 8 * 5 * 2 * 3 * 4
+    path = save(sketch(17, "float[1, 2, n] x", "y = Conv(x, w)", "float[3, 2, 5] w"), "m.onnx")
+    assert report("stats", path)["multiply_adds"] is None
+    assert report("stats", path, "--dim", "n=9")["multiply_adds"] == 5 * 30
+
+
+def test_a_weight_that_a_call_passes_is_counted_and_taken_out():
+    tensor = "float[300] {" + ", ".join(["0.5", "2"] * 150) + "}"
+    text = f"""(float[300] x) => (float[300] y) {{ y = own.F<w = {tensor}>(x) }}
+        <domain: "own", opset_import: ["": 17]>
+        F <w> (v) => (u) {{ k = Constant<value: tensor = @w>() u = Mul(v, k) }}"""
+    model = parse(17, text, "own")
+    assert report("stats", save(model, "m.onnx"))["parameters"] == 300
+    assert tool.apply(model, "lighten").ByteSize() < 600

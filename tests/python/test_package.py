@@ -228,3 +228,12 @@ def test_the_wheel_has_the_command_and_true_stubs(from_the_command):
     stubtest = [sys.executable, "-m", "mypy.stubtest", "graphlathe._native"]
     checked = subprocess.run(stubtest, capture_output=True, text=True)
     assert checked.returncode == 0, checked.stdout
+
+
+def test_edits_to_the_message_are_saved():
+    result = graphlathe.convert(ENCODER)
+    result.model.doc_string = "edited"
+    result.save("out.onnx")
+    assert (
+        onnx.load("out.onnx").doc_string == graphlathe.convert(result).model.doc_string == "edited"
+    )

@@ -12,7 +12,7 @@ import pytest
 import graphlathe
 from graphlathe.autocast import NodeRuleBase, convert_to_f16, convert_to_mixed_precision
 from support import tool
-from support.kit import sketch
+from support.kit import parse, sketch
 from support.tool import ENCODER, ENCODER_DATA
 
 HALF, FLOAT = onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT
@@ -104,3 +104,13 @@ def test_convert_to_f16(layers, block):
     assert (types["main/Softmax_3"], types["main/MatMul_2"]) == (FLOAT, HALF)
     assert model.opset_import[0].version == 19 and model.graph.input == layers.graph.input
     assert graphlathe.validate(layers, model)
+
+
+def test_a_rule_sees_into_functions():
+    text = """(float[2, 8] x) => (float[2, 8] y) <float[8, 8] w> { a = own.F(x, w) y = Gemm(a, w) }
+        <domain: "own", opset_import: ["": 17]> F (p, q) => (r) { r = MatMul(p, q) }"""
+    rule = Keeps(lambda node: node.op_type == "MatMul")
+    model = convert_to_mixed_precision(parse(17, text, "own"), custom_rule=rule)
+    types = result_types(model)
+    products = [types[n.name] for n in model.graph.node if n.op_type in ("MatMul", "Gemm")]
+    assert products == [FLOAT, HALF]

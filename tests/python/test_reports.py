@@ -226,3 +226,15 @@ def test_agg_says_what_it_cannot_read(name, text, cause):
     Path(name).write_text(text)
     message = tool.run("agg", name, status=1).stderr
     assert name in message and cause in message
+
+
+def test_agg_loses_no_column():
+    Path("r.csv").write_text("file,k,seconds\na,1,2\nb,1.0,NaN\nc,1,4\n")
+    assert [(row["file"], row["report.file"]) for row in report("agg", "r.csv")][0] == (
+        "r.csv",
+        "a",
+    )
+    (group,) = report("agg", "r.csv", "--by", "k")
+    assert (group["rows"], group["seconds.mean"]) == (3, 3)
+    Path("r.csv").write_text('k,seconds\n1,2\n1,"1,234.5"\n')
+    assert "1,234.5" in tool.run("agg", "r.csv", "--by", "k", status=1).stderr

@@ -282,3 +282,66 @@ def test_models_with_nothing_in_common_are_refused():
     b = parse(17, "(float[2] x) => (float[3] p, float[3] q) { p = MatMul(x, w) q = Neg(p) }",
               w=weight("w", 2, 3))  # fmt: skip
     assert "no value in common" in tool.run("sbs", a, save(b, "b.onnx"), status=1).stderr
+
+
+@pytest.mark.parametrize(("outputs", "body", "old", "new"), [
+    ("float[2] y, float[2] z", "y = Neg(x) z = Abs(x)", ", float[2] z", ""),
+    ("float[2] y, float z", "y = Neg(x) z = Constant<value = float {1}>()", "{1}", "{2}"),
+    ("float[2] y", "c = Constant<value = float {-1e12}>() y = Add(x, c)", "e12", "e7"),
+    ("int64 y", "c = Constant<value = int64 {9007199254740992}>() y = Abs(c)", "992", "993"),
+    ("seq(float[1]) y", "a = Neg(x) y = SplitToSequence(a)", "Neg", "Exp"),
+])  # fmt: skip
+def test_outputs_of_every_kind_count(outputs, body, old, new):
+    text = f"(float[2] x) => ({outputs}) {{ {body} }}"
+    a, b = parse(17, text), parse(17, text.replace(old, new))
+    assert sbs(a, a, data=None)["outputs_agree"]
+    assert not sbs(a, b, data=None)["outputs_agree"]
+
+
+def test_a_fault_is_found_behind_an_operator_that_has_no_type_rule():
+    a = parse(14, """(float[3, 8] x) => (float[3, 8] y) <float[8] s, float[8, 8] v, float[8, 8] w> {
+        n = LayerNormalization(x, s) p = MatMul(n, v) m = LayerNormalization(p, s)
+        y = MatMul(m, w) }""")  # fmt: skip
+    node = weighted_products(a)[0]
+    found = sbs(a, altered(a, node, one_element), data=None)
+    assert found["culprit"]["node"] == node.name
+    assert [row["status"] for row in found["values"]] == ["ok", "own", "inherited", "inherited"]
+
+
+def test_nan_from_a_row_that_is_all_masked_is_traced_to_the_softmax():
+    def model(low):
+        body = "s = Add(x, low) p = Softmax(s) y = Neg(p)"
+        return sketch(17, "float[2, 4] x", body, f"float[2, 1] low = {{0, {low}}}")
+
+    found = sbs(model("-3.4e38"), model("-inf"), data=None)
+    assert (found["culprit"]["op"], found["culprit"]["fault"]) == ("Softmax", "overflow")
+    assert any("Add" in note and "-inf" in note for note in found["notes"])
+
+
+def test_a_shifted_numbering_gives_no_false_culprit():
+    def model(ops):
+        names, steps, last = {}, [], "x"
+        for op in ops:
+            names[op] = names.get(op, -1) + 1
+            weights = f", w{names[op]}" * (op == "MatMul")
+            steps.append(f"{op}{names[op]} = {op}({last}{weights})")
+            last = f"{op}{names[op]}"
+        weights = ", ".join(f"float[8, 8] w{index}" for index in range(3))
+        return sketch(17, "float[4, 8] x", f"{' '.join(steps)} y = Neg({last})", weights)
+
+    layer = ["MatMul", "Relu"]
+    found = sbs(model(layer * 3), model([*layer, "Relu", "Relu", *layer, *layer]), data=None)
+    assert found["outputs_agree"] and found["culprit"] is None
+    # Relu(x) - Relu(-x) is x, and takes two names that mean something else in A.
+    a = sketch(17, "float[4, 8] x", "p = Sin(x) r0 = Relu(p) q = Exp(r0) y = Neg(q)")
+    b = sketch(17, "float[4, 8] x", """r0 = Relu(x) n = Neg(x) r1 = Relu(n) d = Sub(r0, r1)
+        p = Sin(d) r2 = Relu(p) q = Exp(r2) y = Neg(q)""")  # fmt: skip
+    assert sbs(a, b, data=None)["culprit"] is None
+
+
+def test_the_nodes_without_a_counterpart_are_named_as_suspects():
+    a = sketch(17, "float[4, 8] x", "a = Tanh(x) y = Softsign(a)")
+    b = sketch(17, "float[4, 8] x", "a = Tanh(x) m = Relu(a) d = Add(m, c) y = Div(a, d)",
+               "float c = {1}")  # fmt: skip
+    why = sbs(a, b, data=None)["culprit"]["why"]
+    assert "among the 2 nodes" in why and "main/Relu_1" in why

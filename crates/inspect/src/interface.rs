@@ -95,6 +95,12 @@ impl fmt::Display for Interface {
                 writeln!(f, "{label:<10} {name:?} {ty}{optional}")?;
             }
         }
+        if self.inputs.iter().chain(&self.outputs).any(|entry| entry.ty.ends_with("[*]")) {
+            writeln!(
+                f,
+                "note       [*] is an unknown rank, which ONNX Runtime takes and onnx.checker does not"
+            )?;
+        }
         writeln!(f, "opsets     {} (IR version {})", self.opset_list(), self.ir_version)?;
         writeln!(f, "nodes      {}", self.size.nodes)?;
         if self.functions > 0 {

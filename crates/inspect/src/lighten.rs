@@ -11,7 +11,7 @@ use itertools::Itertools;
 use rayon::prelude::*;
 
 use crate::Error;
-use crate::stats::Moments;
+use crate::stats::{Moments, in_calls};
 
 const KEY: &str = "graphlathe.lightened";
 const VERSION: u32 = 1;
@@ -58,6 +58,7 @@ pub fn lighten(model: &mut Model, most_bytes: usize) -> Result<Lightened, Error>
     let in_functions = model.functions.iter().map(|function| &function.body);
     let hidden =
         in_functions.flat_map(|body| body.values().filter_map(|value| body.constant(value)));
+    let hidden = hidden.chain(in_calls(model).map(|(_, tensor)| tensor));
     if hidden.map(|tensor| tensor.byte_len()).max() > Some(most_bytes) {
         run(model, "inline-functions,remove-dead")?;
     }

@@ -91,6 +91,29 @@ impl Matching<'_> {
         same_operator((self.a, other), (self.b, node)) && self.weights_agree(node, other)
     }
 
+    /// Whether two nodes that were matched by name read other values, as when a numbering has shifted.
+    pub fn has_doubts(&self) -> bool {
+        let (a, b) = (self.a, self.b);
+        let contradicts = |node: NodeId| {
+            let named =
+                b[node].output(0).filter(|&value| self.evidence(value) == Some(Evidence::Name))?;
+            let other = a
+                .producer(self.of(named)?)
+                .filter(|&other| a[other].op.name() == b[node].op.name())?;
+            let computed = |graph: &Graph, node: NodeId| {
+                graph[node]
+                    .operands()
+                    .filter(|&value| constant(graph, value).is_none())
+                    .collect_vec()
+            };
+            let read =
+                computed(a, other).into_iter().map(|value| through_copies(a, value)).collect_vec();
+            let mut own = computed(b, node).into_iter().filter_map(|value| self.of(value));
+            own.find(|&value| !read.contains(&through_copies(a, value)))
+        };
+        b.nodes(Graph::MAIN).any(|node| contradicts(node).is_some())
+    }
+
     fn match_results(&mut self, node: NodeId, other: NodeId) {
         for (&own, &other) in self.b[node].outputs().iter().zip(self.a[other].outputs()) {
             if let Some((own, other)) =

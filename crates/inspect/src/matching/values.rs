@@ -2,6 +2,7 @@
 
 use graphlathe_ir::{Tensor, ValueId};
 use itertools::Itertools;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Evidence, Matching};
 use crate::sbs::MASKED;
@@ -58,7 +59,8 @@ impl Sketch {
 }
 
 impl Matching<'_> {
-    /// Gives each of `of_b` the nearest of `of_a`, if that is within a relative `tolerance`.
+    /// Gives each of `of_b` the nearest of `of_a`, if that is within a relative `tolerance`
+    /// and any counterpart that it has is not.
     pub fn match_values(
         &mut self,
         of_a: &[(ValueId, Sketch)],
@@ -69,9 +71,22 @@ impl Matching<'_> {
             .iter()
             .sorted_by(|a, b| a.1.projection.total_cmp(&b.1.projection).then(a.0.cmp(&b.0)));
         let by_shape = sorted.into_group_map_by(|(_, sketch)| &sketch.shape);
+        let by_value: FxHashMap<_, _> =
+            of_a.iter().map(|(value, sketch)| (*value, sketch)).collect();
+        let mut far = Vec::new();
         for (value, sketch) in of_b {
             let Some(alike) = by_shape.get(&sketch.shape) else { continue };
             let reach = tolerance * sketch.samples.iter().map(|x| x * x).sum::<f64>().sqrt();
+            let is_near =
+                |other: &Sketch| other.shape == sketch.shape && sketch.distance(other) <= reach;
+            if self
+                .of(*value)
+                .and_then(|counterpart| by_value.get(&counterpart))
+                .is_some_and(|other| is_near(other))
+            {
+                continue;
+            }
+            far.push(*value);
             let first =
                 alike.partition_point(|other| other.1.projection < sketch.projection - reach);
             let near = alike[first..]
@@ -81,9 +96,22 @@ impl Matching<'_> {
                 .map(|other| (sketch.distance(&other.1), other.0))
                 .min_by(|a, b| a.0.total_cmp(&b.0));
             if let Some((_, counterpart)) = nearest.filter(|(distance, _)| *distance <= reach) {
+                self.counterparts[value.index()] = None;
                 self.set(*value, counterpart, Evidence::Values);
             }
         }
         self.follow_structure(false);
+        // A name proves nothing if its value is another, and its namesake has been found elsewhere.
+        let found = self
+            .counterparts
+            .iter()
+            .flatten()
+            .filter(|(_, evidence)| matches!(evidence, Evidence::Values | Evidence::Structure));
+        let found: FxHashSet<ValueId> = found.map(|found| found.0).collect();
+        for value in far {
+            self.counterparts[value.index()].take_if(|(counterpart, evidence)| {
+                *evidence == Evidence::Name && found.contains(counterpart)
+            });
+        }
     }
 }

@@ -1,10 +1,11 @@
 //! Picks the node to blame.
 
-use graphlathe_ir::{Graph, ValueId};
+use graphlathe_ir::{Graph, NodeId, ValueId};
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
 use super::report::{Fault, Row, Status};
+use crate::table::figure;
 
 /// For each row, whether its error reaches an output that misses: through values that miss too, or
 /// that were not compared.
@@ -48,5 +49,73 @@ pub(super) fn blame(rows: &[Row]) -> Option<(usize, Fault)> {
         let largest = rows[..=upstream].iter().position_max_by(|a, b| own(a).total_cmp(&own(b)));
         Some((largest?, Fault::Accumulation))
     };
-    own_fault(true).or_else(largest).or_else(|| own_fault(false))
+    // NaN can come from operands that are within the tolerance, as from a row that is all -inf.
+    let not_finite = || {
+        let first = rows
+            .iter()
+            .position(|row| row.lasts && row.b.nan + row.b.inf > row.a.nan + row.a.inf)?;
+        Some((first, Fault::Overflow))
+    };
+    own_fault(true).or_else(not_finite).or_else(largest).or_else(|| own_fault(false))
+}
+
+/// The fault of the row at `index`, as a phrase.
+pub(super) fn explain(
+    graph: &Graph,
+    values: &[ValueId],
+    rows: &[Row],
+    index: usize,
+    fault: Fault,
+) -> String {
+    let row = &rows[index];
+    let figure = |x: Option<f64>| x.map(figure).unwrap_or_default();
+    let (inf, nan, peak) = (row.b.inf, row.b.nan, figure(row.a.peak()));
+    let what = match (fault, row.status, row.own_rel_error) {
+        (Fault::Overflow, Status::Overflow, _) => format!(
+            "it overflows: {inf} elements are infinite and {nan} NaN, where A's result reaches {peak}"
+        ),
+        (Fault::Overflow, ..) => {
+            format!("{inf} elements are infinite and {nan} NaN on B's operands, though not on A's")
+        }
+        (Fault::Shape, ..) => format!("its result is {}, and A's is {}", row.b.ty, row.a.ty),
+        (Fault::Accumulation, _, own) => format!(
+            "no node misses by itself, but small errors add up; this one makes the largest, {}",
+            figure(own)
+        ),
+        (_, _, None) => format!("it is the first that misses, by {}", figure(row.rel_error)),
+        (_, _, own) => format!("it makes an error of {} even on A's operands", figure(own)),
+    };
+    let fades = if row.lasts || fault == Fault::Accumulation {
+        ""
+    } else {
+        ", which fades before the outputs"
+    };
+    format!("{what}{fades}{}", unmatched_span(graph, values, index).unwrap_or_default())
+}
+
+/// The float nodes before a value that had no row, and so may be the real cause.
+fn unmatched_span(graph: &Graph, values: &[ValueId], index: usize) -> Option<String> {
+    let row_of: FxHashMap<ValueId, usize> = values.iter().copied().zip(0..).collect();
+    let mut span = graph.needed_for([values[index]], |value| row_of.contains_key(&value));
+    let own = span.pop()?;
+    let is_float = |value: ValueId| graph[value].ty.dtype().is_none_or(|dtype| dtype.is_float());
+    span.retain(|&node| {
+        graph[node].results().any(is_float)
+            && graph[node].operands().any(|value| graph[value].weight.is_none())
+    });
+    let agreed = |node: NodeId| {
+        graph[node]
+            .operands()
+            .filter(|&value| is_float(value))
+            .filter_map(|value| row_of.get(&value))
+            .max()
+    };
+    // Values are matched by their elements only up to a fault, so it is likeliest just after the last of them.
+    let likeliest = span.iter().rev().copied().max_by_key(|&node| agreed(node))?;
+    let lead = if agreed(own) > agreed(likeliest) { "such as" } else { "likeliest" };
+    Some(format!(
+        ". The cause may also be among the {} nodes before it that A has no counterpart for: {lead} {}",
+        span.len(),
+        graph.describe(likeliest)
+    ))
 }

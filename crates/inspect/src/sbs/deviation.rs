@@ -31,6 +31,16 @@ pub enum Criterion {
     },
 }
 
+/// What becomes of two mask values that differ.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Masks {
+    AreEqual,
+    Count,
+}
+
+/// An element's absolute and relative allowance, and whether masks have any.
+type Bounds = (f64, f64, Masks);
+
 #[derive(Clone, Copy)]
 pub(crate) struct Extent {
     /// Of the finite elements. `min` is above `max` if there are none.
@@ -77,13 +87,14 @@ impl Extent {
 }
 
 impl Deviation {
-    /// The two must have one shape. Mask values count as equal, unless nothing at all is tolerated.
-    pub fn between(a: &Tensor, b: &Tensor, criterion: Criterion) -> Deviation {
-        let bounds = match criterion {
+    /// The two must have one shape.
+    pub fn between(a: &Tensor, b: &Tensor, criterion: Criterion, masks: Masks) -> Deviation {
+        let (atol, rtol) = match criterion {
             _ if !a.dtype().is_float() => (0.0, 0.0),
             Criterion::Elementwise { atol, rtol } => (atol, rtol),
             Criterion::Tolerance(_) => (f64::INFINITY, 0.0),
         };
+        let bounds = (atol, rtol, masks);
         let widened = |tensor: &Tensor| tensor.converted(DType::F32).unwrap_or(tensor.clone());
         let (a, b) = (&widened(a), &widened(b));
         let chunks: Vec<_> = a.chunks().collect();
@@ -132,7 +143,7 @@ impl Deviation {
         }
     }
 
-    fn of_chunk(a: &Tensor, b: &Tensor, chunk: Range<usize>, bounds: (f64, f64)) -> Deviation {
+    fn of_chunk(a: &Tensor, b: &Tensor, chunk: Range<usize>, bounds: Bounds) -> Deviation {
         let slowly = |range: Range<usize>| match a
             .read_f64s(range.clone())
             .zip(b.read_f64s(range.clone()))
@@ -145,6 +156,12 @@ impl Deviation {
                 Deviation { unequal: if same { 0 } else { range.len() }, ..Deviation::default() }
             }
         };
+        // Two large integers can be one f64.
+        if a.dtype() == b.dtype() && matches!(a.dtype(), DType::I64 | DType::U64) {
+            let (of_a, of_b) = (a.read(chunk.clone()), b.read(chunk.clone()));
+            let unequal = of_a.chunks(8).zip(of_b.chunks(8)).filter(|(a, b)| a != b).count();
+            return Deviation { unequal, ..slowly(chunk) };
+        }
         if (a.dtype(), b.dtype()) != (DType::F32, DType::F32) {
             return slowly(chunk);
         }
@@ -160,12 +177,12 @@ impl Deviation {
         deviation
     }
 
-    fn of_any(a: &[f64], b: &[f64], (atol, rtol): (f64, f64)) -> Deviation {
+    fn of_any(a: &[f64], b: &[f64], (atol, rtol, masks): Bounds) -> Deviation {
         let mut total = Deviation::default();
         for (&a, &b) in a.iter().zip(b) {
             total.extents[0].add(a);
             total.extents[1].add(b);
-            if a <= MASK && b <= MASKED && (atol, rtol) != (0.0, 0.0) {
+            if a <= MASK && b <= MASKED && masks == Masks::AreEqual {
                 continue;
             }
             if a.is_finite() && b.is_finite() {
@@ -182,7 +199,7 @@ impl Deviation {
     }
 
     /// [`Deviation::of_any`] in vector registers, for f32s whose squares are ordinary numbers.
-    fn of_ordinary(a: &[u8], b: &[u8], (atol, rtol): (f64, f64)) -> Option<Deviation> {
+    fn of_ordinary(a: &[u8], b: &[u8], (atol, rtol, _): Bounds) -> Option<Deviation> {
         let ((a, []), (b, _)) = (a.as_chunks::<{ 4 * LANES }>(), b.as_chunks::<{ 4 * LANES }>())
         else {
             return None;
@@ -250,10 +267,17 @@ mod tests {
                 sides[random.usize(0..2)][random.usize(0..len)] = odd[random.usize(0..odd.len())];
             }
             let [a, b] = sides.map(|side| Tensor::vector(&side));
-            let fast =
-                Deviation::between(&a, &b, Criterion::Elementwise { atol: 0.0, rtol: 0.005 });
-            let plain =
-                Deviation::of_any(&a.to_f64s().unwrap(), &b.to_f64s().unwrap(), (0.0, 0.005));
+            let fast = Deviation::between(
+                &a,
+                &b,
+                Criterion::Elementwise { atol: 0.0, rtol: 0.005 },
+                Masks::AreEqual,
+            );
+            let plain = Deviation::of_any(
+                &a.to_f64s().unwrap(),
+                &b.to_f64s().unwrap(),
+                (0.0, 0.005, Masks::AreEqual),
+            );
             assert!((fast.relative() - plain.relative()).abs() <= 1e-4 * plain.relative());
             assert!(fast.unequal.abs_diff(plain.unequal) <= 1);
             let facts =

@@ -1,15 +1,17 @@
 //! Steps the two models along together, and holds only the values that are still to be compared.
 
 use graphlathe_ir::evaluate::{EvalError, Evaluator, Feeds};
-use graphlathe_ir::{Graph, Model, NodeId, Tensor, ValueId};
+use graphlathe_ir::{Graph, Model, Name, NodeId, Tensor, ValueId};
+use graphlathe_passes::check::{Checker, Tolerances};
 use graphlathe_passes::segments::{Run, Schedule, Values};
 use itertools::Itertools;
 use rayon::prelude::*;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::deviation::{Criterion, Deviation};
+use super::deviation::{Criterion, Deviation, Masks};
 use crate::Error;
 use crate::matching::{Matching, Sketch};
+use crate::table::figure;
 
 pub(super) struct Bench<'a> {
     pub evaluator: &'a dyn Evaluator,
@@ -72,7 +74,10 @@ impl Bench<'_> {
         matching: &mut Matching<'_>,
         tolerance: f64,
     ) -> Result<(), Error> {
-        let of_b = self.sketches(self.b, &|value| matching.of(value).is_none())?;
+        let doubts = matching.has_doubts();
+        let is_open =
+            |value| matching.of(value).is_none() || (doubts && !matching.b.is_interface(value));
+        let of_b = self.sketches(self.b, &is_open)?;
         if !of_b.is_empty() {
             let mut of_a = self.sketches(self.a, &|_| true)?;
             // A recording's values are weights that nothing reads.
@@ -110,6 +115,45 @@ impl Bench<'_> {
             );
         }
         Ok(sketches)
+    }
+
+    /// What is wrong with the outputs that have no row: constants, sequences, and those that B lacks.
+    pub fn check_other_outputs(
+        &self,
+        matching: &Matching<'_>,
+        measured: &Measured,
+        tolerance: f64,
+    ) -> Vec<String> {
+        let (a, b) = (matching.a, matching.b);
+        let seen = measured.values.iter().filter(|value| b.is_interface(value.value));
+        let seen: FxHashSet<_> =
+            seen.flat_map(|value| [&a[value.counterpart].name, &b[value.value].name]).collect();
+        // All of a recording's values are its outputs, so there it is B that says which count.
+        let listed =
+            if a.inputs().is_empty() && a.nodes(Graph::MAIN).next().is_none() { b } else { a };
+        let names = listed.outputs().iter().map(|port| &listed[port.value()].name);
+        let names = names.filter(|name| !seen.contains(name)).collect_vec();
+        if names.is_empty() {
+            return Vec::new();
+        }
+        let mut reference = self.a.clone();
+        reference.graph.retain_outputs(Graph::MAIN, |_, output| names.contains(&&output.name));
+        let samples = vec![self.feeds.clone()];
+        let comparison = Checker::new(self.evaluator, &reference, &samples)
+            .compare(self.b, &Tolerances::new(tolerance, &[]));
+        let outputs = comparison.map(|comparison| comparison.outputs).unwrap_or_default();
+        let problem = |name: &Name| match outputs.iter().find(|output| output.name == *name) {
+            None => Some(format!("the output {name:?} could not be compared")),
+            Some(output) if output.passed() => None,
+            Some(output) => Some(format!(
+                "in B, the output {name:?} {}",
+                output
+                    .problem
+                    .clone()
+                    .unwrap_or(format!("has an error of {}", figure(output.judged())))
+            )),
+        };
+        names.into_iter().filter_map(problem).collect()
     }
 
     pub fn measure(
@@ -152,9 +196,10 @@ impl Bench<'_> {
             let measure = |&(value, counterpart): &(ValueId, ValueId)| {
                 // Behind a node that fails, only the run on A's values gives anything.
                 let (wanted, got) = (given.get(&value)?, whole.get(&value).or(own.get(&value))?);
+                let masks = if b.is_interface(value) { Masks::Count } else { Masks::AreEqual };
                 let against = |got: &Tensor| {
                     (got.shape() == wanted.shape())
-                        .then(|| Deviation::between(wanted, got, criterion))
+                        .then(|| Deviation::between(wanted, got, criterion, masks))
                 };
                 let whole = against(got);
                 let own =

@@ -8,6 +8,7 @@ mod deviation;
 mod lockstep;
 mod replay;
 mod report;
+mod verdict;
 
 use graphlathe_ir::evaluate::{Evaluator, Feeds};
 use graphlathe_ir::{Graph, Model, NodeId, ValueId};
@@ -17,7 +18,7 @@ use itertools::Itertools;
 use crate::matching::Matching;
 use crate::{Error, Pattern};
 pub use deviation::Criterion;
-pub(crate) use deviation::{Deviation, FP16_MAX, MASKED};
+pub(crate) use deviation::{Deviation, FP16_MAX, MASKED, Masks};
 pub use replay::{Case, Choice};
 pub use report::{Culprit, Fault, Report, Row, Status};
 
@@ -58,9 +59,10 @@ pub fn compare(
         (steppable(a, Some((evaluator, &feeds)))?, steppable(b, Some((evaluator, &feeds)))?);
     let mut matching = Matching::new(&a.graph, &b.graph);
     let bench = lockstep::Bench { evaluator, a: &a, b: &b, feeds: &feeds };
-    if matching
-        .unmatched()
-        .any(|value| b.graph[value].ty.dtype().is_some_and(|dtype| dtype.is_float()))
+    if matching.has_doubts()
+        || matching
+            .unmatched()
+            .any(|value| b.graph[value].ty.dtype().is_some_and(|dtype| dtype.is_float()))
     {
         bench.match_by_values(&mut matching, options.likeness)?;
     }
@@ -70,8 +72,14 @@ pub fn compare(
     let measured =
         bench.measure(&matching, &resets(&matching, &options.reset)?, options.criterion)?;
     let pairs = measured.values.iter().map(|value| (value.value, value.counterpart)).collect_vec();
-    let (report, culprit) =
-        report::conclude(&matching, measured, options.criterion, evaluator.describe())?;
+    let other_outputs = bench.check_other_outputs(&matching, &measured, options.likeness);
+    let (report, culprit) = verdict::conclude(
+        &matching,
+        measured,
+        other_outputs,
+        options.criterion,
+        evaluator.describe(),
+    )?;
     Ok(SideBySide { report, a, b, feeds, pairs, culprit })
 }
 

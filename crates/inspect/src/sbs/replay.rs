@@ -122,7 +122,7 @@ impl SideBySide {
 /// With fixed shapes a case is easier to read, and its arrays cannot be taken for several samples.
 fn with_shapes_of(mut model: Model, inputs: &Feeds) -> Result<Model, Error> {
     for (port, (_, tensor)) in model.graph[Graph::MAIN].inputs_mut().iter_mut().zip(inputs) {
-        port.declared = port.declared.with_shape(tensor.ty().shape().map(Into::into));
+        port.declared = tensor.ty().with_dtype(port.declared.dtype().unwrap_or(tensor.dtype()));
     }
     let mut model = steppable(&model, None)?;
     model.graph.update_ports(Graph::MAIN, |_, inferred| inferred.clone());

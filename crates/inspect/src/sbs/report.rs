@@ -2,15 +2,10 @@
 
 use std::fmt;
 
-use graphlathe_ir::{DType, Graph, Name, NodeId, ValueId};
-use itertools::Itertools;
-use rustc_hash::FxHashSet;
+use graphlathe_ir::Name;
 
-use super::culprit::{blame, lasting};
-use super::deviation::{Criterion, Deviation, FP16_MAX};
-use super::lockstep::{Measured, Measurement};
-use crate::Error;
-use crate::matching::{Evidence, Matching};
+use super::deviation::Criterion;
+use crate::matching::Evidence;
 use crate::table::{Table, figure};
 use crate::text::printable;
 
@@ -22,7 +17,7 @@ pub struct Report {
     /// When two values count as equal.
     #[serde(flatten)]
     pub criterion: Criterion,
-    /// Whether every output of B was compared, and is as good as A's.
+    /// Whether B has each of A's outputs, within the tolerance.
     pub outputs_agree: bool,
     /// The first node at fault.
     pub culprit: Option<Culprit>,
@@ -139,164 +134,6 @@ impl Elements {
     }
 }
 
-fn row(
-    matching: &Matching<'_>,
-    measured: &Measurement,
-    criterion: Criterion,
-    is_first: [bool; 2],
-    unfit: &FxHashSet<ValueId>,
-) -> Option<Row> {
-    let Measurement { value, counterpart, shapes, whole, own, is_reset } = measured;
-    let (b, node) = (matching.b, matching.b.producer(*value)?);
-    let side = |index: usize, graph: &Graph, value: ValueId| {
-        let extent = whole.unwrap_or_default().extents[index];
-        Elements {
-            name: graph[value].name.clone(),
-            ty: format!(
-                "{}{:?}",
-                graph[value].ty.dtype().map_or("", |dtype| dtype.name()),
-                shapes[index]
-            ),
-            min: Some(extent.min).filter(|x| x.is_finite()),
-            max: Some(extent.max).filter(|x| x.is_finite()),
-            nan: extent.nan,
-            inf: extent.inf,
-        }
-    };
-    let [first_shape, first_overflow] = is_first;
-    let status = match (whole, own) {
-        (None, None) if first_shape => Status::Shape,
-        (None, _) => Status::Inherited,
-        (Some(whole), _) if !whole.misses(criterion) => Status::Ok,
-        _ if b[node].operands().any(|operand| unfit.contains(&operand)) => Status::Inherited,
-        (Some(whole), Some(own)) if whole.non_finite > 0 && own.non_finite > 0 => Status::Overflow,
-        (_, Some(own)) if own.misses(criterion) => Status::Own,
-        (Some(whole), None) if whole.non_finite > 0 && first_overflow => Status::Overflow,
-        _ => Status::Inherited,
-    };
-    let [whole_error, own_error] =
-        [whole, own].map(|deviation| deviation.filter(Deviation::has_finite_pairs));
-    Some(Row {
-        node: b.label(node).clone(),
-        op: b[node].op.to_string(),
-        status,
-        abs_error: whole_error.map(|whole| whole.largest),
-        rel_error: whole_error.as_ref().map(Deviation::relative),
-        own_abs_error: own_error.map(|own| own.largest),
-        own_rel_error: own_error.as_ref().map(Deviation::relative),
-        b: side(1, b, *value),
-        a: side(0, matching.a, *counterpart),
-        matched_by: matching.evidence(*value),
-        lasts: false,
-        is_output: b.is_interface(*value),
-        is_reset: *is_reset,
-    })
-}
-
-/// The report, and the culprit's node.
-pub(super) fn conclude(
-    matching: &Matching<'_>,
-    measured: Measured,
-    criterion: Criterion,
-    evaluator: String,
-) -> Result<(Report, Option<NodeId>), Error> {
-    let (a, b, Measured { values, failures: [of_a, of_b] }) = (matching.a, matching.b, measured);
-    let failure = |side: &str, graph: &Graph, (node, error): &(NodeId, _)| {
-        format!("in {side}, {}: {error}", graph.describe(*node))
-    };
-    let mut notes = of_a.iter().map(|failed| failure("A", a, failed)).collect_vec();
-    if values.is_empty() && (of_b.is_empty() || !of_a.is_empty()) {
-        let cause = notes.first().map_or("the two have no value in common", String::as_str);
-        return Err(Error::Refused(format!("nothing could be compared: {cause}")));
-    }
-    notes.extend(of_b.iter().map(|failed| failure("B", b, failed)));
-    let firsts = [
-        values.iter().position(|value| value.whole.is_none()),
-        values.iter().position(|value| value.whole.is_some_and(|whole| whole.non_finite > 0)),
-    ];
-    // Values that cannot hold A's elements, so that their readers have no fair trial.
-    let is_unfit = |value: &&Measurement| {
-        let reference = value.whole.unwrap_or_default().extents[0];
-        b[value.value].ty.dtype() == Some(DType::F16)
-            && value.own.is_some_and(|own| own.non_finite > 0)
-            && reference.max.max(-reference.min) > FP16_MAX
-    };
-    let unfit = values.iter().filter(is_unfit).map(|value| value.value).collect();
-    let rows = values.iter().enumerate().filter_map(|(index, value)| {
-        row(matching, value, criterion, firsts.map(|first| first == Some(index)), &unfit)
-    });
-    let (mut rows, values) =
-        (rows.collect_vec(), values.iter().map(|value| value.value).collect_vec());
-    for (index, lasts) in lasting(b, &values, &rows).into_iter().enumerate() {
-        rows[index].lasts = lasts;
-    }
-    let computed =
-        b.outputs().iter().map(|port| port.value()).filter(|&value| b.producer(value).is_some());
-    let compared: FxHashSet<_> = values.iter().collect();
-    let unseen = computed
-        .filter(|value| !compared.contains(value))
-        .map(|value| &b[value].name)
-        .collect_vec();
-    notes.extend(
-        (!unseen.is_empty()).then(|| format!("these outputs of B were not compared: {unseen:?}")),
-    );
-
-    let masked = rows.iter().find(|row| row.status == Status::Ok && row.b.inf > row.a.inf);
-    notes.extend(masked.map(|row| {
-        format!(
-            "{} {:?} is the first with -inf where A has a mask value, which means the same",
-            row.op, row.node
-        )
-    }));
-
-    let blamed = blame(&rows).and_then(|(row, fault)| {
-        Some((b.producer(values[row])?, fault, explain(&rows[row], fault), Some(row)))
-    });
-    // A failure that A shares, such as a custom operator, is no difference between them.
-    let failed = of_b
-        .first()
-        .filter(|_| of_a.is_empty())
-        .map(|(node, error)| (*node, Fault::Failure, error.to_string(), None));
-    let culprit = failed.or(blamed);
-    let report = Report {
-        evaluator,
-        criterion,
-        outputs_agree: unseen.is_empty()
-            && of_b.is_empty()
-            && rows.iter().all(|row| !row.is_output || row.status == Status::Ok),
-        culprit: culprit.clone().map(|(node, fault, why, row)| Culprit {
-            node: b.label(node).clone(),
-            op: b[node].op.to_string(),
-            fault,
-            why,
-            line: b.origin(node).line,
-            row,
-        }),
-        unmatched: matching.unmatched().count(),
-        notes,
-        values: rows,
-    };
-    Ok((report, culprit.map(|culprit| culprit.0)))
-}
-
-fn explain(row: &Row, fault: Fault) -> String {
-    let [own, peak] = [row.own_rel_error, row.a.peak()].map(|x| x.map(figure).unwrap_or_default());
-    let what = match fault {
-        Fault::Overflow => format!(
-            "it overflows: {} elements are infinite and {} NaN, where A's result reaches {peak}",
-            row.b.inf, row.b.nan
-        ),
-        Fault::Shape => format!("its result is {}, and A's is {}", row.b.ty, row.a.ty),
-        Fault::Accumulation => {
-            return format!(
-                "no node misses by itself, but small errors add up; this one makes the largest, {own}"
-            );
-        }
-        Fault::Error | Fault::Failure => format!("it makes an error of {own} even on A's operands"),
-    };
-    if row.lasts { what } else { format!("{what}, which fades before the outputs") }
-}
-
 impl fmt::Display for Criterion {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -337,12 +174,13 @@ impl Report {
     pub fn summary(&self) -> Vec<(&'static str, String)> {
         let (compared, unmatched) = (self.values.len(), self.unmatched);
         let outputs = self.values.iter().filter(|row| row.is_output);
-        let worst = outputs.max_by(|a, b| {
-            let badness = |row: &Row| (row.status != Status::Ok, row.b.nan + row.b.inf);
-            badness(a)
-                .cmp(&badness(b))
-                .then(a.rel_error.unwrap_or(f64::MAX).total_cmp(&b.rel_error.unwrap_or(f64::MAX)))
-        });
+        let worst =
+            outputs.filter(|row| self.outputs_agree || row.status != Status::Ok).max_by(|a, b| {
+                let badness = |row: &Row| row.b.nan + row.b.inf;
+                badness(a).cmp(&badness(b)).then(
+                    a.rel_error.unwrap_or(f64::MAX).total_cmp(&b.rel_error.unwrap_or(f64::MAX)),
+                )
+            });
         let verdict = if self.outputs_agree { "agree" } else { "DIFFER" };
         let how = |row: &Row| match (row.b.nan + row.b.inf, row.rel_error) {
             (count, error) if count != row.a.nan + row.a.inf || (count > 0 && error.is_none()) => {

@@ -6,7 +6,7 @@ mod work;
 use std::collections::BTreeMap;
 use std::fmt;
 
-use graphlathe_ir::{Dim, Graph, Model, Name, Tensor, ValueId, Weight};
+use graphlathe_ir::{Dim, Graph, Model, Name, Op, Tensor, ValueId, Weight};
 use graphlathe_passes::manager::Size;
 use itertools::Itertools;
 use rayon::prelude::*;
@@ -26,7 +26,8 @@ pub struct Stats {
     /// The bytes of all weights.
     pub bytes: usize,
     /// Of matrix products, convolutions and attention, with each named axis taken as 1.
-    pub multiply_adds: i64,
+    /// `None` if the model could not run at that size.
+    pub multiply_adds: Option<i64>,
     /// The same in terms of the inputs' axes.
     pub multiply_adds_formula: String,
     /// How many such nodes are left out, since their shapes are not known.
@@ -47,7 +48,7 @@ pub struct Operator {
     /// The elements of the weights that they read.
     pub parameters: usize,
     /// As for the whole model.
-    pub multiply_adds: i64,
+    pub multiply_adds: Option<i64>,
 }
 
 /// One weight. The range and the moments are of its finite elements.
@@ -85,6 +86,18 @@ pub(crate) fn stored(graph: &Graph, value: ValueId) -> Option<Tensor> {
     }
 }
 
+/// The tensors in the attributes of custom operators and of calls, and those that functions have as defaults.
+pub(crate) fn in_calls(model: &Model) -> impl Iterator<Item = (&Name, Tensor)> {
+    let nodes = model.graphs().flat_map(|graph| graph.walk().into_iter().map(|node| &graph[node]));
+    let attributes =
+        nodes.filter(|node| node.op.schema().is_none()).flat_map(|node| node.attributes());
+    let attributes =
+        attributes.chain(model.functions.iter().flat_map(|function| &function.defaults));
+    attributes.flat_map(|attribute| {
+        attribute.value.tensors().into_iter().map(|tensor| (&attribute.name, tensor.clone()))
+    })
+}
+
 impl Stats {
     /// `typed` is the same model with its functions inlined and its types inferred, for the multiply-adds.
     pub fn of(model: &Model, typed: &Graph) -> Stats {
@@ -101,14 +114,19 @@ impl Stats {
             }
         }
         let work = work::work(typed, Graph::MAIN);
-        for (node, count) in work.iter().filter_map(|(node, count)| Some((*node, count.as_ref()?)))
-        {
-            let total = &mut operators.entry(typed[node].op.to_string()).or_default().multiply_adds;
-            *total = total.saturating_add(work::at_unit_sizes(count));
+        let total = |wanted: &dyn Fn(&Op) -> bool| {
+            let counts =
+                work.iter().filter(|(node, _)| wanted(&typed[*node].op)).flat_map(|part| &part.1);
+            counts.map(work::at_unit_sizes).try_fold(0i64, |sum, count| sum.checked_add(count?))
+        };
+        for (name, operator) in &mut operators {
+            operator.multiply_adds =
+                total(&|op| name.ends_with(op.name()) && op.to_string() == *name);
         }
         let tensors = model.graphs().flat_map(|graph| {
             graph.values().filter_map(|value| Some((&graph[value].name, stored(graph, value)?)))
         });
+        let tensors = tensors.chain(in_calls(model));
         let weights: Vec<_> = tensors
             .collect_vec()
             .par_iter()
@@ -121,10 +139,7 @@ impl Stats {
             nodes: Size::of(model).nodes,
             parameters: weights.iter().map(|weight| weight.elements).sum(),
             bytes: weights.iter().map(|weight| weight.bytes).sum(),
-            multiply_adds: operators
-                .iter()
-                .map(|operator| operator.multiply_adds)
-                .fold(0, i64::saturating_add),
+            multiply_adds: total(&|_| true),
             multiply_adds_formula: Dim::sum(work.iter().flat_map(|part| &part.1)).to_string(),
             uncounted: work.iter().filter(|part| part.1.is_none()).count(),
             operators,
@@ -189,13 +204,14 @@ impl fmt::Display for Stats {
             self.weights.len(),
             ByteCount(self.bytes as u64)
         )?;
-        write!(f, "multiply-adds  {}", figure(self.multiply_adds as f64))?;
-        if self.multiply_adds_formula.parse::<i64>().is_err() {
-            write!(
+        let formula = &self.multiply_adds_formula;
+        match (self.multiply_adds.map(|count| figure(count as f64)), formula.parse::<i64>()) {
+            (Some(count), Ok(_)) => write!(f, "multiply-adds  {count}")?,
+            (Some(count), _) => write!(
                 f,
-                " with each named axis at 1 (set them with --dim); in general {}",
-                self.multiply_adds_formula
-            )?;
+                "multiply-adds  {formula}, or {count} with each axis at 1 (set them with --dim)"
+            )?,
+            (None, _) => write!(f, "multiply-adds  {formula} (set the axes with --dim)")?,
         }
         if self.uncounted > 0 {
             write!(f, "; without {} products whose shapes are not known", self.uncounted)?;

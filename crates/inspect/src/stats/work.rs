@@ -1,5 +1,7 @@
 //! How many multiply-adds a node's products take.
 
+use std::collections::BTreeMap;
+
 use graphlathe_ir::infer::is_fresh;
 use graphlathe_ir::{BlockId, Dim, Graph, NodeId};
 use itertools::Itertools;
@@ -9,9 +11,11 @@ use crate::Category;
 /// The products of some nodes; `None` for a node whose shapes are not known well enough.
 pub(super) type Work = Vec<(NodeId, Option<Dim>)>;
 
-/// A count with every named axis taken as 1.
-pub(super) fn at_unit_sizes(count: &Dim) -> i64 {
-    count.substitute(&|_| Some(Dim::Fixed(1))).fixed().unwrap_or(0)
+/// A count with every named axis taken as 1, unless that is too short for the node, as for an unpadded convolution.
+pub(super) fn at_unit_sizes(count: &Dim) -> Option<i64> {
+    count
+        .fixed()
+        .or_else(|| count.substitute(&|_| Some(Dim::Fixed(1))).fixed().filter(|&count| count > 0))
 }
 
 /// An If counts as its dearer branch, and the body of a loop counts once.
@@ -21,7 +25,7 @@ pub(super) fn work(graph: &Graph, block: BlockId) -> Work {
         let total = |work: &Work| {
             work.iter()
                 .flat_map(|part| &part.1)
-                .map(|count| at_unit_sizes(count) as f64)
+                .map(|count| at_unit_sizes(count).unwrap_or(0) as f64)
                 .sum::<f64>()
         };
         let bodies = graph[node].blocks().map(|body| work(graph, body));
@@ -74,21 +78,27 @@ fn multiply_adds(graph: &Graph, id: NodeId) -> Option<Dim> {
         (_, "Einsum") => {
             let equation = node.string("equation")?.replace(' ', "");
             let terms = equation.split("->").next()?.split(',').collect_vec();
-            // The product of the sizes of all letters, and of the longest ellipsis.
-            let (mut letters, mut ellipsis): (Vec<(char, &Dim)>, &[Dim]) = Default::default();
+            // The product of the sizes of all letters, and of the axes that dots stand for.
+            let mut sizes = BTreeMap::<(char, usize), Dim>::new();
             for (input, term) in terms.iter().enumerate() {
                 let (before, after) = term.split_once("...").unwrap_or((term, ""));
                 let dims = shape(input)?;
-                letters.extend(
-                    before.chars().zip(dims).chain(after.chars().rev().zip(dims.iter().rev())),
-                );
-                let own = dims.get(before.len()..dims.len().checked_sub(after.len())?)?;
-                ellipsis = std::cmp::max_by_key(ellipsis, own, |dims| dims.len());
+                let dots = (0..dims.len().checked_sub(before.len() + after.len())?)
+                    .rev()
+                    .map(|back| ('.', back));
+                let letter = |letter: char| (letter, 0);
+                for (axis, dim) in before
+                    .chars()
+                    .map(letter)
+                    .chain(dots)
+                    .chain(after.chars().map(letter))
+                    .zip(dims)
+                {
+                    let size = sizes.entry(axis).or_insert(Dim::Fixed(1));
+                    *size = size.broadcast(dim)?;
+                }
             }
-            let sizes = letters.into_iter().unique_by(|letter| letter.0).map(|letter| letter.1);
-            [Some(Dim::Fixed(0)), Some(Dim::product(sizes.chain(ellipsis)))]
-                .get(terms.len() - 1)?
-                .clone()
+            [Dim::Fixed(0), Dim::product(sizes.values())].get(terms.len() - 1).cloned()
         }
         _ => None,
     }

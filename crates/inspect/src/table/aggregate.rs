@@ -58,6 +58,11 @@ impl Aggregate {
         }
         let (mut cells, mut lists) = (lead.to_vec(), Vec::new());
         flatten(String::new(), value, &mut cells, &mut |key, items| lists.push((key, items)));
+        for (key, _) in
+            cells[lead.len()..].iter_mut().filter(|(key, _)| lead.iter().any(|own| own.0 == *key))
+        {
+            key.insert_str(0, "report.");
+        }
         let position =
             self.tables.iter().position(|other| other.name == table).unwrap_or_else(|| {
                 self.tables.push(Table::named(table));
@@ -127,7 +132,25 @@ impl Table {
         if let Some(unknown) = keys.iter().find(|key| !self.positions.contains_key(*key)) {
             return Err(self.unknown(unknown));
         }
-        let key_of = |row: usize| keys.iter().map(|key| self.cell(row, key)).collect_vec();
+        let is_number = |row: &usize, column: &str| self.cell(*row, column).is_number();
+        for column in self.columns.iter().filter(|column| !keys.contains(column)) {
+            let (numbers, mut others): (Vec<_>, Vec<_>) =
+                (0..self.rows.len()).partition(|row| is_number(row, column));
+            others.retain(|&row| !self.cell(row, column).is_null());
+            if let Some(&row) = others.first().filter(|_| numbers.len() >= others.len()) {
+                return Err(Error::Refused(format!(
+                    "the column {column:?} has {} among its numbers; mend that, or leave it out with --columns",
+                    self.cell(row, column)
+                )));
+            }
+        }
+        // 1 and 1.0 are one key.
+        let plain = |cell: &Value| {
+            cell.as_f64()
+                .filter(|x| x.fract() == 0.0 && x.abs() < 1e15)
+                .map_or(cell.clone(), |x| (x as i64).into())
+        };
+        let key_of = |row: usize| keys.iter().map(|key| plain(self.cell(row, key))).collect_vec();
         let groups = (0..self.rows.len()).into_group_map_by(|&row| key_of(row));
         let numeric = self
             .columns
@@ -137,7 +160,7 @@ impl Table {
         let (numeric, mut table) =
             (numeric.map(|(_, column)| column).collect_vec(), Table::named(&self.name));
         for (key, rows) in groups.into_iter().sorted_by_key(|(_, rows)| rows[0]) {
-            let mut cells = keys.iter().cloned().zip(key.into_iter().cloned()).collect_vec();
+            let mut cells = keys.iter().cloned().zip(key).collect_vec();
             cells.push(("rows".into(), rows.len().into()));
             for column in &numeric {
                 let numbers =

@@ -18,7 +18,9 @@ const LONGEST_TEXT: usize = 32_767;
 /// Whether a spreadsheet would take the text for a formula or a number. An apostrophe prevents that.
 fn needs_guard(text: &str) -> bool {
     let bare = text.trim_start_matches('\'').trim_start();
-    bare.starts_with(['=', '+', '-', '@']) || scalar(bare).is_some()
+    bare.starts_with(['=', '+', '-', '@'])
+        || scalar(bare).is_some()
+        || matches!(bare, "NaN" | "nan")
 }
 
 fn scalar(text: &str) -> Option<Value> {
@@ -78,7 +80,7 @@ impl Table {
                 return Err(refuse(format!("{field:?} in line {line} is under no column's name")));
             }
             let cell = |field: &str| match field {
-                "" => Value::Null,
+                "" | "NaN" | "nan" => Value::Null,
                 _ => scalar(field).unwrap_or_else(|| unguarded(field).into()),
             };
             if fields.count() > 0 {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use graphlathe_ir::evaluate::{Datum, EvalError, Evaluator, Feeds};
-use graphlathe_ir::{Dim, Graph, Model, Name, NodeId, Tensor, ValueId, Weight};
+use graphlathe_ir::{Dim, Graph, Model, Name, NodeId, Tensor, Type, ValueId, Weight};
 use itertools::Itertools;
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -230,7 +230,7 @@ impl<'a> Run<'a> {
         let is_given =
             |value: ValueId| given.contains_key(&value) || self.alive.contains_key(&value);
         let wanted = |value: ValueId| {
-            graph[value].ty.dtype().is_some()
+            matches!(graph[value].ty, Type::Tensor(_) | Type::Unknown)
                 && (watched(value) || self.schedule.is_needed_from(value, end))
         };
         let mut piece = Piece::new(self.model, nodes, is_given, wanted);
@@ -241,6 +241,14 @@ impl<'a> Run<'a> {
             Some((name.clone(), given.get(&value).or(self.alive.get(&value))?.clone()))
         };
         let feeds: Feeds = piece.named_inputs().filter_map(feed).collect();
+        // What a custom operator gives has no type until it is there.
+        for (port, (_, tensor)) in
+            piece.model.graph[Graph::MAIN].inputs_mut().iter_mut().zip(&feeds)
+        {
+            if port.declared.leaf_dtype().is_none() && feeds.len() == piece.inputs.len() {
+                port.declared = Type::of(Some(tensor.dtype()), None);
+            }
+        }
         if !self.evaluator.rounds_natively() {
             check::round_everywhere(&mut piece.model);
         }

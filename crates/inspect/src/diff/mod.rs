@@ -1,17 +1,20 @@
 //! How two models differ in structure and in weights.
 
+mod nodes;
+
 use std::fmt;
 
-use graphlathe_ir::{AttrValue, Graph, Model, Name, NodeId, Tensor, ValueId};
+use graphlathe_ir::{Graph, Model, Name, ValueId, Weight};
 use itertools::{EitherOrBoth, Itertools};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashSet;
 
 use crate::interface::{Entry, Interface};
-use crate::matching::{Matching, is_copy, same_operator, through_copies};
-use crate::sbs::{Criterion, Deviation};
+use crate::matching::{Matching, through_copies};
+use crate::sbs::{Criterion, Deviation, Masks};
 use crate::stats::stored;
 use crate::table::figure;
 use crate::text::printable;
+use nodes::{bodies, node_changes, nodes, ports_correspond, twins, values};
 
 /// The differences from A to B. Names of inner values, the order of nodes and doc strings are none.
 #[derive(Clone, Debug, Default, serde::Serialize)]
@@ -46,7 +49,7 @@ impl Diff {
     pub fn between(a: &Model, b: &Model) -> Diff {
         let mut diff = Diff::default();
         diff.interfaces(&Interface::of(a), &Interface::of(b));
-        diff.graphs(&a.graph, &b.graph);
+        diff.graphs(&a.graph, &b.graph, None);
         for function in &b.functions {
             match a.function(&function.op) {
                 Some(old) => {
@@ -57,7 +60,7 @@ impl Diff {
                     changed.into_iter().for_each(|detail| {
                         diff.push("changed", "function", &function.op.to_string(), detail)
                     });
-                    diff.graphs(&old.body, &function.body);
+                    diff.graphs(&old.body, &function.body, Some(&function.op.to_string()));
                 }
                 None => diff.push("added", "function", &function.op.to_string(), String::new()),
             }
@@ -118,71 +121,65 @@ impl Diff {
         );
     }
 
-    fn graphs(&mut self, a: &Graph, b: &Graph) {
+    /// The ports of the main graph go by name, and are left to the caller; those of a function go by position.
+    fn graphs(&mut self, a: &Graph, b: &Graph, function: Option<&str>) {
         let mut matching = Matching::new(a, b);
         matching.guess_the_rest();
-        let is_node = |graph: &Graph, node: NodeId| graph[node].constant().is_none();
-        let (mut kept, mut compared) = (FxHashSet::default(), FxHashSet::default());
-        let mut twins = FxHashMap::default();
-        for node in b.walk().into_iter().filter(|&node| is_node(b, node)) {
-            // A cast is matched with the value that it casts, but is not that value's node.
-            let old = b[node].results().find_map(|value| matching.of(value));
-            let old = old.and_then(|old| {
-                a.producer(if is_copy(b, node) { old } else { through_copies(a, old) })
-            });
-            match old.filter(|&old| {
-                is_copy(a, old) == is_copy(b, node) && is_node(a, old) && kept.insert(old)
-            }) {
-                Some(old) => drop(twins.insert(node, old)),
-                None => self.push("added", "node", b.label(node), b[node].op.to_string()),
-            }
-            let Some(&old) = twins.get(&node) else { continue };
+        let twins = twins(&matching);
+        let mut weights = Vec::new();
+        for node in nodes(b) {
+            let Some(&old) = twins.get(&node) else {
+                self.push("added", "node", b.label(node), b[node].op.to_string());
+                continue;
+            };
             match node_changes(&matching, old, node).as_slice() {
                 [] => self.unchanged_nodes += 1,
                 details => self.push("changed", "node", b.label(node), details.join("; ")),
             }
             if a[old].op.name() == b[node].op.name() {
-                let operands = a[old]
-                    .inputs()
-                    .iter()
-                    .zip(b[node].inputs())
-                    .filter_map(|(old, new)| old.zip(*new));
-                operands
-                    .filter(|&pair| compared.insert(pair))
-                    .for_each(|(old, new)| self.weights((a, old), (b, new)));
-            }
-        }
-        let results = b.blocks().into_iter().filter_map(|block| {
-            let Some(owner) = b[block].owner() else { return Some((Graph::MAIN, block)) };
-            Some((
-                a[*twins.get(&owner)?]
-                    .blocks()
-                    .nth(b[owner].blocks().position(|own| own == block)?)?,
-                block,
-            ))
-        });
-        for (old, new) in
-            results.flat_map(|(old, new)| a[old].outputs().iter().zip(b[new].outputs()))
-        {
-            let (old, new) = (old.value(), new.value());
-            if !corresponds(&matching, old, new) && !b.is_interface(new) {
-                self.push(
-                    "changed",
-                    "output",
-                    &b[new].name,
-                    format!("a subgraph gives it in place of {:?}", a[old].name),
+                weights.extend(
+                    a[old]
+                        .inputs()
+                        .iter()
+                        .zip(b[node].inputs())
+                        .filter_map(|(old, new)| old.zip(*new)),
                 );
-            } else if compared.insert((old, new)) {
-                self.weights((a, old), (b, new));
+                weights.extend(bodies(&a[old], &b[node]).flat_map(|(_, old, new)| {
+                    values(a[old].outputs()).zip(values(b[new].outputs()))
+                }));
             }
         }
-        for node in a.walk().into_iter().filter(|&node| is_node(a, node) && !kept.contains(&node)) {
+        if let Some(name) = function {
+            weights.extend(values(a.outputs()).zip(values(b.outputs())));
+            if !ports_correspond(&matching, Graph::MAIN, Graph::MAIN) {
+                self.push("changed", "function", name, "its inputs or outputs differ".into());
+            }
+        } else {
+            for (old, new) in values(b.inputs())
+                .chain(values(b.outputs()))
+                .filter_map(|new| Some((matching.of(new)?, new)))
+            {
+                weights.push((old, new));
+                if stored(a, old).is_some() != stored(b, new).is_some() {
+                    self.push(
+                        "changed",
+                        "weight",
+                        &b[new].name,
+                        "only one of the two has a constant here".into(),
+                    );
+                }
+            }
+        }
+        let weights =
+            weights.into_iter().map(|(old, new)| (through_copies(a, old), through_copies(b, new)));
+        weights.unique().for_each(|(old, new)| self.weights((a, old), (b, new)));
+        let kept: FxHashSet<_> = twins.values().collect();
+        for node in nodes(a).filter(|node| !kept.contains(node)) {
             self.push("removed", "node", a.label(node), a[node].op.to_string());
         }
     }
 
     fn weights(&mut self, (a, old): (&Graph, ValueId), (b, new): (&Graph, ValueId)) {
-        let (old, new) = (through_copies(a, old), through_copies(b, new));
         let Some((before, after)) = stored(a, old).zip(stored(b, new)) else { return };
         if before == after
             && a[old]
@@ -194,13 +191,13 @@ impl Diff {
             return;
         }
         let exactly = Criterion::Elementwise { atol: 0.0, rtol: 0.0 };
-        let deviation =
-            (before.shape() == after.shape()).then(|| Deviation::between(&before, &after, exactly));
+        let deviation = (before.shape() == after.shape())
+            .then(|| Deviation::between(&before, &after, exactly, Masks::Count));
         after.release(0..after.len());
         let retyped =
             (before.ty() != after.ty()).then(|| format!("{} -> {}", before.ty(), after.ty()));
         let moved = deviation.map(|deviation| match (before.item(), after.item()) {
-            (Some(before), Some(after)) => format!("{before:?} -> {after:?}"),
+            (Some(before), Some(after)) if before != after => format!("{before:?} -> {after:?}"),
             _ => format!(
                 "{} of {} elements differ, by at most {}",
                 deviation.differing(),
@@ -219,79 +216,8 @@ impl Diff {
     }
 }
 
-fn is_dense(weight: &graphlathe_ir::Weight) -> bool {
-    matches!(weight, graphlathe_ir::Weight::Dense(_))
-}
-
-/// Whether two operands are one quantity, or both weights.
-fn corresponds(matching: &Matching<'_>, old: ValueId, new: ValueId) -> bool {
-    let (a, b) = (matching.a, matching.b);
-    let is_weight =
-        |graph: &Graph, value: ValueId| stored(graph, through_copies(graph, value)).is_some();
-    (is_weight(a, old) && is_weight(b, new))
-        || matching.of(new).is_some_and(|same| through_copies(a, same) == through_copies(a, old))
-}
-
-fn node_changes(matching: &Matching<'_>, old: NodeId, new: NodeId) -> Vec<String> {
-    let (a, b) = (matching.a, matching.b);
-    let (before, after) = (&a[old], &b[new]);
-    if (before.op.domain(), before.op.name()) != (after.op.domain(), after.op.name()) {
-        return vec![format!("{} -> {}", before.op, after.op)];
-    }
-    let mut details = Vec::new();
-    if !same_operator((a, old), (b, new)) {
-        let names = before
-            .attributes()
-            .iter()
-            .chain(after.attributes())
-            .map(|attribute| &attribute.name)
-            .unique();
-        for (name, [old, new]) in
-            names.map(|name| (name, [before.attribute(name), after.attribute(name)]))
-        {
-            let is_body = old.is_some_and(|value| !value.blocks().is_empty());
-            details.extend(
-                (old != new && !is_body)
-                    .then(|| format!("{name} {} -> {}", attribute(old), attribute(new))),
-            );
-        }
-    }
-    for index in 0..before.inputs().len().max(after.inputs().len()) {
-        let (old, new) = (before.input(index), after.input(index));
-        if !old
-            .zip(new)
-            .map_or(old.is_none() && new.is_none(), |(old, new)| corresponds(matching, old, new))
-        {
-            let name = |graph: &Graph, value: Option<ValueId>| {
-                value.map_or("none".into(), |value| format!("{:?}", graph[value].name))
-            };
-            details.push(format!("operand {index} {} -> {}", name(a, old), name(b, new)));
-        }
-    }
-    let dtypes = before
-        .results()
-        .zip(after.results())
-        .filter_map(|(old, new)| a[old].ty.dtype().zip(b[new].ty.dtype()));
-    details.extend(
-        dtypes.filter(|(old, new)| old != new).map(|(old, new)| format!("{old} -> {new}")).dedup(),
-    );
-    details.iter_mut().take(1).for_each(|first| *first = format!("{}: {first}", after.op));
-    details
-}
-
-fn attribute(value: Option<&AttrValue>) -> String {
-    match value {
-        None => "none".into(),
-        Some(AttrValue::Int(x)) => x.to_string(),
-        Some(AttrValue::Float(x)) => format!("{x:?}"),
-        Some(AttrValue::String(x)) => format!("{:?}", String::from_utf8_lossy(x)),
-        Some(AttrValue::Ints(x)) if x.len() <= 16 => format!("{x:?}"),
-        Some(AttrValue::Floats(x)) if x.len() <= 16 => format!("{x:?}"),
-        Some(AttrValue::Tensor(x)) => {
-            Tensor::item(x).map_or(x.ty().to_string(), |item| format!("{} {item}", x.ty()))
-        }
-        Some(other) => format!("some {}", other.kind().name()),
-    }
+fn is_dense(weight: &Weight) -> bool {
+    matches!(weight, Weight::Dense(_))
 }
 
 impl fmt::Display for Diff {
