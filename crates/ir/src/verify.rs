@@ -15,7 +15,6 @@ use std::fmt;
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
-use crate::graph::Visit;
 use crate::{AttrValue, BlockId, Graph, Model, Node, NodeId, Op, Source, Type, Use, ValueId};
 
 /// How deep subgraphs may nest. Protobuf's own readers stop at about this depth.
@@ -121,10 +120,7 @@ impl Verifier<'_> {
     fn run(&mut self) {
         let graph = self.graph;
         if self.stage == Stage::Raw {
-            let mut state = vec![Visit::New; graph.node_capacity()];
-            for cycle in
-                graph.blocks().into_iter().filter_map(|block| graph.sorted(block, &mut state).err())
-            {
+            for cycle in graph.blocks().into_iter().filter_map(|block| graph.sorted(block).err()) {
                 let path = cycle
                     .iter()
                     .take(8)

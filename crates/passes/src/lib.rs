@@ -9,6 +9,7 @@ mod error;
 mod families;
 mod fold;
 mod fuse;
+mod halves;
 mod lowering;
 pub mod manager;
 pub mod mdf;

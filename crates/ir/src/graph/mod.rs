@@ -22,7 +22,6 @@ pub use copy::{Copier, Instance};
 pub use names::{NamePool, Names};
 pub use node::Node;
 pub use order::Place;
-pub(crate) use order::Visit;
 use order::{Ends, Link};
 pub use scopes::Scopes;
 

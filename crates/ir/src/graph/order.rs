@@ -1,6 +1,6 @@
 //! The order of the nodes in each block, as linked lists beside the arena.
 
-use rustc_hash::FxHashSet;
+use rustc_hash::FxHashMap;
 
 use super::{BlockId, Graph, NodeId, Source, ValueId};
 
@@ -123,33 +123,16 @@ impl Graph {
         goals: impl IntoIterator<Item = ValueId>,
         is_given: impl Fn(ValueId) -> bool,
     ) -> Vec<NodeId> {
-        let (mut order, mut seen) = (Vec::new(), FxHashSet::default());
-        let mut path: Vec<(NodeId, std::vec::IntoIter<ValueId>)> = Vec::new();
-        for goal in goals {
-            let mut next = self.producer(goal);
-            loop {
-                let new = next.filter(|&node| seen.insert(node));
-                path.extend(new.map(|node| (node, self.dependencies(node).into_iter())));
-                let Some((node, pending)) = path.last_mut() else { break };
-                next = pending
-                    .filter(|&value| !is_given(value))
-                    .find_map(|value| self.producer(value));
-                if next.is_none() {
-                    order.push(*node);
-                    path.pop();
-                }
-            }
-        }
-        order
+        let roots = goals.into_iter().filter_map(|goal| self.producer(goal));
+        self.search(roots, |value| !is_given(value)).order
     }
 
     /// Puts every node after those it depends on, moving as few as it can.
     /// Fails with the nodes of a cycle.
     pub fn sort(&mut self) -> Result<bool, Vec<NodeId>> {
         let mut moved = false;
-        let mut state = vec![Visit::New; self.nodes.len()];
         for block in self.blocks() {
-            let sorted = self.sorted(block, &mut state)?;
+            let sorted = self.sorted(block)?;
             if !self.nodes(block).eq(sorted.iter().copied()) {
                 sorted.into_iter().for_each(|node| self.move_node(node, Place::End(block)));
                 moved = true;
@@ -158,42 +141,46 @@ impl Graph {
         Ok(moved)
     }
 
-    /// A depth-first search with its own stack, since graphs are deep.
-    pub(crate) fn sorted(
+    /// The nodes of `block`, each after those that it depends on, or else those of a cycle.
+    pub(crate) fn sorted(&self, block: BlockId) -> Result<Vec<NodeId>, Vec<NodeId>> {
+        let is_local = |value: ValueId| self[value].block == block;
+        let Search { order, cycle } = self.search(self.nodes(block), is_local);
+        cycle.map_or(Ok(order), Err)
+    }
+
+    /// Goes depth first from `roots` to the producers of the dependencies that it `follows`. It has
+    /// its own stack, since graphs are deep.
+    fn search(
         &self,
-        block: BlockId,
-        state: &mut [Visit],
-    ) -> Result<Vec<NodeId>, Vec<NodeId>> {
-        let mut sorted = Vec::new();
+        roots: impl Iterator<Item = NodeId>,
+        follows: impl Fn(ValueId) -> bool,
+    ) -> Search {
+        let (mut found, mut visits) = (Search::default(), FxHashMap::default());
         let mut path: Vec<(NodeId, std::vec::IntoIter<ValueId>)> = Vec::new();
-        for root in self.nodes(block) {
+        for root in roots {
             let mut next = Some(root);
             loop {
-                match next.map(|node| (node, state[node.index()])) {
-                    Some((node, Visit::New)) => {
-                        state[node.index()] = Visit::Open;
+                match next.map(|node| (node, visits.get(&node))) {
+                    Some((node, None)) => {
+                        visits.insert(node, Visit::Open);
                         path.push((node, self.dependencies(node).into_iter()));
                     }
-                    Some((node, Visit::Open)) => {
-                        return Err(path
-                            .iter()
-                            .map(|step| step.0)
-                            .skip_while(|&n| n != node)
-                            .collect());
+                    Some((node, Some(Visit::Open))) if found.cycle.is_none() => {
+                        let open = path.iter().map(|step| step.0);
+                        found.cycle = Some(open.skip_while(|&other| other != node).collect());
                     }
                     _ => {}
                 }
                 let Some((node, pending)) = path.last_mut() else { break };
-                next = pending
-                    .find_map(|value| self.producer(value).filter(|&p| self[p].block == block));
+                next = pending.find_map(|value| self.producer(value).filter(|_| follows(value)));
                 if next.is_none() {
-                    state[node.index()] = Visit::Done;
-                    sorted.push(*node);
+                    visits.insert(*node, Visit::Done);
+                    found.order.push(*node);
                     path.pop();
                 }
             }
         }
-        Ok(sorted)
+        found
     }
 
     pub(super) fn link(&mut self, node: NodeId, place: Place) {
@@ -225,9 +212,14 @@ impl Graph {
     }
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Visit {
-    New,
+#[derive(Default)]
+struct Search {
+    order: Vec<NodeId>,
+    /// The first one that was met.
+    cycle: Option<Vec<NodeId>>,
+}
+
+enum Visit {
     Open,
     Done,
 }

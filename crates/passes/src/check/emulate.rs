@@ -7,18 +7,12 @@
 
 use graphlathe_ir::evaluate::{Datum, Evaluator};
 use graphlathe_ir::{
-    AttrValue, DType, Graph, Model, NodeId, Op, Opsets, Place, Source, Tensor, Type, Use, User,
-    ValueId, Weight, attrs, name,
+    DType, Graph, Model, NodeId, Op, Opsets, Place, Source, Tensor, Type, Use, User, ValueId,
+    attrs, name,
 };
 
+use crate::halves::{half_type, widen};
 use crate::{Error, families};
-
-const TYPE_ATTRIBUTES: [&str; 6] =
-    ["to", "dtype", "output_dtype", "output_datatype", "stash_type", "softmax_precision"];
-
-fn half_type(ty: &Type) -> Option<DType> {
-    ty.leaf_dtype().filter(|dtype| dtype.is_half())
-}
 
 pub(crate) fn has_half_type(graph: &Graph) -> bool {
     graph.values().any(|value| half_type(&graph[value].ty).is_some())
@@ -40,67 +34,26 @@ pub fn round_everywhere(model: &mut Model) {
         }
         source => source == Source::Input && graph[value].block() == Graph::MAIN,
     };
-    let halves: Vec<_> = graph
+    let rounded: Vec<_> = graph
         .values()
-        .filter_map(|value| Some((value, half_type(&graph[value].ty)?, rounds(value))))
+        .filter_map(|value| Some((value, half_type(&graph[value].ty).filter(|_| rounds(value))?)))
         .collect();
-    graph.walk().into_iter().for_each(|node| widen_attributes(graph, opsets, node));
-    for (value, dtype, rounds) in halves {
-        match &graph[value].weight {
-            Some(Weight::Dense(tensor)) => {
-                graph[value].weight = tensor.converted(DType::F32).map(Weight::Dense)
-            }
-            Some(Weight::Sparse(sparse)) => {
-                let values = sparse.values.converted(DType::F32).unwrap_or(sparse.values.clone());
-                graph[value].weight = Some(Weight::Sparse(
-                    graphlathe_ir::SparseTensor { values, ..(**sparse).clone() }.into(),
-                ));
-            }
-            None => {}
-        }
-        graph[value].ty = graph[value].ty.with_dtype(DType::F32);
-        if rounds {
-            round(graph, opsets, value, dtype);
-        }
-    }
-    for block in graph.blocks() {
-        graph.update_ports(block, |declared, _| {
-            half_type(declared).map_or(declared.clone(), |_| declared.with_dtype(DType::F32))
-        });
-    }
+    graph.walk().into_iter().for_each(|node| disarm_cast(graph, opsets, node));
+    widen(graph);
+    rounded.into_iter().for_each(|(value, dtype)| round(graph, opsets, value, dtype));
 }
 
-fn widen_attributes(graph: &mut Graph, opsets: &Opsets, node: NodeId) {
+/// ONNX Runtime merges chains of casts even with optimisations off, which would skip a rounding.
+fn disarm_cast(graph: &mut Graph, opsets: &Opsets, node: NodeId) {
     let is_narrow_float = |value: ValueId| {
         graph[value].ty.dtype().is_some_and(|dtype| dtype.is_half() || dtype == DType::F32)
     };
-    // ONNX Runtime merges chains of casts even with optimisations off, which would skip a rounding.
     if graph[node].op.standard_name() == "Cast"
         && graph[node].operands().chain(graph[node].results()).all(is_narrow_float)
     {
         graph[node].op = opsets.resolve("", "Identity");
         graph[node].set_attributes(Vec::new());
-        return;
     }
-    let mut attributes = graph[node].attributes().to_vec();
-    for attribute in &mut attributes {
-        attribute.value = match &attribute.value {
-            AttrValue::Int(code)
-                if TYPE_ATTRIBUTES.contains(&attribute.name.as_str())
-                    && DType::from_code(*code).is_some_and(DType::is_half) =>
-            {
-                DType::F32.into()
-            }
-            AttrValue::Tensor(tensor) if tensor.dtype().is_half() => {
-                tensor.converted(DType::F32).unwrap_or(tensor.clone()).into()
-            }
-            AttrValue::Type(ty) if half_type(ty).is_some() => {
-                AttrValue::Type(ty.with_dtype(DType::F32))
-            }
-            _ => continue,
-        };
-    }
-    graph[node].set_attributes(attributes);
 }
 
 /// Makes the users of an f32 value see it rounded to `dtype`. A node's result keeps its name.

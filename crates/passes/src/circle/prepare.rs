@@ -1,21 +1,18 @@
 //! What must hold of a whole model before any rule is tried.
 
 use graphlathe_ir::infer::infer;
-use graphlathe_ir::{AttrValue, DType, Dim, Graph, Model, Type, Weight};
+use graphlathe_ir::{Dim, Graph, Model, Type};
 use itertools::Itertools;
 
 use super::kernels::{DTYPES, target};
-use crate::{Context, Error, opset};
-
-/// Attributes that name the element type of a result.
-const TYPE_ATTRIBUTES: [&str; 5] =
-    ["dtype", "output_datatype", "output_dtype", "softmax_precision", "to"];
+use crate::{Context, Error, halves, opset};
 
 pub fn run(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
     context.target = target();
     freeze_defaults(model, context);
     opset::canonicalize(model, context)?;
-    if widen_halves(&mut model.graph) {
+    // onert has no kernels for half types.
+    if halves::widen(&mut model.graph) > 0 {
         context.count("widen-halves", 1);
         context.note("f16 and bf16 became f32, in the inputs and outputs too".into());
     }
@@ -34,37 +31,6 @@ fn freeze_defaults(model: &mut Model, context: &mut Context<'_>) {
     if frozen > 0 && model.info.ir_version >= 4 {
         context.note(format!("inputs with a default became constants: {frozen}"));
     }
-}
-
-/// onert has no kernels for half types. Gives whether the graph had any.
-fn widen_halves(graph: &mut Graph) -> bool {
-    let is_half = |ty: &Type| ty.leaf_dtype().is_some_and(DType::is_half);
-    let halves = graph.values().filter(|&value| is_half(&graph[value].ty)).collect_vec();
-    for &value in &halves {
-        match graph.constant(value).and_then(|tensor| tensor.converted(DType::F32)) {
-            Some(wide) => graph.set_weight(value, Weight::Dense(wide)),
-            None => graph[value].ty = graph[value].ty.with_dtype(DType::F32),
-        }
-    }
-    for block in graph.blocks() {
-        let widened = |ty: &Type, _: &Type| {
-            if is_half(ty) { ty.with_dtype(DType::F32) } else { ty.clone() }
-        };
-        graph.update_ports(block, widened);
-    }
-    for node in graph.walk() {
-        let node = &mut graph[node];
-        for name in TYPE_ATTRIBUTES {
-            if node.dtype(name).is_some_and(DType::is_half) {
-                node.set_attribute(name, DType::F32);
-            }
-        }
-        let fill = node.tensor("value").filter(|fill| fill.dtype().is_half());
-        if let Some(wide) = fill.and_then(|fill| fill.converted(DType::F32)) {
-            node.set_attribute("value", AttrValue::Tensor(wide));
-        }
-    }
-    !halves.is_empty()
 }
 
 fn check_inputs(graph: &Graph) -> Result<(), Error> {

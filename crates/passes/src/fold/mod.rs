@@ -12,7 +12,7 @@ mod layout;
 mod matrix;
 mod reduce;
 
-use graphlathe_ir::{Graph, NodeId, Tensor, ValueId};
+use graphlathe_ir::{DType, Graph, NodeId, Tensor, ValueId};
 use itertools::Itertools;
 
 use crate::opset::decompose::spell_out;
@@ -32,6 +32,7 @@ fn fold(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     // A subgraph's output has to come from a node.
     let is_needed_copy = patch[node].kind() == "Identity" && patch[node].block() != Graph::MAIN;
     matches(!is_needed_copy && patch[node].blocks().next().is_none())?;
+    ensure(!narrows_large_weight(patch, node), "a weight of this size is to stay fp32")?;
     patch.retype(node)?;
     let freed = patch[node].operands().unique().filter(|&value| {
         patch.consumers(value).all(|user| user == node) && !patch.is_output(value)
@@ -59,6 +60,13 @@ fn fold(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
         }
         Err(declined) => Err(declined),
     }
+}
+
+fn narrows_large_weight(patch: &Patch<'_>, id: NodeId) -> bool {
+    let (node, Some(limit)) = (&patch[id], patch.target.max_narrowed_bytes) else { return false };
+    let narrows = node.kind() == "Cast" && node.dtype("to").is_some_and(DType::is_half);
+    let mut weights = node.operands().filter_map(|value| patch.constant(value));
+    narrows && weights.any(|weight| weight.dtype() == DType::F32 && weight.byte_len() > limit)
 }
 
 /// The results of a typed node whose operands are constants. `NoMatch` if it has no kernel.

@@ -3,7 +3,6 @@
 mod engine;
 mod recurrent;
 mod rules;
-mod widen;
 
 use graphlathe_ir::dialect::STANDARD;
 use graphlathe_ir::{Model, Op};
@@ -11,7 +10,7 @@ use graphlathe_ir::{Model, Op};
 use crate::manager::PassInfo;
 use crate::opset::{self, decompose};
 use crate::rewrite::{self, Need};
-use crate::{Context, Contrib, Error, Gap, Target};
+use crate::{Context, Contrib, Error, Gap, Target, halves};
 pub use engine::{caveats, obstacle};
 
 /// The passes that fit a clean model to the engine. What the first `fit-mdf` spells out is folded,
@@ -34,7 +33,7 @@ pub fn target(model: &Model, opset: i64) -> Target {
 
 pub(crate) fn passes() -> Vec<PassInfo> {
     let passes = [
-        PassInfo::new("widen-halves", "Turns every f16 and bf16 value into f32.", widen::run),
+        PassInfo::new("widen-halves", "Turns every f16 and bf16 value into f32.", widen),
         PassInfo::new(
             "fit-mdf",
             "Spells out what the target lacks, and what MDF's engine would get wrong.",
@@ -47,6 +46,16 @@ pub(crate) fn passes() -> Vec<PassInfo> {
         ),
     ];
     passes.map(PassInfo::canonical).into()
+}
+
+/// The engine cannot give an f16 or bf16 result, so such a model is computed in f32.
+fn widen(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
+    let widened = halves::widen(&mut model.graph);
+    context.count("widen-halves", widened);
+    if widened > 0 {
+        context.note("f16 and bf16 values have become f32, inputs and outputs too".into());
+    }
+    Ok(())
 }
 
 fn fit(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {

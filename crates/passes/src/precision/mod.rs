@@ -118,10 +118,7 @@ impl Pass for PrecisionOptions {
         let mut report = PrecisionReport::new(graph, &flow, pins, &is_low, &options, peaks);
         apply::apply(graph, &flow, &ranges, &is_low, &options);
         report.count_casts(graph);
-        if options.weight_bytes_max.is_some() {
-            // Folding the casts of weights would convert them after all.
-            context.skip.push(crate::fold::RULE.name.into());
-        }
+        context.target.max_narrowed_bytes = options.weight_bytes_max;
         context.count(PASS, report.low_nodes);
         context.findings.precision = Some(report);
         Ok(())

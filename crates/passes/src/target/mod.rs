@@ -29,6 +29,8 @@ pub struct Target {
     pub contrib: Contrib,
     /// The sizes of heads for which attention is faster without a mask, or in a fused form.
     pub flash_head_sizes: Vec<i64>,
+    /// Larger weights stay f32 in the file, so a Cast of one to a half type is not folded.
+    pub(crate) max_narrowed_bytes: Option<usize>,
     /// What last raised the opset.
     pub(crate) raised_for: Option<String>,
 }
@@ -66,6 +68,7 @@ impl Target {
             has_fallback: false,
             contrib: Contrib::Prefers(Vec::new()),
             flash_head_sizes: Vec::new(),
+            max_narrowed_bytes: None,
             raised_for: None,
         }
     }
