@@ -202,6 +202,17 @@ def test_a_fully_masked_row_is_found_in_litert_too():
     assert convert(model).check(inputs, [expected]) == EVERYWHERE
 
 
+@pytest.mark.parametrize("op", ["Add", "Sub", "Mul", "Div"])
+@pytest.mark.parametrize("test", ["IsInf(q)", "IsInf<detect_positive=0>(q)", "Equal(q, high)"])
+def test_an_infinite_result_is_found_and_the_largest_number_is_not(op, test):
+    nodes = f"q = {op}(x, z) y = {test}"
+    model = sketch(21, "float[10,1] x, float[10] z", nodes, "float high = {inf}")
+    largest = np.finfo(np.float32).max
+    numbers = np.array([0, 0.5, 1, -1, 3e30, -3e30, largest, -largest, np.inf, -np.inf], np.float32)
+    inputs = [numbers[:, None], numbers]
+    assert convert(model).check(inputs, reference(model, inputs)) == EVERYWHERE
+
+
 def test_the_same_bytes_every_time():
     model = sketch(21, "float[1,8,8,8] x", "a = Conv(x, w) r = Relu(a) y = Conv(r, w)", WEIGHTS)
     assert convert(model).path.read_bytes() == convert(model).path.read_bytes()

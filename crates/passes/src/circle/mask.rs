@@ -57,7 +57,10 @@ pub fn run(model: &mut Model, context: &mut Context<'_>, value: f32) -> Result<(
 /// A safe softmax looks for rows of minus infinity, which the `changed` nodes no longer give.
 fn drop_tests(graph: &mut Graph, target: &Target, changed: &FxHashSet<NodeId>) {
     for node in graph.walk() {
-        let Some(x) = tested(graph, node).filter(|_| !graph[node].is_removed()) else { continue };
+        let Some(x) = tested(graph, node, f64::NEG_INFINITY).filter(|_| !graph[node].is_removed())
+        else {
+            continue;
+        };
         if leading_to(graph, vec![x], carries).iter().any(|source| changed.contains(source)) {
             rewrite::once(graph, target, node, RULE, |patch, _| {
                 let never = patch.number(Some(DType::Bool), 0.0);
