@@ -45,10 +45,6 @@ def wide_nodes(model):
     }
 
 
-def port_types(model):
-    return [v.type.tensor_type.elem_type for v in (*model.graph.input, *model.graph.output)]
-
-
 def samples(peak):
     """The flags for data that is all ones, but for its first column."""
     x = np.ones((2, 8), np.float32)
@@ -70,20 +66,20 @@ def test_defaults(flags, name, low):
     onnx.save(chain(), "in/my.model.onnx")
     run("autocast", "--onnx_path", "in/my.model.onnx", *flags)
     result = onnx.load(Path("in", name))
-    assert port_types(result) == [low, low]
+    assert judge.port_types(result) == {"x": low, "y": low}
     assert [node.op_type for node in result.graph.node] == ["MatMul", "Relu", "MatMul"]
 
 
 def test_keep_io_types():
     result = converted(chain(), "--keep_io_types")
-    assert port_types(result) == [F32, F32] and not wide_nodes(result)
+    assert judge.port_types(result) == {"x": F32, "y": F32} and not wide_nodes(result)
 
 
 @pytest.mark.parametrize("flag", ["-d", "--calibration_data"])
 def test_encoder_stays_right(flag):
     model, feeds = onnx.load(ENCODER), dict(np.load(ENCODER_DATA))
     result = converted(model, flag, ENCODER_DATA)
-    assert port_types(result) == [TensorProto.INT64, TensorProto.INT64, F16]
+    assert list(judge.port_types(result).values()) == [TensorProto.INT64, TensorProto.INT64, F16]
     got, want = (rounding.run_as_device(m, feeds)[0] for m in (result, model))
     assert 0 < judge.relative_error(got, want) < 0.01
 
@@ -175,6 +171,16 @@ def test_init_conversion_max_bytes(limit, stored):
     result = converted(chain(), "--init_conversion_max_bytes", limit)
     assert {w.data_type for w in result.graph.initializer} == {stored}
     assert not wide_nodes(result)
+
+
+def test_a_limit_on_converted_weights_leaves_other_constants_to_be_folded():
+    text = "(float[B,8] x) => (float[B,32] y) { h = MatMul(x, w)  s = Add(a, b)  y = Mul(h, s) }"
+    onnx.save(parse(17, text, w=weight("w", 8, 32), a=weight("a", 32), b=weight("b", 32)), SOURCE)
+    passes = "mixed-precision{type=fp16,weight-bytes-max=1000},simplify"
+    run("transform", SOURCE, "-o", RESULT, "--passes", passes)
+    graph = onnx.load(RESULT).graph
+    assert "Add" not in judge.operators(graph)
+    assert [w.data_type for w in graph.initializer if len(w.dims) == 2] == [F32]
 
 
 @pytest.mark.parametrize(

@@ -26,10 +26,6 @@ def optimized(model, *flags):
     return onnx.load(RESULT), json.loads(done.stdout)
 
 
-def port_types(model):
-    return {v.name: v.type.tensor_type.elem_type for v in (*model.graph.input, *model.graph.output)}
-
-
 def operand_types(model, op):
     """For each node of the operator, the element types of its inputs."""
     return [
@@ -67,8 +63,8 @@ def cached():
 def test_low_io(flags, names, precision, low):
     model = cached()
     result, _ = optimized(model, "--precision", precision, *flags)
-    wanted = port_types(model) | dict.fromkeys(names.split(), low)
-    assert list(port_types(result).items()) == list(wanted.items())
+    wanted = judge.port_types(model) | dict.fromkeys(names.split(), low)
+    assert list(judge.port_types(result).items()) == list(wanted.items())
     casts = [node for node in result.graph.node if node.op_type == "Cast"]
     assert len(casts) <= 4 - len(names.split())
     feeds = {"x": weight("x", 3, 8), "past": weight("past", 3, 8), "ids": np.array([0, 3, 1])}
@@ -82,7 +78,7 @@ def test_low_io_that_matches_no_float_port_is_refused(pattern):
 
 def test_low_io_around_a_node_that_stays_fp32():
     result, _ = optimized(cached(), *FP16, "--low-io", "--keep-fp32", "Add")
-    assert set(port_types(result).values()) == {F16, TensorProto.INT64}
+    assert set(judge.port_types(result).values()) == {F16, TensorProto.INT64}
     assert operand_types(result, "Add") == [[F32, F32]] * 2
 
 
@@ -91,7 +87,7 @@ def test_low_io_for_outputs_that_are_inputs_or_weights():
         <float[8] c> { y = MatMul(x, w) }"""
     model = parse(17, text, w=weight("w", 8, 8))
     result, _ = optimized(model, *FP16, "--low-io")
-    assert port_types(result) == dict.fromkeys("xwyc", F16)
+    assert judge.port_types(result) == dict.fromkeys("xwyc", F16)
     assert [v.name for v in result.graph.output] == ["y", "x", "c"]
     outputs = rounding.plain_session(result).run(None, {"x": np.eye(2, 8, dtype=np.float16)})
     np.testing.assert_allclose(outputs[0], weight("w", 8, 8)[:2], rtol=1e-3)

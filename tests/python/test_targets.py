@@ -1,7 +1,6 @@
 """--target and `bench`. The tests that need CUDA skip without it."""
 
 import json
-from collections import Counter
 
 import numpy as np
 import onnx
@@ -73,13 +72,6 @@ def lowered(model, precision="fp16", data=None):
     return result
 
 
-def operators(graph):
-    found = Counter(("ms." if node.domain else "") + node.op_type for node in graph.node)
-    for node in graph.node:
-        found += sum(map(operators, rounding.subgraphs(node)), Counter())
-    return found
-
-
 def error(model, result, feeds, run=rounding.run_as_device):
     return judge.relative_error(run(result, feeds)[0], rounding.run_as_device(model, feeds)[0])
 
@@ -95,7 +87,7 @@ def run_on_cuda(model, feeds):
 def test_every_padding_keeps_its_result(mask):
     model = block(mask)
     result = lowered(model)
-    assert "Softmax" not in operators(result.graph)
+    assert "Softmax" not in judge.operators(result.graph)
     for padding in PADDINGS:
         for length in (1, 8):
             assert error(model, result, batch(padding, length)) < 3e-3, (padding, length)
@@ -114,7 +106,7 @@ def test_unpadded_batches_take_a_branch_without_a_mask(mask, masked, unmasked):
     result = lowered(block(mask))
     (branch,) = (node for node in result.graph.node if node.op_type == "If")
     slow, fast = (onnx.helper.get_node_attr_value(branch, f"{n}_branch") for n in ("then", "else"))
-    assert (operators(slow)[masked], operators(fast)[unmasked]) == (1, 1)
+    assert (judge.operators(slow)[masked], judge.operators(fast)[unmasked]) == (1, 1)
     (attention,) = (node for node in fast.node if node.op_type == "Attention")
     assert len(attention.input) == 3
     assert sum(tuple(w.dims) == (32, 96) for w in result.graph.initializer) == 1
@@ -148,7 +140,7 @@ def test_fused_operators_and_back(norm, fused):
     model = block("none", norm)
     result = tool.apply(model, "optimize", *CUDA, "--verify")
     wanted = {"ms.Attention": 1, fused: 1, "ms.BiasGelu": 1, "ms.QuickGelu": 1}
-    assert operators(result.graph) == {**wanted, "MatMul": 2, "Add": 1}
+    assert judge.operators(result.graph) == {**wanted, "MatMul": 2, "Add": 1}
     for opset in (17, 23):
         back = tool.apply(result, "convert", "--target", "onnx", "--opset", opset)
         onnx.checker.check_model(back, full_check=True)
@@ -160,7 +152,7 @@ def test_fused_operators_and_back(norm, fused):
 def test_branches_are_spelled_back_out(mask):
     model = block(mask)
     back = tool.apply(lowered(model), "convert", "--target", "onnx")
-    assert not any(op.startswith("ms.") for op in operators(back.graph))
+    assert not any(op.startswith("ms.") for op in judge.operators(back.graph))
     assert all(error(model, back, batch(padding)) < 3e-3 for padding in PADDINGS)
 
 
@@ -181,7 +173,7 @@ def test_other_tools_fused_operators_are_spelled_out(body, opset):
     model = sketch(opset, "float[B,T,32] x, int64[B,T] mask", body, "float[32,96] w, float[96] b")
     model.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info("y", 1, [None] * 3))
     back = tool.apply(model, "convert", "--target", "onnx")
-    assert not any(op.startswith("ms.") for op in operators(back.graph))
+    assert not any(op.startswith("ms.") for op in judge.operators(back.graph))
     for padding in PADDINGS:
         # Beside the default fill of -10000, scores keep only three digits.
         limit = 1e-3 if padding == "all" else 1e-5
@@ -207,7 +199,7 @@ def test_operator_without_a_spelling_is_named():
 def test_operators_without_a_kernel_are_spelled_out(body, size):
     model = sketch(22, f"float[2,3,{size}] x", f"y = {body}", "float[3] s, float[3] b")
     result = tool.apply(model, "optimize", *CUDA)
-    assert model.graph.node[0].op_type not in operators(result.graph)
+    assert model.graph.node[0].op_type not in judge.operators(result.graph)
     assert error(model, result, {"x": weight("x", 2, 3, 9, 10) * 9 - 1}) < 1e-5
 
 
@@ -256,7 +248,7 @@ def test_skip_norm_takes_its_statistics_in_fp32_on_cuda(norm, mean, scale):
     x = np.random.default_rng(0).normal(0, scale, (2, 2, 8, 768)).astype(np.float32)
     feeds = {"x": x[0], "skip": x[1] + mean}
     result = lowered(model, data=feeds)
-    assert any(op.startswith("ms.Skip") for op in operators(result.graph))
+    assert any(op.startswith("ms.Skip") for op in judge.operators(result.graph))
     assert error(model, result, feeds, run_on_cuda) < 2 * error(model, result, feeds)
 
 

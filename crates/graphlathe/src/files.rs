@@ -1,7 +1,7 @@
 //! Models in files. The extension chooses the format, and ONNX is the default.
 
 use std::fmt;
-use std::io::{BufWriter, Write};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use graphlathe_backend_onnx::{Layout, WriteOptions};
@@ -11,7 +11,7 @@ use graphlathe_ir::text::{self, Detail};
 use graphlathe_ir::{Bytes, Model};
 
 use crate::Error;
-use crate::formats::{Written, circle, mdf};
+use crate::formats::{Written, circle, fill, mdf};
 
 pub(crate) type Cause = Box<dyn std::error::Error + Send + Sync>;
 
@@ -206,9 +206,8 @@ impl Destination {
 
     fn save_text(&self, model: &Model) -> Result<Written, Cause> {
         let mut staged = self.stage(&self.path)?;
-        let mut writer = BufWriter::new(staged.file());
-        write!(writer, "{}", text::print(model, Detail::Complete))?;
-        let bytes = writer.into_inner().map_err(|error| error.into_error())?.metadata()?.len();
+        let text = text::print(model, Detail::Complete);
+        let bytes = fill(&mut staged, |out| write!(out, "{text}"))?;
         staged.commit()?;
         Ok(Written { bytes, external_data: false, notes: Vec::new() })
     }

@@ -123,6 +123,17 @@ def typed_nodes(model: ModelProto) -> list[tuple[NodeProto, rounding.Types]]:
     return list(walk(rounding.typed_skeleton(model).graph, {}))
 
 
+def operators(graph: GraphProto) -> collections.Counter[str]:
+    """How often each operator occurs, in subgraphs too. `ms.` marks one of another domain."""
+    nodes = (node for node, _ in walk(graph, {}))
+    return collections.Counter(("ms." if node.domain else "") + node.op_type for node in nodes)
+
+
+def port_types(model: ModelProto) -> dict[str, int]:
+    """The element type of each input, and then of each output."""
+    return {v.name: v.type.tensor_type.elem_type for v in (*model.graph.input, *model.graph.output)}
+
+
 def opset_of(model: ModelProto) -> int:
     return next((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), 0)
 

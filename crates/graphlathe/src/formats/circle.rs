@@ -1,13 +1,11 @@
 //! Legalizes a model for Circle, and writes it.
 
-use std::io::{BufWriter, Write};
-
 use graphlathe_backend_circle::Layout;
 use graphlathe_ir::Model;
 use graphlathe_passes::manager::{PassManager, Pipeline, Registry};
 use graphlathe_passes::{Context, Error, circle};
 
-use super::Written;
+use super::{Written, fill};
 use crate::Destination;
 use crate::files::Cause;
 use crate::pipelines::CLEAN;
@@ -17,16 +15,13 @@ pub(crate) fn save(model: &Model, destination: &Destination) -> Result<Written, 
     let (mut model, mut context) = (model.clone(), Context::new(circle::target()));
     PassManager::new(&Registry::default()).run(&pipeline(&model)?, &mut model, &mut context)?;
     let layout = Layout::new(&model)?;
-    let mut writer = BufWriter::new(staged.file());
-    layout.write(&mut writer)?;
-    writer.flush()?;
-    drop(writer);
+    let bytes = fill(&mut staged, |out| layout.write(out))?;
     staged.commit()?;
     if layout.is_large() {
         context.note("onert loads no file of over 2 GB".into());
     }
     let notes = context.findings.notes;
-    Ok(Written { bytes: layout.byte_len() as u64, external_data: false, notes })
+    Ok(Written { bytes, external_data: false, notes })
 }
 
 fn pipeline(model: &Model) -> Result<Pipeline, Error> {

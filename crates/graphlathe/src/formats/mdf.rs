@@ -1,17 +1,15 @@
 //! Legalizes a model for ModECI MDF, and writes it.
 
-use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
 use graphlathe_backend_mdf::{Annotation, Document, OPSET, Syntax};
-use graphlathe_files::StagedFile;
 use graphlathe_inspect::Category;
 use graphlathe_ir::{Graph, Model, NodeId};
 use graphlathe_passes::manager::{PassManager, Registry};
 use graphlathe_passes::{Context, mdf};
 use itertools::Itertools;
 
-use super::Written;
+use super::{Written, fill};
 use crate::Destination;
 use crate::files::Cause;
 use crate::pipelines::CLEAN;
@@ -66,17 +64,6 @@ fn legalized(mut model: Model) -> Result<(Model, Vec<String>), Cause> {
     let pipeline = format!("{CLEAN},{}", mdf::PIPELINE).parse()?;
     PassManager::new(&Registry::default()).run(&pipeline, &mut model, &mut context)?;
     Ok((model, context.findings.notes))
-}
-
-/// Gives the file's length.
-fn fill(
-    staged: &mut StagedFile,
-    write: impl FnOnce(&mut BufWriter<&mut std::fs::File>) -> io::Result<()>,
-) -> io::Result<u64> {
-    let mut out = BufWriter::new(staged.file());
-    write(&mut out)?;
-    out.flush()?;
-    Ok(out.get_ref().metadata()?.len())
 }
 
 /// A sentence for each reason why the engine cannot run nodes, and for each caveat.

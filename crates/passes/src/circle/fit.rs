@@ -3,9 +3,10 @@
 use graphlathe_ir::{NodeId, ValueId};
 use itertools::Itertools;
 
-use super::emit::{Run, axis_of, is_f32, is_weight, sizes, slice, transpose};
+use super::emit::{is_f32, is_weight, sizes, transpose};
 use super::{decompose, ranks};
 use crate::op;
+use crate::opset::decompose::{fixed_parts, split_as_slices};
 use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, matches};
 use crate::simplify::arithmetic::clamp;
 use crate::simplify::layout::{self, swap_last};
@@ -54,17 +55,7 @@ fn weights_on_the_right(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
 
 /// onert's SPLIT_V is silently wrong.
 fn uneven_split(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
-    let ([x], node) = (patch.operands(id)?, patch[id].clone());
-    let axis = axis_of(patch, id)?;
-    let length = |part: &Option<ValueId>| Some(patch[(*part)?].ty.fixed_shape()?[axis] as i64);
-    let lengths: Option<Vec<_>> = node.outputs().iter().map(length).collect();
-    let lengths = lengths.or_decline("the sizes of its parts are not fixed")?;
+    let lengths = fixed_parts(patch, id).or_decline("the sizes of its parts are not fixed")?;
     matches(!lengths.iter().all_equal())?;
-    let mut end = 0;
-    let part = |length: i64| {
-        end += length;
-        Some(slice(patch, x, axis, Run::of(end - length, length)))
-    };
-    let parts = lengths.into_iter().map(part).collect_vec();
-    patch.finish_all(&parts)
+    split_as_slices(patch, id)
 }

@@ -1,8 +1,9 @@
 //! Rewrites around what MDF's engine gets wrong.
 
-use graphlathe_ir::{DType, Dim, Graph, NodeId, Tensor, ValueId};
+use graphlathe_ir::{DType, Dim, Graph, NodeId, Tensor};
 use itertools::Itertools;
 
+use crate::opset::decompose::split_as_slices;
 use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, ensure, matches};
 use crate::{families, op};
 
@@ -13,25 +14,6 @@ pub const RULES: &[Rule] = &[
     Rule { name: "draw-then-cast", roots: &[], rewrite: draw_then_cast },
     Rule { name: "fill-skipped-input", roots: &[], rewrite: fill_skipped_input },
 ];
-
-/// For constant or equal sizes. `decompose` does the others.
-fn split_as_slices(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
-    let ([x], node) = (patch.operands(id)?, patch[id].clone());
-    let (axis, count) = (node.int("axis").unwrap_or(0), node.outputs().len() as i64);
-    let bounds: Vec<ValueId> = if let Some(sizes) = patch.constant_ints(id, 1)? {
-        let ends = sizes.into_iter().scan(0i64, |end, size| {
-            *end = end.saturating_add(size);
-            Some(*end)
-        });
-        [0].into_iter().chain(ends).map(|at| patch.add_constant(Tensor::vector(&[at]))).collect()
-    } else {
-        let each = op!(patch, Div(op!(patch, Add(patch.size(x, axis), [count - 1])), [count]));
-        (0..=count).map(|index| op!(patch, Mul(each, [index]))).collect()
-    };
-    let part = |(&start, &end)| Some(op!(patch, Slice(x, start, end, [axis])));
-    let parts = bounds.iter().tuple_windows::<(&ValueId, &ValueId)>().map(part).collect_vec();
-    patch.finish_all(&parts)
-}
 
 /// The engine hides that `scales` is empty, and then refuses `sizes` beside it.
 fn resize_by_scales(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {

@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use graphlathe_ir::{Graph, NodeId, Source, ValueId};
 
-use super::flow::{Flow, Role, Unit, is_heavy, reduction_depth};
+use super::flow::{Flow, Role, Unit};
 use super::hazards::{self, is_limit};
 use super::options::PrecisionOptions;
 use super::ranges::Ranges;
 use super::report::Reason;
 use super::selector::{NodeFacts, PrecisionRule, Selector, Verdict};
+use super::work::{is_heavy, reduction_depth};
 use crate::families;
 use crate::rewrite::Matching;
 

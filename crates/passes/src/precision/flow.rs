@@ -4,7 +4,7 @@
 //! out, so subgraphs need no special care in the steps that follow.
 
 use graphlathe_ir::dialect::{Formal, Schema};
-use graphlathe_ir::{BlockId, DType, Dim, Graph, NodeId, Use, ValueId};
+use graphlathe_ir::{BlockId, DType, Graph, NodeId, Use, ValueId};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
@@ -56,74 +56,6 @@ fn floats(graph: &Graph, values: &[Option<ValueId>]) -> impl Iterator<Item = (us
         .iter()
         .enumerate()
         .filter_map(|(index, value)| Some((index, value.filter(|&value| is_f32(graph, value))?)))
-}
-
-/// Whether a node multiplies matrices: where the time goes, and what the low type is for.
-pub(super) fn is_heavy(graph: &Graph, node: NodeId) -> bool {
-    let op = &graph[node].op;
-    let multiplies = op.schema().is_some()
-        && matches!(
-            op.name(),
-            "Attention"
-                | "Conv"
-                | "ConvTranspose"
-                | "DeformConv"
-                | "Einsum"
-                | "FusedConv"
-                | "FusedGemm"
-                | "FusedMatMul"
-                | "GRU"
-                | "Gemm"
-                | "GroupQueryAttention"
-                | "GroupedMatMul"
-                | "LSTM"
-                | "MatMul"
-                | "MultiHeadAttention"
-                | "RNN"
-        );
-    // An outer product, such as positions times frequencies, is elementwise work.
-    let is_outer = op.name() == "MatMul" && reduction_depth(graph, node) == Some(1);
-    let is_outer_sum = graph[node]
-        .string("equation")
-        .and_then(|text| text.split_once("->"))
-        .is_some_and(|(terms, result)| {
-            terms.chars().all(|letter| !letter.is_alphabetic() || result.contains(letter))
-        });
-    multiplies && !is_outer && !is_outer_sum
-}
-
-/// How many terms are summed for one element of the result, if that is fixed.
-pub(super) fn reduction_depth(graph: &Graph, id: NodeId) -> Option<i64> {
-    let node = &graph[id];
-    let shape = |input: usize| graph[node.input(input)?].ty.shape();
-    let from_back = |input: usize, back: usize| shape(input)?.iter().rev().nth(back)?.fixed();
-    let from = |axis: i64| {
-        shape(0)?.get(
-            usize::try_from(if axis < 0 { axis + shape(0)?.len() as i64 } else { axis }).ok()?..,
-        )
-    };
-    match node.kind() {
-        "MatMul" => from_back(0, 0).or(from_back(1, 1)),
-        "Gemm" => from_back(1, usize::from(!node.flag("transB"))),
-        "Conv" => Dim::product(shape(1)?.get(1..)?).fixed(),
-        "ConvTranspose" => (Dim::product(shape(1)?.get(2..)?) * shape(1)?.first()?)
-            .floor_div(node.int("group")?)
-            .fixed(),
-        "LayerNormalization" | "RMSNormalization" => Dim::product(from(node.int("axis")?)?).fixed(),
-        "LogSoftmax" | "Softmax" => from(node.int("axis")?)?.first()?.fixed(),
-        "AveragePool" => node
-            .ints("kernel_shape")?
-            .iter()
-            .try_fold(1, |count: i64, &size| count.checked_mul(size)),
-        op if op == "GlobalAveragePool"
-            || (op.starts_with("Reduce") && !matches!(op, "ReduceMax" | "ReduceMin")) =>
-        {
-            Dim::product(shape(0)?)
-                .exact_div(&Dim::product(graph[node.output(0)?].ty.shape()?))?
-                .fixed()
-        }
-        _ => None,
-    }
 }
 
 impl Flow {

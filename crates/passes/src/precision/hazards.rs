@@ -2,10 +2,11 @@
 
 use graphlathe_ir::{DType, Graph, NodeId, Source, ValueId};
 
-use super::flow::{Flow, Role, Slot, Unit, is_heavy, reduction_depth};
+use super::flow::{Flow, Role, Slot, Unit};
 use super::options::{FP16_MAX, LowPrecision, PrecisionOptions};
 use super::ranges::Ranges;
 use super::report::Reason;
+use super::work::{is_heavy, reduction_depth};
 use crate::families;
 use crate::rewrite::Matching;
 

@@ -10,6 +10,7 @@
 
 mod apply;
 mod classify;
+mod fingerprint;
 mod flow;
 mod hazards;
 mod interface;
@@ -23,6 +24,7 @@ mod repair;
 mod report;
 mod rescale;
 mod selector;
+mod work;
 
 use graphlathe_ir::{DType, Graph, Model};
 
@@ -32,9 +34,10 @@ use crate::rewrite::{self, Need};
 use crate::sanitize::names;
 use crate::{Context, Error, opset};
 use classify::Pin;
+pub use fingerprint::fingerprint;
 use flow::Flow;
 pub use options::{LowPrecision, PrecisionOptions};
-pub use plan::{Plan, PlannedNode, fingerprint};
+pub use plan::{Plan, PlannedNode};
 use ranges::Ranges;
 pub use report::{Decision, PrecisionReport, Reason};
 pub use selector::{CustomPrecision, NodeFacts, PrecisionRule, Selector, Verdict};
@@ -130,7 +133,7 @@ fn raise_opset(graph: &Graph, options: &PrecisionOptions, context: &mut Context<
     for node in graph.walk() {
         let is_f32 = graph[node].results().any(|value| graph[value].ty.dtype() == Some(DType::F32));
         if is_f32
-            && flow::is_heavy(graph, node)
+            && work::is_heavy(graph, node)
             && !options.keep.iter().any(|selector| selector.matches(graph, node))
         {
             context.target.raise_for(graph[node].kind(), options.precision.dtype());

@@ -7,8 +7,9 @@ use graphlathe_ir::{Graph, NodeId, Source, ValueId};
 use itertools::Itertools;
 
 use super::classify::Pin;
-use super::flow::{Flow, Slot, is_f32, is_heavy};
+use super::flow::{Flow, Slot, is_f32};
 use super::max_flow::{Network, UNBOUNDED};
+use super::work::is_heavy;
 
 /// A cast reads 4 bytes and writes 2, where an fp32 result only takes 2 more than a low one.
 const CAST_FACTOR: i64 = 3;

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use graphlathe_ir::{AttrValue, Graph, Model, Name, Tensor, Weight};
+use graphlathe_ir::{Graph, Name};
 use rustc_hash::FxHashMap;
 use xxhash_rust::xxh3::Xxh3;
 
 use super::classify::Pin;
+use super::fingerprint::text;
 use super::flow::{Flow, Role};
 use super::options::{LowPrecision, PrecisionOptions};
 use super::ranges::Ranges;
@@ -19,7 +20,7 @@ use crate::Error;
 pub struct Plan {
     /// The version of the file's format.
     pub plan_version: u32,
-    /// The [`fingerprint`] of the model that it was checked on.
+    /// The [`fingerprint`](super::fingerprint()) of the model that it was checked on.
     pub model: String,
     /// The pipeline that made it, which is run again to apply it.
     pub pipeline: String,
@@ -177,65 +178,4 @@ impl Plan {
             .map(|pin| pin.or(Some(Pin { low: false, reason: Reason::Plan, detail: None })))
             .collect())
     }
-}
-
-fn text(hash: &mut Xxh3, text: &str) {
-    hash.update(text.as_bytes());
-    hash.update(&[0]);
-}
-
-fn tensor(hash: &mut Xxh3, tensor: &Tensor) {
-    text(hash, &tensor.ty().to_string());
-    tensor.strings().into_iter().flatten().for_each(|string| hash.update(string));
-    for chunk in tensor.chunks() {
-        hash.update(&tensor.read(chunk.clone()));
-        tensor.release(chunk);
-    }
-}
-
-/// A hash of what a model computes: its nodes, their wiring and its weights, however those are stored.
-/// Plans hold it, so it must stay the same in every release.
-pub fn fingerprint(model: &Model) -> String {
-    let hash = &mut Xxh3::new();
-    for graph in model.graphs() {
-        for block in graph.blocks() {
-            for port in graph[block].inputs().iter().chain(graph[block].outputs()) {
-                [graph[port.value()].name.as_str(), &port.declared.to_string()]
-                    .iter()
-                    .for_each(|part| text(hash, part));
-            }
-            for (value, weight) in graph.weights(block) {
-                text(hash, &graph[value].name);
-                match weight {
-                    Weight::Dense(dense) => tensor(hash, dense),
-                    Weight::Sparse(sparse) => {
-                        [&sparse.values, &sparse.indices].iter().for_each(|part| tensor(hash, part))
-                    }
-                }
-            }
-        }
-        for node in graph.walk().into_iter().map(|node| &graph[node]) {
-            text(
-                hash,
-                &format!("{}@{}", node.op, node.op.schema().map_or(0, |schema| schema.since)),
-            );
-            node.inputs()
-                .iter()
-                .chain(node.outputs())
-                .for_each(|value| text(hash, value.map_or("", |value| &graph[value].name)));
-            for attribute in node.attributes() {
-                text(hash, &attribute.name);
-                match &attribute.value {
-                    AttrValue::Float(x) => hash.update(&x.to_le_bytes()),
-                    AttrValue::Int(x) => hash.update(&x.to_le_bytes()),
-                    AttrValue::String(x) => hash.update(x),
-                    AttrValue::Floats(x) => tensor(hash, &Tensor::vector(x)),
-                    AttrValue::Ints(x) => tensor(hash, &Tensor::vector(x)),
-                    AttrValue::Strings(x) => x.iter().for_each(|string| hash.update(string)),
-                    other => other.tensors().into_iter().for_each(|part| tensor(hash, part)),
-                }
-            }
-        }
-    }
-    format!("{:032x}", hash.digest128())
 }

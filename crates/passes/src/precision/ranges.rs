@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use graphlathe_ir::{DType, Dim, Graph, Model, Name, NodeId, Source, ValueId, Weight};
 use rayon::prelude::*;
 
-use super::flow::{is_f32, reduction_depth};
+use super::flow::is_f32;
 use super::options::FP16_MAX;
+use super::work::reduction_depth;
 use crate::check::Checker;
 use crate::{Error, Target, families, opset};
 

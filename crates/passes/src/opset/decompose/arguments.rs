@@ -1,6 +1,6 @@
 //! Operators without one of their options.
 
-use graphlathe_ir::{NodeId, Op, Tensor, ValueId, attrs};
+use graphlathe_ir::{Graph, NodeId, Op, Tensor, ValueId, attrs};
 use itertools::Itertools;
 
 use super::as_scalar;
@@ -27,26 +27,39 @@ pub fn reshape_with_zeros(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
 }
 
 /// Parts of unequal or computed sizes.
+/// The length of each part of a Split, if all are fixed.
+pub fn fixed_parts(graph: &Graph, node: NodeId) -> Option<Vec<i64>> {
+    let axis = graph.axis(graph[node].input(0)?, graph[node].int("axis").unwrap_or(0)).ok()?;
+    let length = |part: ValueId| graph[part].ty.shape()?.get(usize::try_from(axis).ok()?)?.fixed();
+    graph[node].outputs().iter().map(|part| length((*part)?)).collect()
+}
+
 pub fn split(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let [x] = patch.operands(node)?;
     let (axis, count) = (patch[node].int("axis").unwrap_or(0), patch[node].outputs().len());
-    let extent = |part: ValueId| {
-        patch[part].ty.shape()?.get(usize::try_from(patch.axis(x, axis).ok()?).ok()?)?.fixed()
-    };
-    let fixed: Option<Vec<i64>> =
-        patch[node].outputs().iter().map(|part| extent((*part)?)).collect();
     let given = patch[node].input(1);
     matches(
         given.map_or(patch[node].int("num_outputs").is_some(), |sizes| patch.ints(sizes).is_none()),
     )?;
-    if let Some(sizes) = fixed {
-        let parts = patch.emit_results(
-            Op::standard("Split"),
-            vec![x.into(), sizes.into()],
-            attrs![axis = axis],
-            count,
-        );
-        return patch.finish_all(&parts.into_iter().map(Some).collect_vec());
+    let Some(sizes) = fixed_parts(patch, node) else { return split_as_slices(patch, node) };
+    let inputs = vec![x.into(), sizes.into()];
+    let parts = patch.emit_results(Op::standard("Split"), inputs, attrs![axis = axis], count);
+    patch.finish_all(&parts.into_iter().map(Some).collect_vec())
+}
+
+/// One Slice for each part, with constant bounds where the lengths are known.
+pub fn split_as_slices(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
+    let ([x], given) = (patch.operands(node)?, patch[node].input(1));
+    let (axis, count) = (patch[node].int("axis").unwrap_or(0), patch[node].outputs().len());
+    if let Some(lengths) = fixed_parts(patch, node).or_else(|| patch.known_ints(given?)) {
+        let mut end = 0i64;
+        let part = |length: i64| {
+            let start = end;
+            end = end.saturating_add(length);
+            Some(op!(patch, Slice(x, [start], [end], [axis])))
+        };
+        let parts = lengths.into_iter().map(part).collect_vec();
+        return patch.finish_all(&parts);
     }
     let even =
         op!(patch, Div(op!(patch, Add(patch.size(x, axis), [count as i64 - 1])), [count as i64]));

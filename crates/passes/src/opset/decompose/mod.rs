@@ -20,6 +20,7 @@ use crate::op;
 use crate::rewrite::{Matching, Patch, Rewrite, Rule, matches};
 use crate::simplify::layout::swap_last;
 
+pub(crate) use arguments::{fixed_parts, split_as_slices};
 pub(crate) use elementwise::data_input;
 pub(crate) use norms::standardize;
 pub(crate) use recurrent::unroll;
