@@ -108,7 +108,7 @@ impl std::fmt::Display for Tolerance {
 
 impl OutputError {
     /// The larger of the two errors that count.
-    pub(crate) fn judged(&self) -> f64 {
+    pub fn judged(&self) -> f64 {
         self.error.max(self.centred_error.unwrap_or(0.0) / self.centred_slack)
     }
 
