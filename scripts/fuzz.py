@@ -100,25 +100,31 @@ PARSERS: dict[str, Callable[[], Seeds]] = {
 }
 
 
-def fuzz(parser: str, seconds: str) -> int:
+def fuzz(fuzzer: Path, parser: str, seconds: str) -> int:
     corpus = FUZZ / "corpus" / parser
     if not corpus.exists():
         seeds = list(PARSERS[parser]())
         corpus.mkdir(parents=True)
         for index, seed in enumerate(seeds):
             (corpus / f"seed-{index}").write_bytes(seed)
-    # The code is safe Rust, so overflow checks find more than a sanitizer would, on stable too.
-    run = ["cargo", "fuzz", "run", "--fuzz-dir", FUZZ, "--sanitizer=none", "--debug-assertions"]
     limits = [f"-max_total_time={seconds}", "-timeout=10", "-rss_limit_mb=2048", "-verbosity=0"]
-    words = [*run, "--codegen-units=16", "parsers", corpus, "--", *limits, "-print_final_stats=1"]
+    words = [fuzzer, corpus, *limits, "-print_final_stats=1", f"-artifact_prefix={FUZZ}/artifacts/"]
     print("==", parser, flush=True)
-    return subprocess.call([*map(str, words)], cwd=ROOT, env=os.environ | {"PARSER": parser})
+    return subprocess.call([*map(str, words)], env=os.environ | {"PARSER": parser})
+
+
+def build() -> Path:
+    # The code is safe Rust, so overflow checks find more than a sanitizer would, on stable too.
+    flags = ["--sanitizer=none", "--debug-assertions", "--codegen-units=16"]
+    subprocess.check_call(["cargo", "fuzz", "build", "--fuzz-dir", str(FUZZ), *flags], cwd=ROOT)
+    (FUZZ / "artifacts").mkdir(exist_ok=True)
+    return next(FUZZ.glob("target/*/release/parsers"))
 
 
 if __name__ == "__main__":
     if len(sys.argv) < 3:
         sys.exit(__doc__)
-    BINARY = Path(sys.argv[1]).resolve()
+    BINARY, fuzzer = Path(sys.argv[1]).resolve(), build()
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
-        sys.exit(max(fuzz(parser, sys.argv[2]) for parser in sys.argv[3:] or PARSERS))
+        sys.exit(max(fuzz(fuzzer, parser, sys.argv[2]) for parser in sys.argv[3:] or PARSERS))

@@ -4,6 +4,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use graphlathe_inspect::html::Page;
+use graphlathe_inspect::sbs::Criterion;
 use graphlathe_ir::Model;
 use graphlathe_passes::manager::{Pipeline, announce};
 use graphlathe_passes::precision::{Plan, PrecisionOptions};
@@ -119,8 +120,10 @@ impl Compiler<'_> {
     }
 
     fn page(&self, title: String, models: (&Model, &Model), report: &Report) -> String {
-        let mut comparison =
-            side_by_side(self.evaluator, models, self.samples, &SbsOptions::default());
+        let tolerance = report.check.as_ref().and_then(|check| Some(check.worst()?.tolerance));
+        let options =
+            SbsOptions { criterion: tolerance.map(Criterion::Tolerance), ..SbsOptions::default() };
+        let mut comparison = side_by_side(self.evaluator, models, self.samples, &options);
         let mut summary = report.lines();
         let culprit = comparison
             .as_ref()

@@ -65,8 +65,8 @@ impl fmt::Display for Page<'_> {
                 picture(out, &comparison.b.graph, node)?;
             }
         }
-        self.before_and_after(out)?;
         self.kept_wide(out)?;
+        self.before_and_after(out)?;
         if let Some(SideBySide { report, .. }) = self.comparison {
             writeln!(out, "<h2>Values</h2>")?;
             table(out, &report.table(), &|row| {
