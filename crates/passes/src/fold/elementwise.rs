@@ -70,6 +70,9 @@ fn clip<T: Number>(call: &Call<'_>) -> Option<Vec<Tensor>> {
         call.input(input).map_or(Some(None), |limit| T::read(limit)?.first().copied().map(Some))
     });
     let (low, high) = (low?, high?);
+    // An absent limit is the largest finite number of the type that the runtime computes in.
+    let is_finite = call.input(0)?.to_f64s()?.iter().all(|x| x.is_finite());
+    (is_finite || (low.is_some() && high.is_some())).then_some(())?;
     let clipped = call
         .array::<T>(0)?
         .into_iter()
@@ -206,7 +209,8 @@ fn map_floats(call: &Call<'_>) -> Option<Vec<Tensor>> {
         "Relu" => negative(x, 0.0),
         "Round" => x.round_ties_even(),
         "Selu" => gamma * negative(x, alpha * x.exp_m1()),
-        "Shrink" if x.abs() > lambda => x - bias * x.signum(),
+        "Shrink" if x < -lambda => x + bias,
+        "Shrink" if x > lambda => x - bias,
         "Sigmoid" => 1.0 / (1.0 + (-x).exp()),
         "Sign" if x != 0.0 => x.signum(),
         "Sin" => x.sin(),

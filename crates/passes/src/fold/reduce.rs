@@ -8,7 +8,12 @@ use super::array::{Call, Kernel, Number};
 
 pub fn kernel(op: &str) -> Option<Kernel> {
     Some(match op {
-        "ReduceMax" | "ReduceMin" | "ReduceProd" | "ReduceSum" => {
+        "ReduceProd" | "ReduceSum" => |call| {
+            // This fails if an integer type cannot hold the total, which runtimes wrap or saturate.
+            let rounded = exact::<f64>(call)?;
+            if call.is_float(0) { Some(rounded) } else { exact::<i64>(call) }
+        },
+        "ReduceMax" | "ReduceMin" => {
             |call| if call.is_float(0) { exact::<f64>(call) } else { exact::<i64>(call) }
         }
         _ if op.starts_with("Reduce") => inexact,

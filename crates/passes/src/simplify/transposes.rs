@@ -61,13 +61,14 @@ fn unary(head: Head, child: Id) -> Term {
 
 /// The positions and values of the operands whose layout matters.
 fn tensor_operands(graph: &Graph, node: NodeId) -> impl Iterator<Item = (usize, ValueId)> {
-    let is_scalar = move |value: ValueId| graph[value].ty.rank() == Some(0);
+    // Runtimes take a vector of one element as a limit of Clip, but no higher rank.
+    let limits_from = if graph[node].kind() == "Clip" { 1 } else { usize::MAX };
     graph[node]
         .inputs()
         .iter()
         .enumerate()
         .filter_map(|(index, value)| Some((index, (*value)?)))
-        .filter(move |&(_, value)| !is_scalar(value))
+        .filter(move |&(index, value)| index < limits_from && graph[value].ty.rank() != Some(0))
 }
 
 fn head(graph: &Graph, node: NodeId) -> Option<Head> {

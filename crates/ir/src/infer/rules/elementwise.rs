@@ -41,7 +41,7 @@ fn map_contents(site: &mut Site<'_>, map: impl Fn(&Dim) -> Dim) -> Outcome {
 }
 
 /// Forgets a value that may wrap around. Sizes are taken to fit in 32 bits where the model puts them there.
-fn fitted(value: Dim, dtype: Option<DType>) -> Dim {
+pub fn fitted(value: Dim, dtype: Option<DType>) -> Dim {
     let (low, high) = value.bounds();
     let (least, most) = dtype.and_then(DType::integer_range).unwrap_or((0, 1));
     let fits = least <= low.into() && i128::from(high) <= most;

@@ -1,5 +1,6 @@
 //! Reductions, normalisations with statistics, and losses.
 
+use super::elementwise::fitted;
 use crate::Dim;
 use crate::infer::site::{normal_axes, unknown_dims};
 use crate::infer::{Outcome, Site, Stop};
@@ -41,7 +42,7 @@ pub fn reduce(site: &mut Site<'_>) -> Outcome {
             "ReduceMin" => contents.iter().cloned().reduce(|a, b| a.minimum(b)),
             _ => None,
         };
-        site.set_contents(0, total.map(|total| [total]));
+        site.set_contents(0, total.map(|total| [fitted(total, site.result(0).dtype())]));
     }
     Ok(())
 }
