@@ -12,7 +12,13 @@ pub const RULES: &[Rule] = &[
         c.val(0).map(|x| if x.dtype().is_float() { x.apply("Relu") } else { x.max(0) })
     }),
     one("relu6", |c| between(c, 0.0, 6.0)),
-    one("hardtanh", |c| between(c, c.or("min_val", -1.0)?, c.or("max_val", 1.0)?)),
+    one("hardtanh", |c| {
+        clamp(
+            c,
+            Some(c.or("min_val", c.builder.int(-1))?),
+            Some(c.or("max_val", c.builder.int(1))?),
+        )
+    }),
     one("leaky_relu", |c| {
         Ok(op!(LeakyRelu(c.val(0)?; alpha = c.or("negative_slope", 0.01)? as f32)))
     }),
@@ -56,7 +62,7 @@ pub const RULES: &[Rule] = &[
 pub const TRAINING: &str = "it was exported in training mode; call eval() on the module first";
 
 fn between<'a>(c: &Call<'a>, low: f64, high: f64) -> One<'a> {
-    Ok(clamp(c.val(0)?, Some(c.scalar(low)), Some(c.scalar(high))))
+    clamp(c, Some(c.scalar(low)), Some(c.scalar(high)))
 }
 
 fn prelu<'a>(c: &Call<'a>) -> One<'a> {
@@ -83,7 +89,9 @@ fn softplus<'a>(c: &Call<'a>) -> One<'a> {
 
 fn logit<'a>(c: &Call<'a>) -> One<'a> {
     let x = c.typed(0)?;
-    let x = c.opt("eps")?.map_or(x, |eps: f64| op!(Clip(x, eps, 1.0 - eps)));
+    let eps = c.opt::<f64>("eps")?;
+    ensure(eps.is_none_or(|eps| eps <= 0.5), "its eps is above 0.5")?;
+    let x = eps.map_or(x, |eps| op!(Clip(x, eps, 1.0 - eps)));
     Ok((x / (x.like(1.0) - x)).apply("Log"))
 }
 

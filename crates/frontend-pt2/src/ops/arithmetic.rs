@@ -25,16 +25,16 @@ pub const RULES: &[Rule] = &[
     one("copysign", |c| {
         operands(c).map(|(a, b)| a.apply("Abs") * is_negative(b).choose(a.like(-1.0), 1))
     }),
-    one("clamp clip clamp_min clamp_max", |c| {
-        Ok(clamp(c.typed(0)?, c.opt_typed("min")?, c.opt_typed("max")?))
-    }),
+    one("clamp clip clamp_min clamp_max", |c| clamp(c, c.opt("min")?, c.opt("max")?)),
     one("addcmul", |c| Ok(c.typed(0)? + times(c, c.typed(1)?, "value")? * c.typed(2)?)),
     one("addcdiv", |c| Ok(c.typed(0)? + times(c, c.typed(1)?, "value")? / c.typed(2)?)),
     one("lerp", |c| c.typed(0).and_then(|a| Ok(a + c.typed(2)? * (c.typed(1)? - a)))),
     one("atan2 arctan2", |c| operands(c).map(|(y, x)| atan2(y, x))),
-    one("hypot", |c| operands(c).map(|(a, b)| (a * a + b * b).apply("Sqrt"))),
+    one("hypot", |c| operands(c).map(|(a, b)| hypot(a, b))),
     one("logaddexp", |c| operands(c).map(|(a, b)| log_add_exp(a, b))),
-    one("xlogy", |c| operands(c).map(|(a, b)| a.equal(0).choose(0, a * b.apply("Log")))),
+    one("xlogy", |c| {
+        operands(c).map(|(a, b)| (a.equal(0) & b.equal(b)).choose(0, a * b.apply("Log")))
+    }),
     one("torch.sym_sum", |c| Ok(c.vals(0)?.into_iter().fold(c.scalar(0.0), |a, b| a + b))),
     one("abs absolute _operator.abs", |c| unary(c, "Abs")),
     one("neg negative _operator.neg", |c| unary(c, "Neg")),
@@ -79,20 +79,21 @@ pub fn unary<'a>(c: &Call<'a>, name: &str) -> One<'a> {
     Ok(c.typed(0)?.apply(name))
 }
 
-/// The first two arguments, in the type that PyTorch computes in. It does not round a Python
-/// number to a half type, so one that such a type cannot nearly hold makes the operator run in f32.
+/// The first two arguments, in the type that PyTorch computes in. It does not round a number
+/// or a scalar tensor to a half type, so one that such a type cannot nearly hold makes the operator run in f32.
 fn operands<'a>(c: &Call<'a>) -> Lowered<(Val<'a>, Val<'a>)> {
     const F16_NORMAL: std::ops::RangeInclusive<f64> = 6.2e-5..=65504.0;
     let unfit = |position: usize| match c.arg(position) {
         Some(Arg::Float(number)) => number.is_normal() && !F16_NORMAL.contains(&number.abs()),
         Some(Arg::Int(number)) => number.unsigned_abs() > 65504,
+        Some(Arg::Tensor(x, _)) => x.rank() == 0 && x.dtype() != DType::F16,
         other => matches!(other, Some(Arg::Symbol(_))),
     };
     let wide = c.dtype() == DType::F16 && (unfit(0) || unfit(1));
     let dtype = if wide { DType::F32 } else { c.dtype() };
     // An in-place operator computes in the promoted type too, and only then narrows.
     let dtype = super::logic::promoted(c)
-        .filter(|d| d.is_float() && d.bits() > dtype.bits())
+        .filter(|d| d.is_float() == dtype.is_float() && d.bits() > dtype.bits())
         .unwrap_or(dtype);
     Ok((c.val(0)?.cast(dtype), c.val(1)?.cast(dtype)))
 }
@@ -121,11 +122,20 @@ fn divide<'a>(c: &Call<'a>) -> One<'a> {
 /// Not the floor of the rounded quotient, which makes `1 // 0.1` 10 where PyTorch gives 9.
 pub fn floor_divide<'a>(a: Val<'a>, b: Val<'a>) -> Val<'a> {
     if a.dtype().is_float() {
-        let whole = ((a - remainder(a, b)) / b).apply("Round");
-        return b.equal(0).choose(a / b, whole);
+        let rest = fmod(a, b);
+        let whole = ((a - rest) / b).apply("Round");
+        return b.equal(0).choose(a / b, whole - is_against(rest, b).cast(a.dtype()));
     }
     let natural = a.symbolic().is_non_negative() && b.symbolic().is_non_negative();
-    if natural { a / b } else { (a - remainder(a, b)) / b }
+    let truncated = a / b;
+    // Taking the remainder off `a` first could overflow.
+    let was_raised = || !remainder(a, b).equal(a - truncated * b);
+    if natural { truncated } else { truncated - was_raised().cast(a.dtype()) }
+}
+
+/// Whether the two have opposite signs.
+fn is_against<'a>(rest: Val<'a>, divisor: Val<'a>) -> Val<'a> {
+    (rest * divisor.apply("Sign")).less(0)
 }
 
 /// Has the sign of `a`.
@@ -139,17 +149,27 @@ pub fn remainder<'a>(a: Val<'a>, b: Val<'a>) -> Val<'a> {
         return op!(Mod(a, b));
     }
     let rest = fmod(a, b);
-    (rest * b.apply("Sign")).less(0).choose(rest + b, rest)
+    is_against(rest, b).choose(rest + b, rest)
 }
 
-pub fn clamp<'a>(x: Val<'a>, low: Option<Val<'a>>, high: Option<Val<'a>>) -> Val<'a> {
-    match low.zip(high) {
+/// The first argument, between limits that an integer type of its own need not hold.
+pub fn clamp<'a>(c: &Call<'a>, low: Option<Val<'a>>, high: Option<Val<'a>>) -> One<'a> {
+    let exceeds = |limit: &Val<'a>| {
+        c.dtype().integer_range().is_some_and(|(least, most)| match limit.fixed() {
+            Some(limit) => !(least..=most).contains(&limit.into()),
+            None => limit.rank() > 0 && limit.dtype() != c.dtype(),
+        })
+    };
+    let dtype = if low.iter().chain(&high).any(exceeds) { DType::I64 } else { c.dtype() };
+    let (x, [low, high]) =
+        (c.val(0)?.cast(dtype), [low, high].map(|limit| Some(limit?.cast(dtype))));
+    Ok(match low.zip(high) {
         Some((low, high)) if low.rank() == 0 && high.rank() == 0 => op!(Clip(x, low, high)),
         _ => {
             let raised = low.map_or(x, |low| x.max(low));
             high.map_or(raised, |high| raised.min(high))
         }
-    }
+    })
 }
 
 fn rounded<'a>(x: Val<'a>, name: &str) -> Val<'a> {
@@ -189,13 +209,23 @@ fn log_add_exp<'a>(a: Val<'a>, b: Val<'a>) -> Val<'a> {
     a.max(b) + (-distance).apply("Softplus")
 }
 
+/// Squares only a ratio, which cannot overflow or vanish too early.
+fn hypot<'a>(a: Val<'a>, b: Val<'a>) -> Val<'a> {
+    let (a, b) = (a.widened().apply("Abs"), b.widened().apply("Abs"));
+    let ratio = a.equal(b).choose(1, a.min(b) / a.max(b));
+    let length = a.max(b) * (ratio * ratio + 1).apply("Sqrt");
+    (a.equal(f64::INFINITY) | b.equal(f64::INFINITY)).choose(f64::INFINITY, length)
+}
+
 /// The reciprocal shows the sign of a zero.
 fn is_negative(x: Val<'_>) -> Val<'_> {
     x.less(0) | x.apply("Reciprocal").less(0)
 }
 
 pub fn atan2<'a>(y: Val<'a>, x: Val<'a>) -> Val<'a> {
-    let angle = (y.equal(0) & x.equal(0)).choose(0, (y / x).apply("Atan"));
+    // Two zeros or two infinities have no quotient.
+    let diagonal = y.apply("Abs").equal(x.apply("Abs"));
+    let angle = diagonal.choose(y.apply("Sign") * x.apply("Sign"), y / x).apply("Atan");
     is_negative(x).choose(angle + is_negative(y).choose(y.like(-PI), PI), angle)
 }
 

@@ -4,7 +4,7 @@ use graphlathe_ir::DType;
 
 use super::{One, Rule, one};
 use crate::build::{Val, op};
-use crate::call::{Call, Lowered};
+use crate::call::{Call, Lowered, ensure};
 
 pub const RULES: &[Rule] = &[
     // What `empty` holds is undefined, so zeros will do.
@@ -45,6 +45,13 @@ fn arange<'a>(c: &Call<'a>) -> One<'a> {
     if bounds.iter().all(|bound| bound.dtype() == DType::I64) {
         return Ok(op!(Range(bounds[0], bounds[1], bounds[2])));
     }
+    let is_whole = |bound: &Val<'a>| {
+        !bound.dtype().is_float() || bound.item().is_some_and(|n| n.fract() == 0.0)
+    };
+    ensure(
+        c.dtype().is_float() || (is_whole(&bounds[0]) && is_whole(&bounds[2])),
+        "it makes integers from a fractional start or step, which PyTorch's own kernels disagree on",
+    )?;
     // Range would add the step again and again, and gather its rounding error.
     let [start, end, step] = bounds.map(|bound| bound.cast(DType::F64));
     let count = match c.dims().first().and_then(|count| count.fixed()) {
@@ -55,7 +62,10 @@ fn arange<'a>(c: &Call<'a>) -> One<'a> {
 }
 
 fn linspace<'a>(c: &Call<'a>) -> One<'a> {
-    let [start, end] = [c.val("start")?, c.val("end")?].map(|bound| bound.cast(DType::F64));
+    // For integers, PyTorch truncates the ends first.
+    let ends = if c.dtype().is_float() { DType::F64 } else { c.dtype() };
+    let [start, end] =
+        [c.val("start")?, c.val("end")?].map(|bound| bound.cast(ends).cast(DType::F64));
     let steps = c.val("steps")?;
     let gaps = (steps - 1).max(1).settled().cast(DType::F64);
     Ok(steps.range().cast(DType::F64) * (end - start) / gaps + start)

@@ -136,9 +136,9 @@ fn pad<'a>(c: &Call<'a>, mode: &str) -> One<'a> {
         "circular" => "wrap",
         same => same,
     };
-    // PyTorch reflects before it crops, and ONNX after.
+    // PyTorch pads before it crops, and ONNX after.
     let crops = pads.iter().any(|amount| amount.fixed().is_some_and(|amount| amount < 0));
-    if crops && mode == "reflect" {
+    if crops && matches!(mode, "edge" | "reflect") {
         let part = |name| pads.iter().map(|amount| amount.combine(name, 0)).collect_vec();
         return Ok(op!(Pad(op!(Pad(x, part("Max"); mode = mode)), part("Min"))));
     }

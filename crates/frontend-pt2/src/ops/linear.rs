@@ -1,7 +1,7 @@
 //! Matrix products and distances.
 
 use graphlathe_ir::{DType, attrs};
-use itertools::Itertools;
+use itertools::{Itertools, izip};
 
 use super::arithmetic::times;
 use super::reductions::vector_norm;
@@ -50,11 +50,39 @@ fn add_product<'a>(c: &Call<'a>) -> One<'a> {
     Ok(times(c, op!(MatMul(a, b)), "alpha")?.plus(term))
 }
 
+/// ONNX wants every ellipsis to be as long as the others and to reach the result, and ONNX Runtime
+/// takes capitals only where the result is spelled out.
 fn einsum<'a>(c: &Call<'a>) -> One<'a> {
     c.ignore("path");
     let equation = c.get::<&str>(0)?.replace(' ', "");
-    let operands = c.vals(1)?.into_iter().map(|x| Operand::from(x.cast(c.dtype()))).collect();
-    Ok(c.builder.emit("Einsum", operands, attrs![equation = equation.as_str()], 1)[0])
+    let (terms, result) = match equation.split_once("->") {
+        Some((terms, result)) => (terms, result.to_string()),
+        None => (&*equation, implied_result(&equation)),
+    };
+    let operands = c.vals(1)?;
+    let hidden = |(term, x): (&str, &Val<'a>)| {
+        term.contains("...").then(|| x.rank() + 3 - term.len() as i64)
+    };
+    let hidden = terms.split(',').zip(&operands).map(hidden).collect_vec();
+    let longest = hidden.iter().flatten().copied().max();
+    let aligned = |(term, &x, own): (&str, &Val<'a>, Option<i64>)| {
+        let missing = longest.zip(own).map_or(0, |(longest, own)| longest - own);
+        let axis = term.find("...").unwrap_or(0) as i64;
+        Operand::from((0..missing).fold(x.cast(c.dtype()), |x, _| x.unsqueeze(axis)))
+    };
+    let operands = izip!(terms.split(','), &operands, hidden).map(aligned).collect();
+    let summed = longest.filter(|_| !result.contains("..."));
+    let equation = format!("{terms}->{}{result}", if summed.is_some() { "..." } else { "" });
+    let product = c.builder.emit("Einsum", operands, attrs![equation = equation.as_str()], 1)[0];
+    Ok(product.reduce("ReduceSum", &(0..summed.unwrap_or(0)).collect_vec(), false))
+}
+
+/// The ellipsis, and then the letters that occur once, in order.
+fn implied_result(terms: &str) -> String {
+    let counts = terms.chars().filter(char::is_ascii_alphabetic).counts();
+    let single = counts.into_iter().filter(|&(_, count)| count == 1).map(|(letter, _)| letter);
+    let ellipsis = if terms.contains("...") { "..." } else { "" };
+    ellipsis.chars().chain(single.sorted()).collect()
 }
 
 fn tensor_dot<'a>(c: &Call<'a>) -> One<'a> {

@@ -26,12 +26,8 @@ pub const RULES: &[Rule] = &[
     }),
     one("bitwise_xor __xor__", |c| Ok(c.typed(0)?.combine(&bitwise(c, "Xor"), c.typed(1)?))),
     one("bitwise_not", |c| Ok(c.typed(0)?.apply(&bitwise(c, "Not")))),
-    one("bitwise_left_shift __lshift__ _operator.lshift", |c| {
-        Ok(c.val(0)?.cast(DType::I64) * power_of_two(c)?)
-    }),
-    one("bitwise_right_shift __rshift__ _operator.rshift", |c| {
-        Ok(floor_divide(c.val(0)?.cast(DType::I64), power_of_two(c)?))
-    }),
+    one("bitwise_left_shift __lshift__ _operator.lshift", |c| shift(c, |x, factor| x * factor)),
+    one("bitwise_right_shift __rshift__ _operator.rshift", |c| shift(c, floor_divide)),
     one("isnan", |c| Ok(as_float(c)?.apply("IsNaN"))),
     one("isinf", |c| Ok(as_float(c)?.apply("IsInf"))),
     one("isposinf", |c| Ok(as_float(c)?.equal(f64::INFINITY))),
@@ -91,13 +87,17 @@ fn bitwise(c: &Call<'_>, name: &str) -> String {
     if c.dtype() == DType::Bool { name.into() } else { format!("Bitwise{name}") }
 }
 
-/// BitShift takes no signed integers.
-fn power_of_two<'a>(c: &Call<'a>) -> One<'a> {
-    let bits = c.val(1)?.cast(DType::I64);
-    Ok(match bits.fixed() {
-        Some(bits @ 0..63) => c.builder.int(1 << bits),
-        _ => c.builder.int(2).pow(bits),
-    })
+/// Applies a power of two, since BitShift takes no signed integers. An i64 holds 2^62 at most, so
+/// a longer shift takes two steps.
+fn shift<'a>(c: &Call<'a>, apply: fn(Val<'a>, Val<'a>) -> Val<'a>) -> One<'a> {
+    let (x, bits) = (c.val(0)?.cast(DType::I64), c.val(1)?.cast(DType::I64));
+    if let Some(bits @ 0..=62) = bits.fixed() {
+        return Ok(apply(x, c.builder.int(1 << bits)));
+    }
+    // To PyTorch a negative count shifts everything out.
+    let bits = (bits.less(0) | bits.greater(64)).choose(64, bits);
+    let first = bits.min(62);
+    Ok([first, bits - first].into_iter().fold(x, |x, bits| apply(x, c.builder.int(2).pow(bits))))
 }
 
 fn as_float<'a>(c: &Call<'a>) -> One<'a> {

@@ -22,6 +22,7 @@ mod pooling;
 mod quantization;
 mod recurrent;
 mod reductions;
+mod resizing;
 mod scatter;
 mod slices;
 mod views;
@@ -51,6 +52,7 @@ const FAMILIES: &[&[Rule]] = &[
     quantization::RULES,
     recurrent::RULES,
     reductions::RULES,
+    resizing::RULES,
     scatter::RULES,
     slices::RULES,
     views::RULES,

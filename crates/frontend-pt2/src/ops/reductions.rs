@@ -96,7 +96,7 @@ fn variance<'a>(c: &Call<'a>) -> Many<'a> {
 pub fn vector_norm<'a>(x: Val<'a>, order: f64, axes: &[i64], keep: bool) -> Val<'a> {
     let (size, reduce) = (x.apply("Abs"), |x: Val<'a>, name| x.reduce(name, axes, keep));
     match order {
-        0.0 => reduce(size.apply("Sign"), "ReduceSum"),
+        0.0 => reduce(x.cast(DType::Bool).cast(x.dtype()), "ReduceSum"),
         _ if axes.is_empty() => size,
         1.0 => reduce(x, "ReduceL1"),
         2.0 => reduce(x, "ReduceL2"),

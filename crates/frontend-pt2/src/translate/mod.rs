@@ -15,7 +15,7 @@ use crate::Unsupported;
 use crate::build::{Builder, Val};
 use crate::call::{Call, Lowered, Output};
 use crate::ops::{self, Form, Found, Sharing};
-use crate::program::Node;
+use crate::program::{Node, TensorMeta};
 pub use interface::model;
 use memory::{Memory, Slot, View};
 use scope::Scope;
@@ -168,5 +168,9 @@ impl<'a> Translator<'a> {
 /// Whether an operator that copies only if it must gave a view. `None` if that cannot be told.
 fn is_view(call: &Call<'_>) -> Lowered<Option<bool>> {
     let Some(result) = call.outputs.first().and_then(|output| output.meta) else { return Ok(None) };
-    Ok(if call.flag("copy")? { Some(false) } else { result.is_view_of(call.get(0)?) })
+    let source: &TensorMeta = call.get(0)?;
+    // `to` gives the tensor itself or a copy, which may differ only in the stride of an axis of 1.
+    let layouts = result.example_axes().zip(source.example_axes());
+    let is_laid_anew = call.name == "to" && layouts.is_some_and(|(own, old)| own != old);
+    Ok(if call.flag("copy")? || is_laid_anew { Some(false) } else { result.is_view_of(source) })
 }
