@@ -11,6 +11,7 @@ mod staging;
 pub mod state;
 mod state_path;
 mod step;
+mod yaml;
 
 use itertools::Itertools;
 

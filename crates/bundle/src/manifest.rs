@@ -131,8 +131,7 @@ impl Manifest {
     pub fn parse(text: &str) -> Result<Manifest, Problems> {
         let text = text.trim_start_matches('\u{feff}');
         let invalid = |error: yaml_serde::Error| format!("it is not a LEAPP bundle: {error}");
-        let mut tree: Value = yaml_serde::from_str(text).map_err(invalid)?;
-        tree.apply_merge().map_err(invalid)?;
+        let tree = crate::yaml::parse(text).map_err(invalid)?;
         check_versions(&tree)?;
         // Only an error from the text says where it is.
         let known = Known::deserialize(&tree).or_else(|_| yaml_serde::from_str(text));

@@ -17,13 +17,23 @@ const STAYS_RESIDENT: usize = 16 << 20;
 pub struct Mapping(Mmap);
 
 impl Mapping {
-    /// Fails unless `path` leads to a regular file.
+    /// Fails unless `path` leads to a regular file that is no [stand-in](stand_in).
     pub fn open(path: &Path) -> io::Result<Arc<Mapping>> {
         // Asked before opening, since opening a pipe would block.
         if !path.metadata()?.is_file() {
             return Err(io::Error::other("it is not a regular file"));
         }
-        Mapping::of(&File::open(path)?)
+        let mapping = Mapping::of(&File::open(path)?)?;
+        stand_in(&mapping.0).map(io::Error::other).map_or(Ok(mapping), Err)
+    }
+
+    /// The whole file as UTF-8, without a byte order mark.
+    pub fn text(&self) -> io::Result<&str> {
+        match str::from_utf8(&self.0) {
+            Ok("") => Err(io::Error::other("the file is empty")),
+            Ok(text) => Ok(text.trim_start_matches('\u{feff}')),
+            Err(_) => Err(io::Error::other("it is not text in UTF-8")),
+        }
     }
 
     /// Maps a file that is open for reading.
@@ -53,6 +63,19 @@ impl Mapping {
     /// Lets go of the pages that have been read.
     pub fn release_all(&self) {
         self.release(0..self.0.len());
+    }
+}
+
+/// Says what these bytes are, if a failed download or checkout leaves such in a file's place.
+pub fn stand_in(bytes: &[u8]) -> Option<&'static str> {
+    let start = bytes[..bytes.len().min(512)].trim_ascii_start().to_ascii_lowercase();
+    let starts = |magic: &str| start.starts_with(magic.as_bytes());
+    if starts("version https://git-lfs") {
+        Some("it is a Git LFS pointer; run `git lfs pull` to fetch the file")
+    } else if ["<!doctype", "<!-- ", "<html"].into_iter().any(starts) {
+        Some("it is a web page (HTML); download the file from its direct link")
+    } else {
+        None
     }
 }
 

@@ -9,6 +9,10 @@ use npyz::{Endianness, NpyHeader, Order, TypeChar, TypeStr};
 
 use crate::Problem;
 
+const MAGIC: &[u8] = b"\x93NUMPY";
+/// The longest header that NumPy itself reads.
+const MAX_HEADER: u32 = 10_000;
+
 /// What an array's header says.
 struct Layout {
     element: TypeStr,
@@ -20,8 +24,40 @@ struct Layout {
     len: usize,
 }
 
+/// Everything before the elements. The parser trusts the numbers in that, so they are checked here.
+fn header(mut source: impl Read) -> Result<Vec<u8>, Problem> {
+    let mut next = |count: u32| -> Result<Vec<u8>, Problem> {
+        let mut bytes = vec![0; count as usize];
+        source.read_exact(&mut bytes).map_err(|error| match error.kind() {
+            io::ErrorKind::UnexpectedEof => "it is empty or truncated".into(),
+            _ => Problem::from(error),
+        })?;
+        Ok(bytes)
+    };
+    let start = next(8)?;
+    if !start.starts_with(MAGIC) {
+        return Err("it is not a NumPy array".into());
+    }
+    let field = next(if start[MAGIC.len()] == 1 { 2 } else { 4 })?;
+    let length = field.iter().rev().fold(0, |length, &byte| length << 8 | u32::from(byte));
+    if length > MAX_HEADER {
+        return Err(format!("its header has {length} bytes, and the limit is {MAX_HEADER}").into());
+    }
+    let fields = next(length)?;
+    let text = String::from_utf8_lossy(&fields);
+    // A plain array has the braces around all, and the brackets of its shape.
+    if text.matches(['(', '[', '{']).count() > 2 {
+        return Err("it is a structured array, or its header is damaged".into());
+    }
+    let mut numbers = text.split(|c: char| !c.is_ascii_digit()).filter(|digits| !digits.is_empty());
+    numbers
+        .try_fold(4, |product: i64, digits| product.checked_mul(digits.parse::<i64>().ok()?.max(1)))
+        .ok_or("its shape is too large")?;
+    Ok([start, field, fields].concat())
+}
+
 fn layout(source: impl Read) -> Result<Layout, Problem> {
-    let file = NpyHeader::from_reader(source)
+    let file = NpyHeader::from_reader(header(source)?.as_slice())
         .map_err(|error| format!("it is not a NumPy array: {error}"))?;
     let npyz::DType::Plain(element) = file.dtype() else {
         return Err("it is a structured array".into());

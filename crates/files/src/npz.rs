@@ -1,21 +1,26 @@
 //! Named tensors in NumPy's npz archives.
 
-use std::io::{self, Cursor, Seek, Write};
+use std::io::{self, Cursor, Read, Seek, Write};
 use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use graphlathe_ir::{Name, Tensor};
+use graphlathe_ir::{Name, Storage, Tensor};
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
-use crate::{Mapping, Problem, npy};
+use crate::{Mapping, Member, Problem, members, npy};
+
+/// Arrays of zeros compress a thousandfold, so this many bytes are unpacked from any archive.
+const ALLOWANCE: u64 = 4 << 30;
 
 /// An open archive.
 pub struct Archive {
     mapping: Arc<Mapping>,
     zip: ZipArchive<Cursor<Bytes>>,
     names: Vec<Name>,
+    /// For each name, its position in `zip`.
+    indices: Vec<usize>,
 }
 
 impl Archive {
@@ -23,15 +28,12 @@ impl Archive {
     pub fn open(path: &Path) -> Result<Archive, Problem> {
         let mapping = Mapping::open(path)?;
         let mut zip = ZipArchive::new(Cursor::new(Mapping::shared_bytes(&mapping)))
-            .map_err(|error| format!("it is not an npz archive: {error}"))?;
-        let count = zip.len();
-        let name = |index: usize| -> Result<Name, Problem> {
-            let entry = zip.by_index_raw(index)?;
-            let name = entry.name()?;
-            Ok(name.strip_suffix(".npy").unwrap_or(&name).into())
-        };
-        let names = (0..count).map(name).collect::<Result<_, _>>()?;
-        Ok(Archive { mapping, zip, names })
+            .map_err(|error| format!("it is cut short, or is no npz archive: {error}"))?;
+        let entry =
+            |Member { name, index }| (Name::new(name.strip_suffix(".npy").unwrap_or(&name)), index);
+        let members = members(&mut zip, mapping.bytes().len(), ALLOWANCE)?;
+        let (names, indices) = members.into_iter().map(entry).unzip();
+        Ok(Archive { mapping, zip, names, indices })
     }
 
     /// The names of the arrays, in order.
@@ -41,7 +43,9 @@ impl Archive {
 
     /// A copy of the array at `index`, whose checksum is verified.
     pub fn read(&mut self, index: usize) -> Result<Tensor, Problem> {
-        let mut entry = self.zip.by_index(index)?;
+        let entry = self.zip.by_index(self.indices[index])?;
+        let size = entry.size();
+        let mut entry = entry.take(size + 1);
         let tensor = npy::read(&mut entry)?;
         // The checksum is only looked at on reaching the end.
         io::copy(&mut entry, &mut io::sink())?;
@@ -52,7 +56,7 @@ impl Archive {
 
     /// The array at `index`, as a view of the file unless it is compressed.
     pub fn view(&mut self, index: usize) -> Result<Tensor, Problem> {
-        let entry = self.zip.by_index_raw(index)?;
+        let entry = self.zip.by_index_raw(self.indices[index])?;
         let start = entry.data_start().filter(|_| entry.compression() == CompressionMethod::Stored);
         let range = start.map(|start| start as usize..start.saturating_add(entry.size()) as usize);
         drop(entry);

@@ -5,7 +5,6 @@ use prost::DecodeError;
 
 /// `error` is `None` if the bytes decode, but hold no graph.
 pub(crate) fn explain(bytes: &[u8], error: Option<DecodeError>) -> String {
-    let start = bytes[..bytes.len().min(512)].trim_ascii_start();
     let at = |offset: usize, magic: &[u8]| {
         bytes.get(offset..).is_some_and(|rest| rest.starts_with(magic))
     };
@@ -13,10 +12,8 @@ pub(crate) fn explain(bytes: &[u8], error: Option<DecodeError>) -> String {
     let instead = |what: &str| format!("this is {what}, not an ONNX model");
     if bytes.is_empty() {
         "the file is empty".into()
-    } else if start.starts_with(b"version https://git-lfs") {
-        instead("a Git LFS pointer") + "; run `git lfs pull` to fetch the model"
-    } else if start.starts_with(b"<!") || start.starts_with(b"<html") {
-        instead("a web page (HTML)") + "; download the model from its direct link"
+    } else if let Some(cause) = graphlathe_files::stand_in(bytes) {
+        cause.into()
     } else if at(0, b"PK\x03\x04") {
         instead("a zip archive, such as a PyTorch checkpoint") + "; unpack it or export it to ONNX"
     } else if at(0, b"\x1f\x8b") {

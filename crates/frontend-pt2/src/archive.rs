@@ -1,9 +1,11 @@
 //! The ZIP container.
 
+use std::collections::BTreeMap;
 use std::io::{Cursor, Read};
 use std::ops::Range;
 use std::sync::Arc;
 
+use graphlathe_files::{Member, members};
 use graphlathe_ir::{Bytes, Storage};
 use itertools::Itertools;
 use serde::Deserialize;
@@ -19,6 +21,8 @@ use crate::program::{Program, SchemaVersion};
 const SCHEMA_MAJOR: i64 = 8;
 /// The most bytes of an entry that is not mapped: JSON, or a weight that was compressed.
 const MAX_UNPACKED: u64 = 1 << 31;
+/// This many bytes are unpacked from an archive of any size.
+const ALLOWANCE: u64 = 256 << 20;
 const TOO_OLD: &str =
     "a PyTorch before 2.9 saved it, with pickled weights; save it with a newer one";
 
@@ -33,6 +37,8 @@ impl Storage for InMemory {
 pub struct Archive<'a> {
     storage: &'a Arc<dyn Storage>,
     zip: ZipArchive<Cursor<&'a [u8]>>,
+    /// The position of each file in `zip`.
+    indices: BTreeMap<String, usize>,
     /// The folder that holds all entries, with its slash.
     root: String,
     /// The name of the one program.
@@ -46,8 +52,12 @@ impl<'a> Archive<'a> {
         let config = Config { archive_offset: ArchiveOffset::Known(0) };
         let zip = ZipArchive::with_config(config, Cursor::new(storage.bytes()));
         let zip = zip.ok().filter(|zip| zip.offset() == 0);
-        let zip = zip.ok_or_else(|| foreign("it is cut short, or is no ZIP file"))?;
-        let names = zip.file_names().flatten().collect_vec();
+        let mut zip = zip.ok_or_else(|| foreign("it is cut short, or is no ZIP file"))?;
+        let members = members(&mut zip, storage.bytes().len(), ALLOWANCE);
+        let members = members.map_err(|cause| Error::Refused(cause.to_string()))?;
+        let indices: BTreeMap<_, _> =
+            members.into_iter().map(|Member { name, index }| (name, index)).collect();
+        let names = indices.keys().collect_vec();
         let holds = |file: &str| names.iter().any(|name| name.ends_with(file));
         let is_folder = |root: &&str| root.is_empty() || root.ends_with('/');
         let root =
@@ -62,6 +72,7 @@ impl<'a> Archive<'a> {
                     "torch.save or torch.jit.save wrote it; use torch.export.save",
                 ));
             }
+            None if holds(".pt2") => return Err(foreign("it is a ZIP file around one; unpack it")),
             None => return Err(foreign("it is a ZIP file with no archive_format entry")),
         };
         let models = names.iter().filter_map(|name| {
@@ -75,7 +86,7 @@ impl<'a> Archive<'a> {
                 return Err(Error::Refused(cause));
             }
         };
-        let mut archive = Archive { storage, zip, root, model };
+        let mut archive = Archive { storage, zip, indices, root, model };
         archive.expect("archive_format", "pt2")?;
         archive.expect("archive_version", "0")?;
         archive.expect("byteorder", "little")?;
@@ -106,14 +117,16 @@ impl<'a> Archive<'a> {
     }
 
     pub fn json<T: DeserializeOwned>(&mut self, name: &str) -> Result<T, Error> {
-        serde_json::from_slice(&self.unpack(name)?).map_err(|error| damaged(name, error))
+        let text = self.unpack(name)?;
+        serde_json::from_slice(text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text))
+            .map_err(|error| damaged(name, error))
     }
 
     /// Where an entry's bytes are. Only one that was compressed is copied.
     pub fn locate(&mut self, name: &str) -> Result<(Arc<dyn Storage>, Range<usize>), Error> {
         let index = self.index(name)?;
         let entry = self.zip.by_index_raw(index).map_err(|error| damaged(name, error))?;
-        let is_plain = entry.compression() == CompressionMethod::Stored && !entry.encrypted();
+        let is_plain = entry.compression() == CompressionMethod::Stored;
         let (start, length) = (entry.data_start(), entry.compressed_size());
         drop(entry);
         if !is_plain {
@@ -133,7 +146,7 @@ impl<'a> Archive<'a> {
     }
 
     fn index(&self, name: &str) -> Result<usize, Error> {
-        let index = self.zip.index_for_name(&format!("{}{name}", self.root));
+        let index = self.indices.get(&format!("{}{name}", self.root)).copied();
         index.ok_or_else(|| damaged(name, "it is missing"))
     }
 

@@ -3,15 +3,13 @@
 mod fit;
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::BufReader;
 use std::path::{Path, PathBuf};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use graphlathe_ir::evaluate::{Batches, EvalError, Feeds, Samples};
-use graphlathe_ir::{Graph, Name, Port, Tensor, Type};
+use graphlathe_ir::{Graph, Name, Port, Storage, Tensor, Type};
 
-use crate::{Problem, npy, npz};
+use crate::{Mapping, Problem, npy, npz};
 
 /// Sample inputs cannot be read, or do not fit the model.
 #[derive(Debug, thiserror::Error)]
@@ -136,33 +134,31 @@ fn files_in(folder: &Path) -> Result<Vec<PathBuf>, Problem> {
 }
 
 fn read_file(path: &Path, inputs: &Inputs) -> Result<Vec<Feeds>, Problem> {
-    let file = BufReader::new(File::open(path)?);
+    let file = Mapping::open(path)?;
     match extension(path).as_str() {
-        "npy" => {
-            let mut file = Some(file);
-            batches(inputs, &["arr_0".into()], |_| {
-                npy::read(file.take().ok_or("it is read twice")?)
-            })
+        // NumPy tells the two apart by their contents too.
+        "npy" | "npz" if !file.bytes().starts_with(b"PK") => {
+            batches(inputs, &["arr_0".into()], |_| npy::read(file.bytes()))
         }
-        "npz" => {
+        "npy" | "npz" => {
             let mut archive = npz::Archive::open(path)?;
             let names = archive.names().to_vec();
             batches(inputs, &names, |index| archive.read(index))
         }
-        "json" => polygraphy(file, inputs),
+        "json" => polygraphy(file.text()?, inputs),
         _ => {
             Err("sample inputs must be .npz, .npy, .json, or a folder of .npz or .npy files".into())
         }
     }
 }
 
-fn polygraphy(file: BufReader<File>, inputs: &Inputs) -> Result<Vec<Feeds>, Problem> {
+fn polygraphy(text: &str, inputs: &Inputs) -> Result<Vec<Feeds>, Problem> {
     #[derive(serde::Deserialize)]
     struct Array {
         /// An npy file.
         array: String,
     }
-    let samples: Vec<BTreeMap<Name, Array>> = serde_json::from_reader(file)
+    let samples: Vec<BTreeMap<Name, Array>> = serde_json::from_str(text)
         .map_err(|error| format!("it is not a list of inputs as Polygraphy saves them: {error}"))?;
     let mut all = Vec::new();
     for sample in samples {

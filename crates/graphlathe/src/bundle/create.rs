@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 use graphlathe_bundle::{
     Manifest, Pipeline, Port, Problems, Stage, Wiring, in_running_order, state,
 };
+use graphlathe_files::Mapping;
 use graphlathe_ir::evaluate::Feeds;
-use graphlathe_ir::{Dim, Model, Type};
+use graphlathe_ir::{Dim, Model, Storage, Type};
 use graphlathe_passes::manager::{PassManager, Registry};
 use graphlathe_passes::{Context, Target};
 use itertools::Itertools;
@@ -163,8 +164,8 @@ fn read_state(path: &Path, pipeline: &Pipeline) -> Result<Feeds, Error> {
         let one = batches.into_iter().exactly_one();
         return one.map_err(|_| unreadable(path, "it holds several values for a state"));
     }
-    let bytes = std::fs::read(path).map_err(|error| unreadable(path, error))?;
-    let values = state::decode(&bytes).map_err(|why| unreadable(path, why))?;
+    let file = Mapping::open(path).map_err(|error| unreadable(path, error))?;
+    let values = state::decode(file.bytes()).map_err(|why| unreadable(path, why))?;
     let strays = values.iter().filter(|(key, _)| !keys.iter().any(|own| own == key));
     let strays = strays.map(|(key, _)| format!("{key:?} is not a state; those are {keys:?}"));
     Problems::check(strays.collect())

@@ -82,8 +82,7 @@ fn read_manifest(path: &Path) -> Result<Manifest, crate::files::Cause> {
     if file.bytes().len() > MAX_MANIFEST_BYTES {
         return Err("it is larger than 16 MiB, and so is not a bundle's .yaml file".into());
     }
-    let text = str::from_utf8(file.bytes()).map_err(|_| "it is not text in UTF-8")?;
-    Ok(Manifest::parse(text)?)
+    Ok(Manifest::parse(file.text()?)?)
 }
 
 fn stays_inside(name: &str) -> bool {
