@@ -6,6 +6,7 @@
 mod circle;
 mod dimensions;
 mod extending;
+mod findings;
 mod fusion;
 mod graph_edits;
 mod opsets;

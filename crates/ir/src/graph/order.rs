@@ -144,6 +144,15 @@ impl Graph {
     /// The nodes of `block`, each after those that it depends on, or else those of a cycle.
     pub(crate) fn sorted(&self, block: BlockId) -> Result<Vec<NodeId>, Vec<NodeId>> {
         let is_local = |value: ValueId| self[value].block == block;
+        // The usual case, a file that was in order, needs no search.
+        let nodes: Vec<_> = self.nodes(block).collect();
+        let follows_its_operands = |&node: &NodeId| {
+            let is_earlier = |value: ValueId| self.producer(value).is_none_or(|producer| producer < node);
+            self[node].blocks().next().is_none() && self[node].operands().all(is_earlier)
+        };
+        if nodes.is_sorted() && nodes.iter().all(follows_its_operands) {
+            return Ok(nodes);
+        }
         let Search { order, cycle } = self.search(self.nodes(block), is_local);
         cycle.map_or(Ok(order), Err)
     }

@@ -119,7 +119,7 @@ impl Parser<'_> {
     }
 
     /// Plain, or in quotes, within which a quote is doubled. Backslashes stay, for patterns.
-    fn word(&mut self, what: &str) -> Result<String, Error> {
+    fn value(&mut self) -> Result<String, Error> {
         let mut parts = Vec::new();
         while (parts.is_empty() || self.rest.starts_with('"')) && self.eat('"') {
             let (part, rest) =
@@ -127,9 +127,11 @@ impl Parser<'_> {
             parts.push(part);
             self.rest = rest;
         }
-        if !parts.is_empty() {
-            return Ok(parts.join("\""));
-        }
+        if parts.is_empty() { self.word("a value") } else { Ok(parts.join("\"")) }
+    }
+
+    fn word(&mut self, what: &str) -> Result<String, Error> {
+        self.rest = self.rest.trim_start();
         let (word, rest) =
             self.rest.split_at(self.rest.find(|c| !is_plain(c)).unwrap_or(self.rest.len()));
         if word.is_empty() {
@@ -159,7 +161,7 @@ impl Parser<'_> {
             while !self.eat('}') {
                 let key = self.word("an option or `}`")?;
                 self.expect('=')?;
-                options.0.push((key, self.word("a value")?));
+                options.0.push((key, self.value()?));
                 self.eat(',');
             }
         }
