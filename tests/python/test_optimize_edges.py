@@ -21,6 +21,11 @@ GRAPHS = {
         p = ReduceProd(a)  c = Cast<to = 7>(p)  y = Add(x, c) }""",
     "sum that overflows": """(int32[1] x) => (int32[1] y) <int32[2] a = {2147483647, 5}> {
         s = ReduceSum(a)  y = Add(x, s) }""",
+    "size of a dilated pool": """(float[1,1,9] x) => (int64[3] y) {
+        p = MaxPool<kernel_shape = [3], dilations = [2], auto_pad = "SAME_UPPER">(x)
+        y = Shape(p) }""",
+    "celu with a negative alpha": """(float[2] x) => (float[2] y) <float[2] c = {-1, 2}> {
+        e = Celu<alpha = -0.5>(c)  y = Add(x, e) }""",
     "negative threshold": """(float[3] x) => (float[3] y) <float[3] c = {-1, 0.2, 2}> {
         s = Shrink<lambd = -0.5, bias = 1.0>(c)  y = Add(x, s) }""",
 }

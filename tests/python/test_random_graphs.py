@@ -781,7 +781,7 @@ def feeds(model, sizes):
     return arrays
 
 
-def operators(model):
+def operators_in_order(model):
     return [node.op_type for node, _ in judge.walk(model.graph, {})]
 
 
@@ -818,4 +818,4 @@ def test_random_graph(seed):
     judge.check_interface(model, result)
     compare(model, result, RUNS)
     compare(model, result, generator.empty_runs, may_fail=True)
-    assert operators(tool.apply(result, "optimize", *flags)) == operators(result)
+    assert operators_in_order(tool.apply(result, "optimize", *flags)) == operators_in_order(result)

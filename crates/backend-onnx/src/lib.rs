@@ -15,14 +15,18 @@ use rope::Rope;
 /// Protobuf readers refuse longer messages.
 const MAX_MESSAGE: usize = i32::MAX as usize;
 
+/// Why a model was not written.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
+    /// The system refused.
     #[error(transparent)]
     Io(#[from] std::io::Error),
+    /// The model has something that the format lacks, or is too large for it.
     #[error("ONNX cannot hold this model: {0}")]
     Unsupported(String),
 }
 
+/// How a model goes into its files.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct WriteOptions {
     /// Puts the weights in `NAME.data` even if the model is under 2 GiB.
@@ -41,6 +45,7 @@ pub struct Layout<'a> {
 }
 
 impl<'a> Layout<'a> {
+    /// Moves the weights to a data file if they are asked to go there, or must.
     pub fn new(
         model: &'a Model,
         path: &'a Path,
@@ -64,6 +69,7 @@ impl<'a> Layout<'a> {
         self.message.len() + self.data.len()
     }
 
+    /// Reads the tensors, and replaces the files.
     pub fn write(self) -> Result<(), Error> {
         let stage = |rope: &Rope, path: &Path| {
             let mut file = StagedFile::new(path, self.durable)?;

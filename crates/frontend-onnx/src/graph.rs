@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use graphlathe_ir::dialect::STANDARD;
 use graphlathe_ir::{
     AttrKind, AttrValue, Attribute, BlockId, Function, Graph, Name, Notes, Op, Opsets, Origin,
     Place, Scopes, Source, Type, ValueId, Weight, name,
@@ -18,7 +19,7 @@ use crate::{Error, invalid, notes, types};
 
 /// The standard domain has two spellings, of which checkers accept only the empty one everywhere.
 fn domain(name: &str) -> &str {
-    if name == "ai.onnx" { "" } else { name }
+    if name.is_empty() || name == "ai.onnx" { STANDARD } else { name }
 }
 
 pub(crate) fn opsets(imports: Vec<OperatorSetIdProto>) -> Opsets {

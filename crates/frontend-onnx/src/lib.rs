@@ -21,8 +21,10 @@ use files::DataFiles;
 use tensor::TensorReader;
 use thrifty::Thrifty;
 
+/// Why a model was not read.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
+    /// The system refused.
     #[error(transparent)]
     Io(#[from] std::io::Error),
     /// The bytes are not an ONNX model, or not one that this version can read.
@@ -30,12 +32,19 @@ pub enum Error {
     Unreadable(String),
     /// A part of the model is damaged.
     #[error("{part}: {problem}")]
-    Invalid { part: String, problem: String },
+    Invalid {
+        /// Such as a tensor, by its name.
+        part: String,
+        /// What is wrong with it.
+        problem: String,
+    },
 }
 
 /// A model, and the files beside it that its weights are views of.
 pub struct Loaded {
+    /// The model.
     pub model: Model,
+    /// Each data file, as it is named and as it really lies.
     pub data_files: Vec<PathBuf>,
 }
 

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use graphlathe_backend_onnx::{Layout, WriteOptions};
-use graphlathe_files::StagedFile;
+use graphlathe_files::{Mapping, StagedFile};
 use graphlathe_inspect::{ByteCount, printable};
 use graphlathe_ir::text::{self, Detail};
 use graphlathe_ir::{Bytes, Model};
@@ -52,7 +52,7 @@ pub fn load(path: impl AsRef<Path>) -> Result<(Model, Source), Error> {
     let path = path.as_ref();
     let read = || -> Result<_, Cause> {
         if extension(path) == "glir" {
-            return Ok((text::parse(&std::fs::read_to_string(path)?)?, Vec::new()));
+            return Ok((text::parse(Mapping::open(path)?.text()?)?, Vec::new()));
         }
         if extension(path) == "pt2" {
             return Ok((graphlathe_frontend_pt2::read_file(path)?, Vec::new()));

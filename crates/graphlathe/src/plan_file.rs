@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use graphlathe_files::Mapping;
 use graphlathe_passes::precision::Plan;
 
 use crate::Error;
@@ -14,8 +15,8 @@ pub fn load_plan(path: impl AsRef<Path>) -> Result<Plan, Error> {
         plan_version: u32,
     }
     let read = || -> Result<Plan, Cause> {
-        let text = std::fs::read_to_string(&path)?;
-        let text = text.trim_start_matches('\u{feff}');
+        let mapping = Mapping::open(path.as_ref())?;
+        let text = mapping.text()?;
         match serde_json::from_str::<Header>(text)?.plan_version {
             1..=Plan::VERSION => Ok(serde_json::from_str(text)?),
             version => Err(format!(

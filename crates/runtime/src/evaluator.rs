@@ -115,8 +115,8 @@ impl OnnxRuntime {
                 Purpose::Checking => builder
                     .with_optimization_level(GraphOptimizationLevel::Disable)?
                     .with_memory_pattern(false)?
- // Between runs, spinning threads would take the cores from the work on weights.
- .with_config_entry("session.intra_op.allow_spinning", "0")?,
+                    // Between runs, spinning threads would take the cores from the work on weights.
+                    .with_config_entry("session.intra_op.allow_spinning", "0")?,
             })
         };
         let mut builder = configure().map_err(|error| EvalError::Unavailable(error.to_string()))?;

@@ -23,6 +23,10 @@ use pyo3::types::PyBytes;
 use arguments::{Data, Given, Request, RuntimeArgs, SettingsArgs};
 use work::{Work, work};
 
+/// The command's allocator, for the same speed. It serves only this module.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// A report as JSON and as text.
 type Reported = (String, String);
 

@@ -13,7 +13,8 @@ pub use check::Operands;
 pub use schema::{Arity, AttrSchema, Formal, Schema, TypeSet};
 
 /// The domain of the standard operators, which files may also spell `ai.onnx`.
-pub const STANDARD: &str = "";
+// It is empty, but points at real memory: comparing with a dangling pointer is slow in glibc's AVX-512 code.
+pub const STANDARD: &str = " ".split_at(0).0;
 /// The domain of classical machine learning: trees, linear models and encoders.
 pub const ML: &str = "ai.onnx.ml";
 /// The domain of ONNX Runtime's own operators.

@@ -147,7 +147,8 @@ impl Graph {
         // The usual case, a file that was in order, needs no search.
         let nodes: Vec<_> = self.nodes(block).collect();
         let follows_its_operands = |&node: &NodeId| {
-            let is_earlier = |value: ValueId| self.producer(value).is_none_or(|producer| producer < node);
+            let is_earlier =
+                |value: ValueId| self.producer(value).is_none_or(|producer| producer < node);
             self[node].blocks().next().is_none() && self[node].operands().all(is_earlier)
         };
         if nodes.is_sorted() && nodes.iter().all(follows_its_operands) {

@@ -13,7 +13,9 @@ const MAX_RANK: usize = 64;
 /// What is known of one result.
 #[derive(Clone, Default)]
 pub struct Fact {
+    /// Its type.
     pub ty: Type,
+    /// Its elements, if it is a small integer tensor.
     pub contents: Option<Arc<[Dim]>>,
 }
 
@@ -28,11 +30,16 @@ pub enum Stop {
     Invalid(String),
 }
 
+/// What a shape rule gives: nothing more to say, or why it stopped.
 pub type Outcome<T = ()> = Result<T, Stop>;
 
+/// One node as a shape rule sees it: its operands' types, and the results that the rule sets.
 pub struct Site<'a> {
+    /// The graph that holds it.
     pub graph: &'a Graph,
+    /// The node.
     pub node: &'a Node,
+    /// The version of its operator.
     pub schema: &'static Schema,
     facts: Vec<Fact>,
 }
@@ -78,22 +85,27 @@ impl<'a> Site<'a> {
         self.facts
     }
 
+    /// Whether an optional input is given.
     pub fn has(&self, input: usize) -> bool {
         self.node.input(input).is_some()
     }
 
+    /// How many inputs it lists, with those that are left out.
     pub fn input_count(&self) -> usize {
         self.node.inputs().len()
     }
 
+    /// How many outputs it lists, with those that are left out.
     pub fn output_count(&self) -> usize {
         self.facts.len()
     }
 
+    /// An input's type; unknown if it is left out.
     pub fn ty(&self, input: usize) -> &'a Type {
         self.node.input(input).map_or(&Type::Unknown, |value| &self.graph[value].ty)
     }
 
+    /// An input's shape. The rule stops if not even the rank is known.
     pub fn shape(&self, input: usize) -> Outcome<&'a [Dim]> {
         self.ty(input).shape().ok_or(Stop::Unknown)
     }
@@ -110,6 +122,7 @@ impl<'a> Site<'a> {
         shape.ok_or_else(|| self.bad_input(input, format!("must have rank {fewest} or more")))
     }
 
+    /// Says that the node can never run, since an input is not what `demand` asks for.
     pub fn bad_input(&self, input: usize, demand: String) -> Stop {
         let name = self.schema.input(input).map_or("?", |formal| formal.name);
         Stop::Invalid(format!("input {name:?} {demand}, but is {}", self.ty(input)))
@@ -154,6 +167,7 @@ impl<'a> Site<'a> {
         }
     }
 
+    /// An int attribute, or its default.
     pub fn int(&self, attribute: &str) -> Outcome<i64> {
         self.node.int(attribute).ok_or(Stop::Unknown)
     }
@@ -163,6 +177,7 @@ impl<'a> Site<'a> {
         normal_axis(self.node.int("axis").unwrap_or(0), rank)
     }
 
+    /// The type that an output has been given so far.
     pub fn result(&self, output: usize) -> &Type {
         self.facts.get(output).map_or(&Type::Unknown, |fact| &fact.ty)
     }
@@ -174,11 +189,13 @@ impl<'a> Site<'a> {
         }
     }
 
+    /// Sets an output's element type, where the schema does not imply it.
     pub fn set_dtype(&mut self, output: usize, dtype: Option<DType>) {
         let shape = self.result(output).as_tensor().and_then(|tensor| tensor.shape.clone());
         self.set_type(output, Type::of(dtype, shape));
     }
 
+    /// Sets an output's shape.
     pub fn set_shape(&mut self, output: usize, shape: impl Into<Shape>) -> Outcome {
         let shape = shape.into();
         if shape.iter().any(|dim| matches!(dim, Dim::Fixed(..0))) {
@@ -195,6 +212,7 @@ impl<'a> Site<'a> {
         Ok(())
     }
 
+    /// Sets the elements of a small integer output, if they are known.
     pub fn set_contents(&mut self, output: usize, contents: Option<impl Into<Arc<[Dim]>>>) {
         if let Some(fact) = self.facts.get_mut(output) {
             fact.contents = contents.map(Into::into);

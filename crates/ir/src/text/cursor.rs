@@ -8,11 +8,15 @@ use crate::Name;
 /// How deep brackets of any kind may nest; deeper input would overflow the stack.
 const MAX_DEPTH: usize = 200;
 
+/// Text is not a model in the text form.
 #[derive(Debug, thiserror::Error)]
 #[error("line {line}, column {column}: {message}")]
 pub struct ParseError {
+    /// Counted from 1.
     pub line: usize,
+    /// Counted from 1.
     pub column: usize,
+    /// What was expected there.
     pub message: String,
 }
 

@@ -13,6 +13,7 @@ use crate::{
 /// Tensors with more elements are left out of an outline.
 const OUTLINE_ELEMENTS: usize = 16;
 
+/// How much of a model is printed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Detail {
     /// What the model computes, without large tensors, node names and notes.
@@ -23,6 +24,7 @@ pub enum Detail {
     Complete,
 }
 
+/// The model in the text form. Nothing is formatted until it is displayed.
 pub fn print(model: &Model, detail: Detail) -> impl Display {
     Show(move |f: &mut Formatter<'_>| {
         let info = &model.info;

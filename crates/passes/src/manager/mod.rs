@@ -226,8 +226,8 @@ impl<'a> PassManager<'a> {
         let (start, before) = (Instant::now(), context.changes);
         pass.run(model, context)?;
         let (seconds, rewrites) = (start.elapsed().as_secs_f64(), context.changes - before);
-        // Only a pass without named rules can change the model and not say so.
-        let unchanged = self.records.last().filter(|_| rewrites == 0 && !info.rules.is_empty());
+        // Measuring a large graph takes as long as a small pass. Only the essential ones change it without counting.
+        let unchanged = self.records.last().filter(|_| rewrites == 0 && !info.essential);
         let size = unchanged.map_or_else(|| Size::of(model), |last| last.size);
         let record = PassRecord { pass: text.into(), seconds, rewrites, size };
         self.hooks.iter_mut().for_each(|hook| hook.after_pass(&record, model));

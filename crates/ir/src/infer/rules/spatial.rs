@@ -104,6 +104,12 @@ pub fn conv(site: &mut Site<'_>, weights: usize) -> Outcome {
 
 pub fn pool(site: &mut Site<'_>) -> Outcome {
     let (batch, channels, spatial) = image(site)?;
+    // ONNX Runtime leaves the dilation out of the padding, and so gives less than the standard does.
+    let is_dilated =
+        site.node.ints("dilations").is_some_and(|all| all.iter().any(|&each| each > 1));
+    if is_dilated && pads_to_same(site) {
+        return set_image(site, batch, channels, vec![Dim::Unknown; spatial.len()]);
+    }
     set_image(site, batch, channels, slide(site, &spatial, None)?)
 }
 

@@ -5,7 +5,7 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 use graphlathe_ir::{DType, NodeId};
 
 use crate::op;
-use crate::rewrite::{Matching, Patch, Rewrite};
+use crate::rewrite::{Declined, Matching, Patch, Rewrite};
 
 pub fn activation(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let ([input], source) = (patch.operands(node)?, patch[node].clone());
@@ -18,6 +18,8 @@ pub fn activation(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
             op!(patch, Mul(x, op!(patch, HardSigmoid(x; alpha = 1.0 / 6.0, beta = 0.5))))
         }
         "Mish" => op!(patch, Mul(x, op!(patch, Tanh(op!(patch, Softplus(x)))))),
+        // Below 0, ONNX Runtime and the specification's function part ways.
+        "Celu" if alpha <= 0.0 => return Err(Declined::Because("alpha is not positive".into())),
         "Celu" => op!(patch, Mul(op!(patch, Elu(op!(patch, Div(x, alpha)))), alpha)),
         "Elu" => {
             let below = op!(patch, Mul(op!(patch, Sub(op!(patch, Exp(x)), 1.0)), alpha));
