@@ -13,6 +13,7 @@ mod opsets;
 mod pipelines;
 mod plans;
 mod recipes;
+mod residence;
 mod shapes;
 mod simplify;
 mod support;

@@ -15,7 +15,7 @@ const FEWEST_DISTINCT: usize = 4;
 pub(super) fn samples(tensor: &Tensor) -> Option<Vec<f64>> {
     let (len, mut random) = (tensor.len(), fastrand::Rng::with_seed(0));
     if len <= SAMPLES || tensor.dtype().bits() < 8 {
-        return tensor.read_f64s(0..len.min(SAMPLES));
+        return tensor.head(SAMPLES);
     }
     let element = |_| {
         let index = random.usize(0..len);

@@ -123,6 +123,11 @@ impl Tensor {
         self.copied(|| self.read_f64s(0..self.len()))
     }
 
+    /// The first `count` of what [`Tensor::to_f64s`] gives, or all if there are fewer.
+    pub fn head(&self, count: usize) -> Option<Vec<f64>> {
+        self.copied(|| self.read_f64s(0..self.len().min(count)))
+    }
+
     /// Reading even a bias can map megabytes, which a copy makes needless.
     fn copied<T>(&self, copy: impl FnOnce() -> T) -> T {
         let copy = copy();
@@ -130,7 +135,7 @@ impl Tensor {
         copy
     }
 
-    /// A range of what [`Tensor::to_f64s`] gives.
+    /// A range of what [`Tensor::to_f64s`] gives. Its pages stay until [`Tensor::release`].
     pub fn read_f64s(&self, elements: std::ops::Range<usize>) -> Option<Vec<f64>> {
         let bytes = self.read(elements);
         Some(match self.dtype() {

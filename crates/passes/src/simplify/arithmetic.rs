@@ -39,9 +39,9 @@ pub fn uniform(graph: &Graph, value: ValueId) -> Option<f64> {
         graph.made_by(value, "Expand").and_then(|expand| graph[expand].input(0)).unwrap_or(value);
     let tensor =
         graph.constant(source).filter(|tensor| (1..=MAX_UNIFORM).contains(&tensor.len()))?;
-    let ends = tensor.read_f64s(0..tensor.len().min(2))?;
-    (ends.first() == ends.last() && tensor.to_f64s()?.iter().all(|&element| element == ends[0]))
-        .then_some(ends[0])
+    let first = tensor.head(2)?;
+    (first.first() == first.last() && tensor.to_f64s()?.iter().all(|&element| element == first[0]))
+        .then_some(first[0])
 }
 
 fn identity(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
