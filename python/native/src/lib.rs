@@ -44,14 +44,22 @@ struct Model {
 
 #[pymethods]
 impl Model {
+    #[allow(unsafe_code)]
     fn to_bytes<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
         let encoded = work(py, None, None, |_| Ok(Encoded::new(&self.model)?))?;
-        PyBytes::new_with(py, encoded.byte_len(), |buffer| {
-            work(py, None, None, |_| {
-                encoded.fill(buffer);
-                Ok(())
-            })
-        })
+        // `bytes(n)` leaves its pages for the filling threads to touch. `PyBytes::new_with` would
+        // first clear them on one thread, which takes longer than compiling.
+        let len = encoded.byte_len();
+        let bytes = py.get_type::<PyBytes>().call1((len,))?.cast_into::<PyBytes>()?;
+        // SAFETY: the object holds `len` zeros. Nothing else has seen it, unless `len` is 0.
+        let buffer = unsafe {
+            std::slice::from_raw_parts_mut(pyo3::ffi::PyBytes_AsString(bytes.as_ptr()).cast(), len)
+        };
+        work(py, None, None, |_| {
+            encoded.fill(buffer);
+            Ok(())
+        })?;
+        Ok(bytes)
     }
 
     fn save(&self, py: Python<'_>, path: PathBuf, external_data: bool) -> PyResult<Reported> {
