@@ -8,6 +8,7 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
 use graphlathe_ir::{Attribute, DType, Graph, NodeId, Source, ValueId, attrs};
 use itertools::Itertools;
+use smallvec::SmallVec;
 
 use super::statistics::plain_number;
 use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule};
@@ -238,9 +239,9 @@ fn operator(form: &Form, tolerance: f64) -> Option<(&'static str, Vec<Attribute>
 }
 
 /// The values that the root may be a function of, nearest first; none if it calls no function.
-fn candidates(graph: &Graph, root: NodeId) -> Vec<ValueId> {
-    let (mut values, mut calls) =
-        (graph[root].operands().collect_vec(), function(graph[root].kind()).is_some());
+fn candidates(graph: &Graph, root: NodeId) -> SmallVec<[ValueId; 2 * MAX_NODES]> {
+    let mut values: SmallVec<[ValueId; 2 * MAX_NODES]> = graph[root].operands().collect();
+    let mut calls = function(graph[root].kind()).is_some();
     for index in 0..2 * MAX_NODES {
         let Some(&value) = values.get(index) else { break };
         if let Some(node) =
@@ -254,7 +255,7 @@ fn candidates(graph: &Graph, root: NodeId) -> Vec<ValueId> {
             }
         }
     }
-    values.retain(|&value| calls && graph[value].source() != Source::Constant);
+    values.retain(|&mut value| calls && graph[value].source() != Source::Constant);
     values
 }
 
