@@ -59,7 +59,8 @@ def test_every_field_is_declared():
         name = field.containing_type.full_name.removeprefix("onnx.")
         return structs[STRUCTS.get(name, name)].get(field.number)
 
-    for field in reachable(lambda field: declared(field)[1] != "bytes"):
+    # Nodes are bytes in their graph, and are decoded later.
+    for field in reachable(lambda field: declared(field)[1] != "bytes" or field.name == "node"):
         assert declared(field), field.full_name
         name, encoding, repeated = declared(field)
         assert (name, repeated) == (field.name, field.is_repeated), field.full_name

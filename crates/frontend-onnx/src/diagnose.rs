@@ -8,7 +8,6 @@ pub(crate) fn explain(bytes: &[u8], error: Option<DecodeError>) -> String {
     let at = |offset: usize, magic: &[u8]| {
         bytes.get(offset..).is_some_and(|rest| rest.starts_with(magic))
     };
-    let error = error.map(|error| error.to_string());
     let instead = |what: &str| format!("this is {what}, not an ONNX model");
     if bytes.is_empty() {
         "the file is empty".into()
@@ -27,15 +26,20 @@ pub(crate) fn explain(bytes: &[u8], error: Option<DecodeError>) -> String {
     } else if at(8, b"{\"") {
         instead("a safetensors file of weights")
     } else {
-        match error {
-            Some(error) if error.contains("recursion limit") => {
-                format!("its subgraphs or types nest too deep; the limit is {MAX_NESTING} levels")
-            }
-            Some(error) => {
-                let cause = error.rsplit(": ").next().unwrap_or_default();
-                format!("the file is truncated, corrupt or not ONNX ({cause})")
-            }
-            None => "it holds no graph: the file is truncated, corrupt or not ONNX".into(),
-        }
+        let graphless = || "it holds no graph: the file is truncated, corrupt or not ONNX".into();
+        error.map_or_else(graphless, undecodable)
     }
+}
+
+pub(crate) fn undecodable(error: DecodeError) -> String {
+    let error = error.to_string();
+    if error.contains("recursion limit") {
+        return too_deep();
+    }
+    let cause = error.rsplit(": ").next().unwrap_or_default();
+    format!("the file is truncated, corrupt or not ONNX ({cause})")
+}
+
+pub(crate) fn too_deep() -> String {
+    format!("its subgraphs or types nest too deep; the limit is {MAX_NESTING} levels")
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use graphlathe_ir::dialect::STANDARD;
+use graphlathe_ir::verify::MAX_NESTING;
 use graphlathe_ir::{
     AttrKind, AttrValue, Attribute, BlockId, Function, Graph, Name, Notes, Op, Opsets, Origin,
     Place, Scopes, Source, Type, ValueId, Weight, name,
@@ -15,7 +16,7 @@ use prost::Message;
 use rustc_hash::FxHashSet;
 
 use crate::tensor::TensorReader;
-use crate::{Error, invalid, notes, types};
+use crate::{Error, diagnose, invalid, notes, types};
 
 /// The standard domain has two spellings, of which checkers accept only the empty one everywhere.
 fn domain(name: &str) -> &str {
@@ -37,8 +38,14 @@ pub(crate) fn main(
     functions: &FxHashSet<Op>,
     tensors: &mut TensorReader,
 ) -> Result<Graph, Error> {
-    let mut reader =
-        Reader { graph: Graph::default(), scopes: Scopes::default(), opsets, functions, tensors };
+    let mut reader = Reader {
+        graph: Graph::default(),
+        scopes: Scopes::default(),
+        depth: 0,
+        opsets,
+        functions,
+        tensors,
+    };
     reader.block(proto, Graph::MAIN)?;
     Ok(reader.graph)
 }
@@ -68,6 +75,7 @@ pub(crate) fn function(
     let mut reader = Reader {
         graph: Graph::default(),
         scopes: Scopes::default(),
+        depth: 0,
         opsets: &opsets,
         functions,
         tensors,
@@ -87,6 +95,8 @@ pub(crate) fn function(
 struct Reader<'a> {
     graph: Graph,
     scopes: Scopes,
+    /// How many subgraphs are open.
+    depth: usize,
     opsets: &'a Opsets,
     functions: &'a FxHashSet<Op>,
     tensors: &'a mut TensorReader,
@@ -129,7 +139,10 @@ impl Reader<'_> {
             let sparse = self.tensors.sparse(sparse, &name)?;
             self.weight(&name, Weight::Sparse(sparse))?;
         }
-        proto.node.into_iter().try_for_each(|node| self.node(node, block))?;
+        for node in proto.node {
+            let node = self.tensors.decode(node).map_err(diagnose::undecodable);
+            self.node(node.map_err(Error::Unreadable)?, block)?;
+        }
         for info in proto.value_info {
             let (name, ty, notes) = types::value_info(info)?;
             let Some(value) = self.scopes.local(&name) else { continue };
@@ -204,15 +217,23 @@ impl Reader<'_> {
         protos: Vec<AttributeProto>,
         owner: &str,
     ) -> Result<Vec<Attribute>, Error> {
-        let attribute = |mut proto: AttributeProto| {
+        // `collect` would keep the messages' allocation, which is many times as large.
+        let mut attributes = Vec::with_capacity(protos.len());
+        for mut proto in protos {
             let name = Name::from(std::mem::take(&mut proto.name));
             let mut notes = notes(std::mem::take(&mut proto.doc_string), Vec::new());
-            let value = self.attribute(proto, &mut notes.denotations).map_err(|error| {
-                invalid(format!("attribute {name:?} of {owner:?}"), error.to_string())
-            })?;
-            Ok(Attribute { name, value, notes: types::without_blank_denotations(notes).boxed() })
-        };
-        protos.into_iter().map(attribute).collect()
+            let value =
+                self.attribute(proto, &mut notes.denotations).map_err(|error| match error {
+                    // Every owner on the way out would add its name.
+                    Error::Unreadable(cause) if cause == diagnose::too_deep() => {
+                        Error::Unreadable(cause)
+                    }
+                    error => invalid(format!("attribute {name:?} of {owner:?}"), error.to_string()),
+                })?;
+            let notes = types::without_blank_denotations(notes).boxed();
+            attributes.push(Attribute { name, value, notes });
+        }
+        Ok(attributes)
     }
 
     fn attribute(
@@ -262,8 +283,14 @@ impl Reader<'_> {
     }
 
     fn subgraph(&mut self, proto: GraphProto) -> Result<BlockId, Error> {
+        if self.depth == MAX_NESTING {
+            return Err(Error::Unreadable(diagnose::too_deep()));
+        }
         let block = self.graph.add_block("");
-        self.block(proto, block).map(|()| block)
+        self.depth += 1;
+        self.block(proto, block)?;
+        self.depth -= 1;
+        Ok(block)
     }
 }
 

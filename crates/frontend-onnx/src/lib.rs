@@ -19,7 +19,6 @@ use prost::Message;
 
 use files::DataFiles;
 use tensor::TensorReader;
-use thrifty::Thrifty;
 
 /// Why a model was not read.
 #[derive(Debug, thiserror::Error)]
@@ -52,8 +51,7 @@ pub struct Loaded {
 pub fn read_file(path: &Path) -> Result<Loaded, Error> {
     let mapping = Mapping::open(path)?;
     let bytes = Mapping::shared_bytes(&mapping);
-    let mut tensors =
-        TensorReader { mapping: Some(Arc::clone(&mapping)), files: Some(DataFiles::beside(path)?) };
+    let mut tensors = TensorReader::new(Some(Arc::clone(&mapping)), Some(DataFiles::beside(path)?));
     let model = read(bytes, &mut tensors)?;
     mapping.release_all();
     Ok(Loaded { model, data_files: tensors.files.map(DataFiles::into_paths).unwrap_or_default() })
@@ -61,13 +59,13 @@ pub fn read_file(path: &Path) -> Result<Loaded, Error> {
 
 /// Reads a model that has no external data.
 pub fn read_bytes(bytes: Bytes) -> Result<Model, Error> {
-    read(bytes, &mut TensorReader { mapping: None, files: None })
+    read(bytes, &mut TensorReader::new(None, None))
 }
 
 fn read(bytes: Bytes, tensors: &mut TensorReader) -> Result<Model, Error> {
     let unreadable = |error| Error::Unreadable(diagnose::explain(&bytes, error));
-    let proto = ModelProto::decode(Thrifty::new(bytes.clone(), tensors.mapping.as_deref()))
-        .map_err(|error| unreadable(Some(error)))?;
+    let proto: ModelProto =
+        tensors.decode(bytes.clone()).map_err(|error| unreadable(Some(error)))?;
     let main = proto.graph.ok_or_else(|| unreadable(None))?;
     let ir_version = proto.ir_version.unwrap_or(0);
     if ir_version > NEWEST_IR_VERSION {

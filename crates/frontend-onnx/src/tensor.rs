@@ -2,19 +2,32 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use graphlathe_files::Mapping;
 use graphlathe_ir::{DType, SparseTensor, Storage, Tensor};
 use graphlathe_onnx_wire::{EXTERNAL, SparseTensorProto, TensorProto};
+use prost::{DecodeError, Message};
 
 use crate::files::DataFiles;
+use crate::thrifty::Thrifty;
 use crate::{Error, invalid, notes};
 
 pub(crate) struct TensorReader {
     pub mapping: Option<Arc<Mapping>>,
     pub files: Option<DataFiles>,
+    released: usize,
 }
 
 impl TensorReader {
+    pub fn new(mapping: Option<Arc<Mapping>>, files: Option<DataFiles>) -> TensorReader {
+        TensorReader { mapping, files, released: 0 }
+    }
+
+    /// Decodes a message, and leaves its tensors where they lie.
+    pub fn decode<M: Message + Default>(&mut self, rest: Bytes) -> Result<M, DecodeError> {
+        M::decode(Thrifty { rest, mapping: self.mapping.as_deref(), released: &mut self.released })
+    }
+
     /// Reads a tensor. Its name becomes its label unless the caller has taken it as `name`.
     pub fn dense(&mut self, mut proto: TensorProto, name: &str) -> Result<Tensor, Error> {
         let part = |proto: &TensorProto| {

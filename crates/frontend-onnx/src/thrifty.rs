@@ -12,16 +12,11 @@ const SMALL: usize = 256;
 const STRIDE: usize = 8 << 20;
 
 pub(crate) struct Thrifty<'a> {
-    rest: Bytes,
-    mapping: Option<&'a Mapping>,
-    released: usize,
-}
-
-impl<'a> Thrifty<'a> {
-    /// `bytes` are all of `mapping`, if there is one.
-    pub fn new(bytes: Bytes, mapping: Option<&'a Mapping>) -> Thrifty<'a> {
-        Thrifty { rest: bytes, mapping, released: 0 }
-    }
+    pub rest: Bytes,
+    /// The file that `rest` may be a part of.
+    pub mapping: Option<&'a Mapping>,
+    /// Where in the file pages were last let go. It outlasts one message.
+    pub released: &'a mut usize,
 }
 
 impl Buf for Thrifty<'_> {
@@ -38,15 +33,17 @@ impl Buf for Thrifty<'_> {
     }
 
     fn copy_to_bytes(&mut self, len: usize) -> Bytes {
+        let Some((mapping, range)) =
+            self.mapping.and_then(|mapping| Some((mapping, mapping.range_of(&self.rest[..len])?)))
+        else {
+            return self.rest.split_to(len);
+        };
+        // Nodes are decoded after the graph around them, so the decoder also goes back.
+        if range.end.abs_diff(*self.released) > STRIDE {
+            let last = std::mem::replace(self.released, range.end);
+            mapping.release(last.min(range.end)..last.max(range.end));
+        }
         let field = self.rest.split_to(len);
-        let Some(mapping) = self.mapping else { return field };
-        if len < SMALL {
-            return Bytes::copy_from_slice(&field);
-        }
-        let position = mapping.bytes().len() - self.rest.len();
-        if position - self.released > STRIDE {
-            mapping.release(std::mem::replace(&mut self.released, position)..position);
-        }
-        field
+        if len < SMALL { Bytes::copy_from_slice(&field) } else { field }
     }
 }

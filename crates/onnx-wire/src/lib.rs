@@ -1,7 +1,8 @@
 //! The ONNX messages, declared from the format's field numbers.
 //!
 //! Decode from [`Bytes`], never from a slice: tensor data and free text are then views of the
-//! input, not copies. Messages that graphlathe only carries along are left encoded.
+//! input, not copies. Messages that graphlathe only carries along are left encoded. So are
+//! nodes, to be decoded one at a time: together they would take more memory than the IR.
 //! `tests/python/test_wire.py` holds these declarations against the descriptor that ONNX ships.
 
 #![allow(missing_docs, reason = "the ONNX specification documents these fields")]
@@ -76,8 +77,8 @@ pub struct FunctionProto {
     pub output: Vec<String>,
     #[prost(string, repeated, tag = "6")]
     pub attribute: Vec<String>,
-    #[prost(message, repeated, tag = "7")]
-    pub node: Vec<NodeProto>,
+    #[prost(bytes = "bytes", repeated, tag = "7")]
+    pub node: Vec<Bytes>,
     #[prost(bytes = "bytes", tag = "8")]
     pub doc_string: Bytes,
     #[prost(message, repeated, tag = "9")]
@@ -96,8 +97,8 @@ pub struct FunctionProto {
 
 #[derive(Clone, PartialEq, Message)]
 pub struct GraphProto {
-    #[prost(message, repeated, tag = "1")]
-    pub node: Vec<NodeProto>,
+    #[prost(bytes = "bytes", repeated, tag = "1")]
+    pub node: Vec<Bytes>,
     #[prost(string, tag = "2")]
     pub name: String,
     #[prost(message, repeated, tag = "5")]
