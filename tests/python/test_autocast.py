@@ -109,7 +109,7 @@ def test_every_file_of_a_folder_calibrates():
         (("--max_depth_of_reduction", 32), set()),
         (("--max_depth_of_reduction", 31), {"second"}),
     ],
-    ids=lambda case: " ".join(sorted(case) if isinstance(case, set) else case),
+    ids=lambda case: str(sorted(case) if isinstance(case, set) else case),
 )
 def test_choice_of_nodes(flags, kept):
     assert wide_nodes(converted(chain(), *flags)) - {"middle"} == kept

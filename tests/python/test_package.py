@@ -155,7 +155,8 @@ def test_an_exception_in_the_callback_stops_the_run():
 
 
 def test_ctrl_c_is_honoured_while_other_threads_run():
-    code = """import sys, threading, time, graphlathe
+    code = """import signal, sys, threading, time, graphlathe
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 def announce():  # it needs the GIL, long after the run has begun
     time.sleep(0.5)
     print("running", flush=True)

@@ -197,7 +197,7 @@ def test_newer_version_is_refused(plan):
 @pytest.mark.parametrize(
     ("damage", "culprit"),
     [
-        (lambda text: "", "line 1"),
+        (lambda text: "", "the file is empty"),
         (lambda text: text[: len(text) // 2], "EOF"),
         (lambda text: text.replace('"opset": null,', '"opset": null'), "line 7"),
         (lambda text: text.replace('"peaks"', '"peeks"'), "peeks"),
