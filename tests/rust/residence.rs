@@ -35,7 +35,7 @@ fn simplify_leaves_no_weight_resident() -> Result<(), Error> {
         let (all, storage) = (0..bytes.len(), Arc::new(Watched { bytes, resident: false.into() }));
         let tensor = Tensor::view(DType::F32, shape, storage.clone(), all.clone())?;
         storage.release(all);
-        let weight = builder.weight(&format!("w{index}"), tensor);
+        let weight = builder.weight(format!("w{index}"), tensor);
         x = builder.op(op, &[x, weight], attrs![])?;
         x = builder.op("Tanh", &[x], attrs![])?;
         watched.push((op, storage));
