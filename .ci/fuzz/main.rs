@@ -61,7 +61,8 @@ fn compile(model: Model) -> Option<()> {
     let _ = drawing::whole(&inspect::with_types(model.clone()).graph, Default::default()).svg();
     let _ = inspect::stats(&model, &Default::default());
     let mut compiler = Compiler::default();
-    compiler.settings.opset = Some(if model.graph.node_capacity() % 2 == 0 { 13 } else { 23 });
+    compiler.settings.opset =
+        Some(if model.graph.node_capacity().is_multiple_of(2) { 13 } else { 23 });
     graphlathe::Encoded::new(&compiler.optimize(model, None).ok()?.0).ok().map(drop)
 }
 
