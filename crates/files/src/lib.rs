@@ -13,3 +13,8 @@ pub use staged::StagedFile;
 
 /// Why a file cannot be read, as a phrase.
 pub type Problem = Box<dyn std::error::Error + Send + Sync>;
+
+/// In lower case, and empty if there is none.
+pub fn extension(path: &std::path::Path) -> String {
+    path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
+}

@@ -5,6 +5,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use graphlathe_backend_onnx::{Layout, WriteOptions};
+pub(crate) use graphlathe_files::extension;
 use graphlathe_files::{Mapping, StagedFile};
 use graphlathe_inspect::{ByteCount, printable};
 use graphlathe_ir::text::{self, Detail};
@@ -39,10 +40,6 @@ impl Source {
     pub fn files(&self) -> impl Iterator<Item = &Path> {
         std::iter::once(&self.path).chain(&self.data_files).map(PathBuf::as_path)
     }
-}
-
-pub(crate) fn extension(path: &Path) -> String {
-    path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
 }
 
 /// Reads ONNX, a torch.export archive (`.pt2`) or the text form (`.glir`).

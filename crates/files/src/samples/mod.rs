@@ -9,6 +9,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use graphlathe_ir::evaluate::{Batches, EvalError, Feeds, Samples};
 use graphlathe_ir::{Graph, Name, Port, Storage, Tensor, Type};
 
+use crate::extension;
 use crate::{Mapping, Problem, npy, npz};
 
 /// Sample inputs cannot be read, or do not fit the model.
@@ -116,10 +117,6 @@ impl Samples for SampleFiles {
             Samples::batches,
         )
     }
-}
-
-fn extension(path: &Path) -> String {
-    path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
 }
 
 fn files_in(folder: &Path) -> Result<Vec<PathBuf>, Problem> {

@@ -42,7 +42,7 @@ pub(super) struct Contents<'a> {
 impl Writer {
     /// `target` is the manifest if it ends in `.yaml`, and otherwise its folder.
     pub fn new(target: &Path, default_stem: &str) -> Result<Writer, Error> {
-        let ending = target.extension().unwrap_or_default().to_string_lossy().to_lowercase();
+        let ending = graphlathe_files::extension(target);
         let (folder, stem) = match ending.as_str() {
             _ if target.is_dir() => (target, default_stem.into()),
             "yaml" => {
