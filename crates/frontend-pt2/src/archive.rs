@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use graphlathe_files::{Member, members};
-use graphlathe_ir::{Bytes, Storage};
+use graphlathe_ir::{Bytes, Storage, printable};
 use itertools::Itertools;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -14,7 +14,6 @@ use zip::read::{ArchiveOffset, Config};
 use zip::{CompressionMethod, ZipArchive};
 
 use crate::Error;
-use crate::error::printable;
 use crate::program::{Program, SchemaVersion};
 
 /// Minor versions only add to the schema.

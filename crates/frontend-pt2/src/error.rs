@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use graphlathe_ir::printable;
+
 use itertools::Itertools;
 
 /// The most source lines that a message shows for one operator.
@@ -51,7 +53,7 @@ impl fmt::Display for List<'_> {
             write!(f, "\n  {}", printable(key.0))?;
             key.1.iter().try_for_each(|reason| write!(f, ": {}", printable(reason)))?;
             let place = |node: &&Unsupported| match &node.line {
-                Some(line) => printable(line),
+                Some(line) => printable(line).into_owned(),
                 None => format!("node {:?}", node.node),
             };
             let places = groups[&key].iter().map(place).unique().collect_vec();
@@ -62,13 +64,4 @@ impl fmt::Display for List<'_> {
         }
         Ok(())
     }
-}
-
-/// Text from the archive, with no character that a terminal would act on.
-pub(crate) fn printable(text: &str) -> String {
-    let shown = |c: char| match c {
-        '"' | '\'' | '\\' => c.to_string(),
-        _ => c.escape_debug().to_string(),
-    };
-    text.chars().map(shown).collect()
 }

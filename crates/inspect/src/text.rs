@@ -1,17 +1,8 @@
 //! Names and sizes for people to read. A name can then act on neither a terminal nor a page.
 
-use std::borrow::Cow;
 use std::fmt;
 
-/// With control and direction characters spelled out, as `\n` or `\u{202e}`.
-pub fn printable(text: &str) -> Cow<'_, str> {
-    let is_plain = |c: char| matches!(c, '\\' | '"' | '\'') || c.escape_debug().len() == 1;
-    if text.chars().all(is_plain) {
-        return text.into();
-    }
-    let spell = |c: char| if is_plain(c) { c.to_string() } else { c.escape_debug().to_string() };
-    text.chars().map(spell).collect::<String>().into()
-}
+pub use graphlathe_ir::printable;
 
 /// For the text or an attribute of HTML and SVG.
 pub(crate) fn markup(text: &str) -> String {

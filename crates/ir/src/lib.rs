@@ -14,6 +14,7 @@ pub mod infer;
 mod model;
 mod op;
 mod origin;
+mod printable;
 mod releases;
 mod tensor;
 pub mod text;
@@ -32,6 +33,7 @@ pub use graph::{
 pub use model::{Function, Model, ModelInfo, Notes, Opsets};
 pub use op::Op;
 pub use origin::Origin;
+pub use printable::printable;
 pub use releases::RELEASES;
 pub use tensor::{Element, Magnitudes, SparseTensor, Storage, Tensor, TensorError};
 pub use types::{Quantization, Shape, TensorType, Type};

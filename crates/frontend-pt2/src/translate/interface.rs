@@ -1,13 +1,12 @@
 //! The model around the nodes: inputs, weights, outputs and opset.
 
-use graphlathe_ir::dialect::STANDARD;
 use graphlathe_ir::{Graph, Model, ModelInfo, Name, Opsets, Source, name};
+use graphlathe_ir::{dialect::STANDARD, printable};
 use itertools::Itertools;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Scope, Slot, Translator};
 use crate::build::{Builder, Val};
-use crate::error::printable;
 use crate::program::{self, Argument, GraphModule, InputSpec, OutputSpec, Program};
 use crate::weights::Weights;
 use crate::{Error, ops};
@@ -59,7 +58,7 @@ fn needs_older_opset(graph: &program::Graph) -> bool {
 }
 
 fn damaged(cause: String) -> Error {
-    Error::Damaged(printable(&cause))
+    Error::Damaged(printable(&cause).into_owned())
 }
 
 impl<'a> Translator<'a> {
