@@ -1,15 +1,16 @@
 //! Says what a file is when it is not an ONNX model.
 
-use graphlathe_ir::verify::MAX_NESTING;
 use prost::DecodeError;
 
+use crate::Error;
+
 /// `error` is `None` if the bytes decode, but hold no graph.
-pub(crate) fn explain(bytes: &[u8], error: Option<DecodeError>) -> String {
+pub(crate) fn explain(bytes: &[u8], error: Option<DecodeError>) -> Error {
     let at = |offset: usize, magic: &[u8]| {
         bytes.get(offset..).is_some_and(|rest| rest.starts_with(magic))
     };
     let instead = |what: &str| format!("this is {what}, not an ONNX model");
-    if bytes.is_empty() {
+    let cause = if bytes.is_empty() {
         "the file is empty".into()
     } else if let Some(cause) = graphlathe_files::stand_in(bytes) {
         cause.into()
@@ -25,21 +26,19 @@ pub(crate) fn explain(bytes: &[u8], error: Option<DecodeError>) -> String {
         instead("a GGUF file")
     } else if at(8, b"{\"") {
         instead("a safetensors file of weights")
+    } else if let Some(error) = error {
+        return undecodable(error);
     } else {
-        let graphless = || "it holds no graph: the file is truncated, corrupt or not ONNX".into();
-        error.map_or_else(graphless, undecodable)
-    }
+        "it holds no graph: the file is truncated, corrupt or not ONNX".into()
+    };
+    Error::Unreadable(cause)
 }
 
-pub(crate) fn undecodable(error: DecodeError) -> String {
+pub(crate) fn undecodable(error: DecodeError) -> Error {
     let error = error.to_string();
     if error.contains("recursion limit") {
-        return too_deep();
+        return Error::TooDeep;
     }
     let cause = error.rsplit(": ").next().unwrap_or_default();
-    format!("the file is truncated, corrupt or not ONNX ({cause})")
-}
-
-pub(crate) fn too_deep() -> String {
-    format!("its subgraphs or types nest too deep; the limit is {MAX_NESTING} levels")
+    Error::Unreadable(format!("the file is truncated, corrupt or not ONNX ({cause})"))
 }

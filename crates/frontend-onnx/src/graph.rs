@@ -38,14 +38,8 @@ pub(crate) fn main(
     functions: &FxHashSet<Op>,
     tensors: &mut TensorReader,
 ) -> Result<Graph, Error> {
-    let mut reader = Reader {
-        graph: Graph::default(),
-        scopes: Scopes::default(),
-        depth: 0,
-        opsets,
-        functions,
-        tensors,
-    };
+    let mut reader =
+        Reader { graph: Graph::default(), scopes: Scopes::default(), opsets, functions, tensors };
     reader.block(proto, Graph::MAIN)?;
     Ok(reader.graph)
 }
@@ -75,7 +69,6 @@ pub(crate) fn function(
     let mut reader = Reader {
         graph: Graph::default(),
         scopes: Scopes::default(),
-        depth: 0,
         opsets: &opsets,
         functions,
         tensors,
@@ -95,8 +88,6 @@ pub(crate) fn function(
 struct Reader<'a> {
     graph: Graph,
     scopes: Scopes,
-    /// How many subgraphs are open.
-    depth: usize,
     opsets: &'a Opsets,
     functions: &'a FxHashSet<Op>,
     tensors: &'a mut TensorReader,
@@ -140,8 +131,8 @@ impl Reader<'_> {
             self.weight(&name, Weight::Sparse(sparse))?;
         }
         for node in proto.node {
-            let node = self.tensors.decode(node).map_err(diagnose::undecodable);
-            self.node(node.map_err(Error::Unreadable)?, block)?;
+            let node = self.tensors.decode(node).map_err(diagnose::undecodable)?;
+            self.node(node, block)?;
         }
         for info in proto.value_info {
             let (name, ty, notes) = types::value_info(info)?;
@@ -225,9 +216,7 @@ impl Reader<'_> {
             let value =
                 self.attribute(proto, &mut notes.denotations).map_err(|error| match error {
                     // Every owner on the way out would add its name.
-                    Error::Unreadable(cause) if cause == diagnose::too_deep() => {
-                        Error::Unreadable(cause)
-                    }
+                    Error::TooDeep => error,
                     error => invalid(format!("attribute {name:?} of {owner:?}"), error.to_string()),
                 })?;
             let notes = types::without_blank_denotations(notes).boxed();
@@ -283,14 +272,11 @@ impl Reader<'_> {
     }
 
     fn subgraph(&mut self, proto: GraphProto) -> Result<BlockId, Error> {
-        if self.depth == MAX_NESTING {
-            return Err(Error::Unreadable(diagnose::too_deep()));
+        if self.scopes.depth() > MAX_NESTING {
+            return Err(Error::TooDeep);
         }
         let block = self.graph.add_block("");
-        self.depth += 1;
-        self.block(proto, block)?;
-        self.depth -= 1;
-        Ok(block)
+        self.block(proto, block).map(|()| block)
     }
 }
 

@@ -13,6 +13,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use graphlathe_files::Mapping;
 use graphlathe_ir::dialect::NEWEST_OPSET;
+use graphlathe_ir::verify::MAX_NESTING;
 use graphlathe_ir::{Model, ModelInfo, Notes};
 use graphlathe_onnx_wire::{ModelProto, NEWEST_IR_VERSION, StringStringEntryProto};
 use prost::Message;
@@ -29,6 +30,9 @@ pub enum Error {
     /// The bytes are not an ONNX model, or not one that this version can read.
     #[error("{0}")]
     Unreadable(String),
+    /// The model is past the limit on nesting.
+    #[error("its subgraphs or types nest too deep; the limit is {MAX_NESTING} levels")]
+    TooDeep,
     /// A part of the model is damaged.
     #[error("{part}: {problem}")]
     Invalid {
@@ -63,7 +67,7 @@ pub fn read_bytes(bytes: Bytes) -> Result<Model, Error> {
 }
 
 fn read(bytes: Bytes, tensors: &mut TensorReader) -> Result<Model, Error> {
-    let unreadable = |error| Error::Unreadable(diagnose::explain(&bytes, error));
+    let unreadable = |error| diagnose::explain(&bytes, error);
     let proto: ModelProto =
         tensors.decode(bytes.clone()).map_err(|error| unreadable(Some(error)))?;
     let main = proto.graph.ok_or_else(|| unreadable(None))?;

@@ -30,6 +30,11 @@ impl Scopes {
         });
     }
 
+    /// How many scopes are open.
+    pub fn depth(&self) -> usize {
+        self.open.len()
+    }
+
     /// Makes room for this many more names in the innermost scope.
     pub fn reserve(&mut self, names: usize) {
         self.open.last_mut().into_iter().for_each(|scope| scope.defined.reserve(names));
