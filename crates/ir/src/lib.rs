@@ -24,7 +24,7 @@ pub mod verify;
 pub use attribute::{AttrKind, AttrValue, Attribute};
 pub use builder::Builder;
 pub use bytes::Bytes;
-pub use dim::Dim;
+pub use dim::{Constraints, Dim};
 pub use dtype::DType;
 pub use graph::{
     Block, BlockId, Copier, Graph, Instance, NamePool, Names, Node, NodeId, Place, Port, Scopes,

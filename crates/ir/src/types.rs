@@ -176,13 +176,18 @@ impl Type {
 
     /// The most that is true of a value that has either type.
     pub fn join(&self, other: &Type) -> Type {
+        self.join_by(other, |a, b| if a == b { a.clone() } else { Dim::Unknown })
+    }
+
+    /// Like [`Type::join`], where `common` says what is true of two axes.
+    pub(crate) fn join_by(&self, other: &Type, common: impl Fn(&Dim, &Dim) -> Dim) -> Type {
         let (Some(a), Some(b)) = (self.leaf(), other.leaf()) else {
             let known = if *self == Type::Unknown { other } else { self };
             return known.with_shape(None);
         };
         let shapes = a.shape.as_ref().zip(b.shape.as_ref()).filter(|(a, b)| a.len() == b.len());
-        let common = |(a, b): (&Dim, &Dim)| if a == b { a.clone() } else { Dim::Unknown };
-        let shape = shapes.map(|(a, b)| a.iter().zip(b.iter()).map(common).collect());
+        let shape =
+            shapes.map(|(a, b)| a.iter().zip(b.iter()).map(|(a, b)| common(a, b)).collect());
         let outer = if matches!(other, Type::Optional(_)) { other } else { self };
         outer.map_leaf(|leaf| TensorType { dtype: a.dtype.or(b.dtype), shape, ..leaf.clone() })
     }

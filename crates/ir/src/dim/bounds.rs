@@ -1,7 +1,8 @@
 //! What can be proved about the order of symbolic integers.
 
 use super::Dim;
-use super::polynomial::{Atom, Func};
+use super::polynomial::{Atom, Func, Symbol};
+use crate::Name;
 
 /// Inclusive; the ends of `i64` mean unbounded.
 type Interval = (i64, i64);
@@ -11,14 +12,31 @@ const ANY: Interval = (i64::MIN, i64::MAX);
 impl Dim {
     /// The least and greatest value that this can take; the ends of `i64` mean unbounded.
     pub fn bounds(&self) -> (i64, i64) {
+        self.bounds_given(&|symbol| (symbol.least, i64::MAX))
+    }
+
+    /// The bounds where no symbol is greater than `most` says.
+    pub(crate) fn bounds_below(&self, most: &dyn Fn(&Name) -> i64) -> (i64, i64) {
+        self.bounds_given(&|symbol| (symbol.least, most(&symbol.name).max(symbol.least)))
+    }
+
+    fn bounds_given(&self, range: &dyn Fn(&Symbol) -> Interval) -> Interval {
         match self {
             Dim::Fixed(n) => (*n, *n),
             Dim::Unknown => ANY,
             Dim::Expr(polynomial) => polynomial.terms.iter().fold((0, 0), |sum, term| {
                 let start = (term.coefficient, term.coefficient);
-                add(sum, term.factors.iter().map(atom_bounds).fold(start, multiply))
+                let factors = term.factors.iter().map(|atom| atom_bounds(atom, range));
+                add(sum, factors.fold(start, multiply))
             }),
         }
+    }
+
+    /// Whether this is 1 or more wherever the symbols that `is_positive` accepts are.
+    pub fn is_positive_where(&self, is_positive: &dyn Fn(&Name) -> bool) -> bool {
+        let range =
+            |symbol: &Symbol| (symbol.least.max(is_positive(&symbol.name).into()), i64::MAX);
+        self.bounds_given(&range).0 > 0
     }
 
     /// Whether this is provably 0 or more.
@@ -39,6 +57,7 @@ impl Dim {
             (_, Some(Atom::Call(Func::Min, a, b))) => self.at_most(a) && self.at_most(b),
             (Some(Atom::Call(Func::Min, a, b)), _) => a.at_most(other) || b.at_most(other),
             (_, Some(Atom::Call(Func::Max, a, b))) => self.at_most(a) || self.at_most(b),
+            (_, Some(Atom::Call(Func::NonZero, a, b))) if b.is_non_negative() => self.at_most(a),
             (Some(Atom::Call(Func::Div, a, Dim::Fixed(1..))), _) => {
                 a.is_non_negative() && a.at_most(other)
             }
@@ -58,9 +77,11 @@ impl Dim {
     }
 }
 
-fn atom_bounds(atom: &Atom) -> Interval {
-    let Atom::Call(func, a, b) = atom else { return (0, i64::MAX) };
-    let (a, b) = (a.bounds(), b.bounds());
+fn atom_bounds(atom: &Atom, range: &dyn Fn(&Symbol) -> Interval) -> Interval {
+    let (func, a, b) = match atom {
+        Atom::Symbol(symbol) => return range(symbol),
+        Atom::Call(func, a, b) => (func, a.bounds_given(range), b.bounds_given(range)),
+    };
     let divide =
         |end: i64, n: i64| if end == ANY.0 || end == ANY.1 { end } else { end.div_euclid(n) };
     match func {
@@ -69,7 +90,12 @@ fn atom_bounds(atom: &Atom) -> Interval {
         Func::Div => ANY,
         Func::Min => (a.0.min(b.0), a.1.min(b.1)),
         Func::Max => (a.0.max(b.0), a.1.max(b.1)),
-        Func::Broadcast => (a.0.min(b.0).max(0), a.1.max(b.1)),
+        Func::Broadcast if a.1 == 0 || b.1 == 0 => (0, 0),
+        Func::Broadcast if a.0 > 0 && b.0 > 0 => (a.0.max(b.0), a.1.max(b.1)),
+        Func::Broadcast => (0, a.1.max(b.1)),
+        // Rounding keeps 0 and 1, and never doubles a number.
+        Func::Float if a.0 >= 0 => (a.0.min(1), a.1.saturating_mul(2)),
+        Func::Float => ANY,
         Func::NonZero if a.0 >= 0 => (a.0.max(1).min(b.0), a.1.max(b.1)),
         Func::NonZero => (a.0.min(b.0), a.1.max(b.1)),
     }

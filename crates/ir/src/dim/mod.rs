@@ -6,6 +6,9 @@
 //! grows too large becomes [`Dim::Unknown`], which keeps inference linear in the graph.
 
 mod bounds;
+mod broadcast;
+mod constraints;
+mod label;
 mod polynomial;
 
 use std::fmt;
@@ -13,7 +16,12 @@ use std::ops::{Add, Mul, Neg, Sub};
 use std::sync::Arc;
 
 use crate::Name;
-use polynomial::{Atom, Func, Polynomial};
+pub use constraints::Constraints;
+pub(crate) use constraints::Requirement;
+use polynomial::{Atom, Func, Polynomial, Symbol};
+
+/// The longest that a dynamic axis may be.
+pub(crate) const LARGEST_SIZE: i64 = i32::MAX as i64;
 
 /// `==` compares spellings; [`Dim::same_as`] says whether two are provably one number.
 #[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -32,9 +40,18 @@ impl Dim {
     /// The number 1.
     pub const ONE: Dim = Dim::Fixed(1);
 
-    /// A named size. Within a graph, one name is one size.
+    /// A named size. In an inferred type one name is one size; in a declared type it is a label,
+    /// which axes of different sizes may share.
     pub fn symbol(name: impl Into<Name>) -> Dim {
-        Polynomial::atom(Atom::Symbol(name.into())).into_dim()
+        Dim::symbol_at_least(name.into(), 0)
+    }
+
+    fn symbol_at_least(name: Name, least: i64) -> Dim {
+        Dim::of_atom(Atom::Symbol(Symbol { name, least }))
+    }
+
+    fn of_atom(atom: Atom) -> Dim {
+        Polynomial::atom(atom).into_dim()
     }
 
     /// The number, if it depends on no symbol.
@@ -64,7 +81,7 @@ impl Dim {
     /// The name, if this is one symbol alone.
     pub fn as_symbol(&self) -> Option<&Name> {
         match self.as_atom()? {
-            Atom::Symbol(name) => Some(name),
+            Atom::Symbol(symbol) => Some(&symbol.name),
             Atom::Call(..) => None,
         }
     }
@@ -146,63 +163,29 @@ impl Dim {
         [(self, other), (other, self)].into_iter().find(|(low, high)| low.at_most(high))
     }
 
-    /// The size that two axes broadcast to, or `None` if they never can.
-    pub fn broadcast(&self, other: &Dim) -> Option<Dim> {
-        Some(match (self, other) {
-            (Dim::Fixed(1), dim) | (dim, Dim::Fixed(1)) => dim.clone(),
-            (Dim::Fixed(a), Dim::Fixed(b)) if a != b => return None,
-            (Dim::Fixed(n), _) | (_, Dim::Fixed(n)) => Dim::Fixed(*n),
-            _ if self.absorbs(other) => self.clone(),
-            _ if other.absorbs(self) => other.clone(),
-            _ => Dim::call(Func::Broadcast, self.min(other), self.max(other)),
-        })
-    }
-
-    /// Whether broadcasting with `other` gives `self`: `other` is 1 whenever `self` is.
-    fn absorbs(&self, other: &Dim) -> bool {
-        let contains = |(a, b): (&Dim, &Dim)| a.absorbs(other) || b.absorbs(other);
-        self.same_as(other)
-            || (other.is_known() && self.bounds().0 > 1)
-            || other.is_one_with(self)
-            || self.as_call(Func::Broadcast).is_some_and(contains)
-    }
-
-    /// Whether this is 1 whenever `one` is.
-    fn is_one_with(&self, one: &Dim) -> bool {
-        let follows = |dim: &Dim| dim.same_as(one) || dim.is_one_with(one);
-        match self.as_atom() {
-            Some(Atom::Call(Func::NonZero, a, _)) => follows(a),
-            Some(Atom::Call(Func::Min, Dim::Fixed(1..), b)) => follows(b),
-            Some(Atom::Call(Func::Max, Dim::Fixed(..=1), b)) => follows(b),
-            _ => false,
+    /// The nearest number that has at most `bits` significant bits, as a cast to a float gives it.
+    pub(crate) fn rounded_to_bits(&self, bits: &Dim) -> Dim {
+        let Dim::Fixed(count @ 1..=62) = *bits else { return Dim::Unknown };
+        let (least, most) = self.bounds();
+        if least >= -(1 << count) && most <= 1 << count {
+            return self.clone();
         }
+        let Dim::Fixed(number) = *self else { return Dim::call(Func::Float, self, bits) };
+        let dropped = i64::from(number.unsigned_abs().ilog2()) + 1 - count;
+        let step = (1i64 << dropped.min(62)) as f64;
+        Dim::Fixed(((number as f64 / step).round_ties_even() * step) as i64)
     }
 
-    /// This, or `fallback` where this is 0: how Reshape reads a size that is only known at run time.
-    pub fn nonzero_or(&self, fallback: &Dim) -> Dim {
-        if self.is(0) {
-            fallback.clone()
-        } else if self.bounds().0 > 0 || self.vanishes_with(fallback) {
-            self.clone()
-        } else {
-            Dim::call(Func::NonZero, self, fallback)
-        }
-    }
-
-    /// Whether `other` is 0 whenever this is.
-    fn vanishes_with(&self, other: &Dim) -> bool {
-        let Dim::Expr(terms) = self else { return false };
-        other.exact_div(&terms.without_coefficient()).is_some()
-            || self
-                .as_call(Func::NonZero)
-                .is_some_and(|(a, b)| a.vanishes_with(other) || b.vanishes_with(other))
+    /// How many terms and atoms it is spelled with.
+    fn complexity(&self) -> usize {
+        if let Dim::Expr(terms) = self { terms.size() } else { 0 }
     }
 
     /// Replaces the symbols for which `value` has an answer.
     pub fn substitute(&self, value: &impl Fn(&Name) -> Option<Dim>) -> Dim {
         let Dim::Expr(terms) = self else { return self.clone() };
         terms.map_atoms(&|atom| match atom {
-            Atom::Symbol(name) => value(name).unwrap_or_else(|| Dim::symbol(name.clone())),
+            Atom::Symbol(own) => value(&own.name).unwrap_or_else(|| Dim::of_atom(atom.clone())),
             Atom::Call(func, a, b) => Dim::apply(*func, &a.substitute(value), &b.substitute(value)),
         })
     }
@@ -212,7 +195,7 @@ impl Dim {
         let Dim::Expr(terms) = self else { return };
         for atom in terms.atoms() {
             match atom {
-                Atom::Symbol(name) => visit(name),
+                Atom::Symbol(symbol) => visit(&symbol.name),
                 Atom::Call(_, a, b) => [a, b].iter().for_each(|dim| dim.for_each_symbol(visit)),
             }
         }
@@ -230,12 +213,13 @@ impl Dim {
             Func::Max => a.maximum(b),
             Func::Broadcast => a.broadcast(b).unwrap_or(Dim::Unknown),
             Func::NonZero => a.nonzero_or(b),
+            Func::Float => a.rounded_to_bits(b),
         }
     }
 
     fn call(func: Func, a: &Dim, b: &Dim) -> Dim {
         if a.is_known() && b.is_known() {
-            Polynomial::atom(Atom::Call(func, a.clone(), b.clone())).into_dim()
+            Dim::of_atom(Atom::Call(func, a.clone(), b.clone()))
         } else {
             Dim::Unknown
         }

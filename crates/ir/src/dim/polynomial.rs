@@ -1,7 +1,9 @@
 //! Integer polynomials over symbols and opaque calls, in one normal form.
 
 use std::borrow::Cow;
+use std::cmp::Ordering;
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use itertools::Itertools;
@@ -21,10 +23,13 @@ pub(super) enum Func {
     Max,
     Broadcast,
     NonZero,
+    /// The first operand, rounded to as many significant bits as the second says.
+    Float,
 }
 
 impl Func {
-    pub const ALL: [Func; 5] = [Func::Div, Func::Min, Func::Max, Func::Broadcast, Func::NonZero];
+    pub const ALL: [Func; 6] =
+        [Func::Div, Func::Min, Func::Max, Func::Broadcast, Func::NonZero, Func::Float];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -33,14 +38,56 @@ impl Func {
             Func::Max => "max",
             Func::Broadcast => "broadcast",
             Func::NonZero => "nonzero",
+            Func::Float => "float",
         }
     }
 }
 
 #[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(super) enum Atom {
-    Symbol(Name),
+    Symbol(Symbol),
     Call(Func, Dim, Dim),
+}
+
+/// Two symbols with one name are the same, whatever each knows of its lower bound.
+#[derive(Clone, Eq)]
+pub(super) struct Symbol {
+    pub name: Name,
+    pub least: i64,
+}
+
+impl PartialEq for Symbol {
+    fn eq(&self, other: &Symbol) -> bool {
+        self.name == other.name
+    }
+}
+
+impl Ord for Symbol {
+    fn cmp(&self, other: &Symbol) -> Ordering {
+        self.name.cmp(&other.name)
+    }
+}
+
+impl PartialOrd for Symbol {
+    fn partial_cmp(&self, other: &Symbol) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl Hash for Symbol {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.name.hash(state);
+    }
+}
+
+impl Atom {
+    fn contains(&self, other: &Atom) -> bool {
+        let inside = |dim: &Dim| match dim {
+            Dim::Expr(terms) => terms.atoms().any(|atom| atom.contains(other)),
+            _ => false,
+        };
+        self == other || matches!(self, Atom::Call(_, a, b) if inside(a) || inside(b))
+    }
 }
 
 #[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -115,11 +162,10 @@ impl Polynomial {
         }
     }
 
-    fn size(&self) -> usize {
-        let inner = |dim: &Dim| if let Dim::Expr(terms) = dim { terms.size() } else { 0 };
+    pub(super) fn size(&self) -> usize {
         let atoms = self.atoms().map(|atom| match atom {
             Atom::Symbol(_) => 1,
-            Atom::Call(_, a, b) => 1 + inner(a) + inner(b),
+            Atom::Call(_, a, b) => 1 + a.complexity() + b.complexity(),
         });
         self.terms.len() + atoms.sum::<usize>()
     }
@@ -135,14 +181,62 @@ impl Polynomial {
         }
     }
 
+    /// The atoms that this is a product of, if it has only one term.
+    pub(super) fn factors(&self) -> Option<&[Atom]> {
+        match self.terms.as_slice() {
+            [only] => Some(&only.factors),
+            _ => None,
+        }
+    }
+
+    /// The expression divided by its coefficients' common factor, and by each common atom that `cancels`.
+    pub(super) fn without_factors(&self, cancels: impl Fn(&Dim) -> bool) -> Dim {
+        let mut rest = self.without_coefficient();
+        for atom in self.terms.iter().take(1).flat_map(|term| &term.factors) {
+            let factor = Dim::of_atom(atom.clone());
+            if cancels(&factor) {
+                rest = rest.exact_div(&factor).unwrap_or(rest);
+            }
+        }
+        rest
+    }
+
+    /// The factors on each side, if `self = 0` says that two products of atoms are equal.
+    pub(super) fn as_equal_products(&self) -> Option<[Vec<Dim>; 2]> {
+        let [a, b] = self.terms.as_slice() else { return None };
+        if a.coefficient.checked_neg()? != b.coefficient {
+            return None;
+        }
+        Some([a, b].map(|term| term.factors.iter().cloned().map(Dim::of_atom).collect()))
+    }
+
+    /// Each way to write `self = 0` as `atom = value`, with a value in which the atom does not occur.
+    pub(super) fn solutions(&self) -> impl Iterator<Item = (Dim, Dim)> {
+        self.terms.iter().filter_map(|term| {
+            let [atom] = term.factors.as_slice() else { return None };
+            let occurrences = self.atoms().filter(|other| other.contains(atom)).count();
+            if term.coefficient.unsigned_abs() != 1 || occurrences > 1 {
+                return None;
+            }
+            let unknown = Dim::of_atom(atom.clone());
+            let value = unknown.clone() - self.clone().into_dim() * term.coefficient;
+            value.is_known().then_some((unknown, value))
+        })
+    }
+
     pub(super) fn constant(&self) -> i64 {
         self.terms.last().filter(|term| term.factors.is_empty()).map_or(0, |term| term.coefficient)
     }
 
     /// The expression divided by the common factor of its coefficients.
     pub(super) fn without_coefficient(&self) -> Dim {
-        let common = self.terms.iter().fold(0, |common, term| gcd(common, term.coefficient));
-        self.map_coefficients(|coefficient| coefficient / common.max(1))
+        let common = self.common_factor();
+        self.map_coefficients(|coefficient| coefficient / common)
+    }
+
+    /// The greatest number that divides all coefficients.
+    pub(super) fn common_factor(&self) -> i64 {
+        self.terms.iter().fold(0, |common, term| gcd(common, term.coefficient)).max(1)
     }
 
     pub(super) fn add(&self, other: &Polynomial) -> Option<Polynomial> {
@@ -227,7 +321,7 @@ impl fmt::Display for Polynomial {
 impl fmt::Display for Atom {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Atom::Symbol(name) => Word(name).fmt(f),
+            Atom::Symbol(symbol) => Word(&symbol.name).fmt(f),
             Atom::Call(func, a, b) => write!(f, "{}({a}, {b})", func.name()),
         }
     }

@@ -22,6 +22,7 @@ impl Graph {
             name,
             ty,
             contents: None,
+            sizes: None,
             weight: None,
             notes: None,
             source,
@@ -42,6 +43,7 @@ impl Graph {
     pub fn make_input(&mut self, value: ValueId, block: BlockId) -> &mut Port {
         let data = &mut self[value];
         (data.source, data.block, data.weight, data.contents) = (Source::Input, block, None, None);
+        data.sizes = None;
         let port = Port { declared: data.ty.clone(), notes: None, value, slot: 0 };
         let index = self[block].inputs.len();
         self[block].inputs.push(port);

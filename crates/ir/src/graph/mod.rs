@@ -13,11 +13,11 @@ mod order;
 mod scopes;
 
 use std::ops::{Index, IndexMut};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use smallvec::SmallVec;
 
-use crate::{Dim, Name, Notes, SparseTensor, Tensor, Type};
+use crate::{Constraints, Dim, Name, Notes, SparseTensor, Tensor, Type};
 pub use copy::{Copier, Instance};
 pub use names::{NamePool, Names};
 pub use node::Node;
@@ -81,6 +81,9 @@ pub struct Value {
     pub ty: Type,
     /// The elements of a small integer or bool tensor, as far as inference knows them.
     pub contents: Option<Arc<[Dim]>>,
+    /// In place of `contents`, where arithmetic on the way may have wrapped around: the elements
+    /// if it has not. They count only where they become the shape of a tensor.
+    pub sizes: Option<Arc<[Dim]>>,
     /// The data of a constant, or the default of an input.
     pub weight: Option<Weight>,
     /// What the file says about it.
@@ -139,6 +142,10 @@ pub struct Block {
     pub name: Name,
     /// What the file says about it.
     pub notes: Notes,
+    /// Whether inference has found that every run of it ends in an error.
+    pub always_fails: bool,
+    /// `None` if no more is known here than in the block around it.
+    pub(crate) constraints: Option<Arc<Constraints>>,
     owner: Option<NodeId>,
     inputs: Vec<Port>,
     outputs: Vec<Port>,
@@ -261,6 +268,12 @@ impl Graph {
             Some(contents) => contents.iter().map(Dim::fixed).collect(),
             None => self.constant(value)?.to_i64s(),
         }
+    }
+
+    /// What inference has learnt about the sizes of the inputs, for the runs that reach `block`.
+    pub fn constraints(&self, block: BlockId) -> &Constraints {
+        static NONE: LazyLock<Constraints> = LazyLock::new(Constraints::default);
+        self.ancestors(block).find_map(|block| self[block].constraints.as_deref()).unwrap_or(&NONE)
     }
 
     /// The block in which a use happens.

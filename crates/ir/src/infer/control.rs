@@ -2,8 +2,12 @@
 
 use std::sync::Arc;
 
+use itertools::Itertools;
+
 use super::site::{normal_axis, require, unify};
-use super::{Fact, Inference, Outcome, Stop, fresh_number, name_unknowns, trusted};
+use super::{
+    Fact, Findings, Inference, Outcome, Stop, fresh_number, name_unknowns, without_labels,
+};
 use crate::{BlockId, DType, Dim, Function, Graph, NodeId, Place, Type, ValueId};
 
 /// How often a loop's body is inferred with the shapes of its state, before those are given up.
@@ -12,7 +16,7 @@ const ATTEMPTS: usize = 3;
 const MAX_ATTEMPT_DEPTH: usize = 4;
 
 impl Inference<'_> {
-    pub(super) fn control_flow(&mut self, graph: &mut Graph, node: NodeId) -> (Vec<Fact>, Outcome) {
+    pub(super) fn control_flow(&mut self, graph: &mut Graph, node: NodeId) -> (Findings, Outcome) {
         let first_fresh = graph.fresh_symbols;
         let types = match (graph[node].op.standard_name(), graph[node].body("body")) {
             ("If", _) => self.branches(graph, node),
@@ -24,15 +28,19 @@ impl Inference<'_> {
         match types {
             // A symbol made up inside a subgraph has another value on each run of it.
             Ok(types) => {
-                (types.iter().map(|ty| fact(forget_fresh(ty, first_fresh))).collect(), Ok(()))
+                let facts = types.iter().map(|ty| fact(forget_fresh(ty, first_fresh))).collect();
+                (Findings { facts, ..Findings::default() }, Ok(()))
             }
             Err(stop) => {
                 for block in graph[node].blocks().collect::<Vec<_>>() {
-                    let inputs: Vec<_> =
-                        graph[block].inputs().iter().map(|port| trusted(&port.declared)).collect();
+                    let inputs: Vec<_> = graph[block]
+                        .inputs()
+                        .iter()
+                        .map(|port| without_labels(&port.declared))
+                        .collect();
                     let _ = self.body(graph, block, &inputs);
                 }
-                (Vec::new(), Err(stop))
+                (Findings::default(), Err(stop))
             }
         }
     }
@@ -52,20 +60,45 @@ impl Inference<'_> {
     }
 
     fn branches(&mut self, graph: &mut Graph, node: NodeId) -> Outcome<Vec<Type>> {
-        let mut branch = |name| {
-            let types = self.body(graph, graph[node].body(name).ok_or(Stop::Unknown)?, &[])?;
-            result_count(graph, node, types.len()).map(|()| types)
+        let [Some(then_block), Some(else_block)] =
+            ["then_branch", "else_branch"].map(|name| graph[node].body(name))
+        else {
+            return Err(Stop::Unknown);
         };
-        let (then, otherwise) = (branch("then_branch")?, branch("else_branch")?);
+        let then = self.branch(graph, node, then_block)?;
+        let otherwise = self.branch(graph, node, else_block)?;
         for (a, b) in then.iter().zip(&otherwise) {
             let differ = a.leaf_dtype().zip(b.leaf_dtype()).is_some_and(|(a, b)| a != b);
             require(!differ, || format!("one branch gives {a}, and the other {b}"))?;
         }
-        Ok(match graph[node].input(0).and_then(|condition| graph.ints(condition)).as_deref() {
-            Some([0]) => otherwise,
-            Some([_]) => then,
-            _ => then.iter().zip(&otherwise).map(|(a, b)| a.join(b)).collect(),
+        // Each branch spells its sizes by what it knows, so one spelling may serve both.
+        let common = |a: &Dim, b: &Dim| {
+            if graph.constraints(else_block).simplify(a) == *b {
+                a.clone()
+            } else if graph.constraints(then_block).simplify(b) == *a {
+                b.clone()
+            } else {
+                Dim::Unknown
+            }
+        };
+        Ok(match graph.taken_branch(node) {
+            Some(block) if block == then_block => then,
+            Some(_) => otherwise,
+            None => then.iter().zip(&otherwise).map(|(a, b)| a.join_by(b, common)).collect(),
         })
+    }
+
+    /// What the nodes of a branch require only holds inside it.
+    fn branch(&mut self, graph: &mut Graph, node: NodeId, block: BlockId) -> Outcome<Vec<Type>> {
+        let outer = graph.constraints(graph[node].block());
+        if !graph[block].constraints.as_ref().is_some_and(|own| own.extends(outer)) {
+            graph[block].constraints = Some(Arc::new(outer.for_branch()));
+        }
+        let types = self.body(graph, block, &[])?;
+        result_count(graph, node, types.len())?;
+        // A symbol carries its lower bound, which may be higher here than outside.
+        let outside = |dim: &Dim| dim.substitute(&|name| Some(Dim::symbol(name.clone())));
+        Ok(types.iter().map(|ty| ty.map_dims(outside)).collect())
     }
 
     /// Finds types for the state that hold on every iteration. `inputs` and the body's outputs have
@@ -191,9 +224,10 @@ impl Inference<'_> {
         graph: &mut Graph,
         node: NodeId,
         function: &Function,
-    ) -> (Vec<Fact>, Outcome) {
+    ) -> (Findings, Outcome) {
         let mut scratch = Graph::default();
         scratch.fresh_symbols = graph.fresh_symbols;
+        scratch[Graph::MAIN].constraints = graph[Graph::MAIN].constraints.clone();
         let mut argument = |value| {
             let copy = match graph.constant(value) {
                 Some(tensor) => scratch.add_constant(Graph::MAIN, "", tensor),
@@ -207,9 +241,11 @@ impl Inference<'_> {
         let instance =
             scratch.instantiate(Place::End(Graph::MAIN), function, &graph[node], &arguments, "");
         let outer_errors = std::mem::take(&mut self.errors);
+        let needed = std::mem::take(&mut self.needed);
         if scratch.sort().is_ok() {
             self.block(&mut scratch, Graph::MAIN);
         }
+        self.needed = needed;
         let errors = std::mem::replace(&mut self.errors, outer_errors);
         graph.fresh_symbols = scratch.fresh_symbols;
         let result = |value: &Option<ValueId>| match *value {
@@ -221,7 +257,25 @@ impl Inference<'_> {
         let outcome = errors
             .first()
             .map_or(Ok(()), |error| Err(Stop::Invalid(format!("in its function, {error}"))));
-        (instance.results.iter().map(result).collect(), outcome)
+        let facts = instance.results.iter().map(result).collect();
+        (Findings { facts, ..Findings::default() }, outcome)
+    }
+}
+
+impl Graph {
+    /// The branch that an If takes on every run that ends without an error, if that is known.
+    pub fn taken_branch(&self, node: NodeId) -> Option<BlockId> {
+        let then = self[node].body("then_branch")?;
+        let otherwise = self[node].body("else_branch")?;
+        match self.ints(self[node].input(0)?).as_deref() {
+            Some([0]) => Some(otherwise),
+            Some([_]) => Some(then),
+            _ => [then, otherwise]
+                .into_iter()
+                .filter(|&block| !self[block].always_fails)
+                .exactly_one()
+                .ok(),
+        }
     }
 }
 

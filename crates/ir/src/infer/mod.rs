@@ -1,18 +1,29 @@
 //! Type and shape inference, with symbolic dimensions and symbolic values of small integer tensors.
 //!
-//! Only the inputs' declarations and the weights are trusted; every other type is worked out anew,
-//! but for the results of operators that have no rule. What inference states holds on every run
-//! that ends without an error. Element types come from the schemas, and shapes from each dialect's
-//! [`ShapeRules`], which see one node through a [`Site`].
+//! Only the inputs' declarations and the weights are trusted, and not the names of dimensions; every
+//! other type is worked out anew, but for the results of operators that have no rule. What inference
+//! states holds on every run that ends without an error. Element types come from the schemas, and
+//! shapes from each dialect's [`ShapeRules`], which see one node through a [`Site`]. What those rules
+//! require of sizes becomes the graph's [`Constraints`].
 
 mod control;
+mod labels;
 pub(crate) mod rules;
 mod site;
 
+use std::sync::Arc;
+
 use rustc_hash::FxHashMap;
 
+use crate::dim::Requirement;
 use crate::verify::{Diagnostic, Diagnostics};
-use crate::{BlockId, Dim, Function, Graph, Model, Name, NodeId, Op, Source, Type, name};
+use crate::{
+    BlockId, Constraints, Dim, Function, Graph, Model, NodeId, Op, Source, Type, User, ValueId,
+    name,
+};
+pub use labels::label_of;
+use labels::without_labels;
+use site::Findings;
 pub use site::{Fact, Outcome, Site, Stop};
 
 /// The shape rules of a dialect.
@@ -21,29 +32,53 @@ pub type ShapeRules = fn(&mut Site<'_>) -> Outcome;
 /// Symbols that inference makes up start with this.
 const FRESH: &str = "unk__";
 
+/// How often the graph is gone through, while its later nodes still tell something about earlier ones.
+const MAX_ROUNDS: usize = 6;
+
 /// Infers the type of every value of the main graph, whose nodes must be in order.
 ///
 /// Fails with the nodes of the main block that can never run. Such a node in a subgraph only leaves
 /// its results unknown, since exporters do write branches that are never taken.
 pub fn infer(model: &mut Model) -> Result<(), Diagnostics> {
-    let Model { graph, functions, info, .. } = model;
-    let functions = functions.iter().map(|function| (&function.op, function)).collect();
-    let mut inference = Inference { functions, errors: Vec::new() };
-    graph.fresh_symbols = first_free_symbol(graph);
-    for port in graph.inputs().to_vec() {
-        let value = port.value();
-        let weight = graph[value].weight.as_ref().map(|weight| weight.ty());
-        let weight = weight.filter(|_| info.ir_version < 4 || port.declared == Type::Unknown);
-        let ty = weight.unwrap_or_else(|| trusted(&port.declared));
-        graph[value].ty = name_unknowns(graph, ty);
+    for block in model.graph.blocks() {
+        model.graph[block].constraints = None;
     }
-    inference.block(graph, Graph::MAIN);
+    infer_again(model)
+}
+
+/// Like [`infer`], for a model that has only been rewritten since. What its original required of the
+/// inputs stays known, though the nodes that showed it may be gone.
+pub fn infer_again(model: &mut Model) -> Result<(), Diagnostics> {
+    let Model { graph, functions, info, .. } = model;
+    graph.fresh_symbols = first_free_symbol(graph);
+    let inputs = labels::input_types(graph, info.ir_version);
+    let axes = inputs.iter().flat_map(Type::leaf_dims).filter_map(Dim::as_symbol);
+    graph[Graph::MAIN].constraints.get_or_insert_with(|| Arc::new(Constraints::of_axes(axes)));
+    let mut inference = Inference {
+        functions: functions.iter().map(|function| (&function.op, function)).collect(),
+        errors: Vec::new(),
+        needed: needed_nodes(graph),
+        has_learnt: false,
+    };
+    let first_fresh = graph.fresh_symbols;
+    for _ in 0..MAX_ROUNDS {
+        inference.has_learnt = false;
+        graph.fresh_symbols = first_fresh;
+        for (index, ty) in inputs.iter().enumerate() {
+            let value = graph.inputs()[index].value();
+            graph[value].ty = simplified(graph.constraints(Graph::MAIN), ty.clone());
+        }
+        inference.block(graph, Graph::MAIN);
+        if !inference.has_learnt || !inference.errors.is_empty() {
+            break;
+        }
+    }
     Diagnostics::check(inference.errors)
 }
 
 /// Infers the results of a node whose operands are typed already. Fails if it can never run.
 pub fn infer_node(graph: &mut Graph, node: NodeId) -> Result<(), String> {
-    Inference { functions: FxHashMap::default(), errors: Vec::new() }.node(graph, node)
+    Inference::default().node(graph, node)
 }
 
 /// Whether inference made this symbol up, for a size that depends on data or that it cannot follow.
@@ -51,9 +86,13 @@ pub fn is_fresh(symbol: &str) -> bool {
     symbol.starts_with(FRESH)
 }
 
+#[derive(Default)]
 struct Inference<'a> {
     functions: FxHashMap<&'a Op, &'a Function>,
     errors: Vec<Diagnostic>,
+    /// By node: whether some output needs it. A runtime may skip the others, whatever they require.
+    needed: Vec<bool>,
+    has_learnt: bool,
 }
 
 impl Inference<'_> {
@@ -62,19 +101,21 @@ impl Inference<'_> {
             if graph[value].source() == Source::Constant {
                 graph[value].contents =
                     graph.constant(value).and_then(|tensor| site::contents_of(&tensor));
+                graph[value].sizes = None;
             }
         }
+        graph[block].always_fails = false;
         for node in graph.nodes(block).collect::<Vec<_>>() {
-            if let Err(message) = self.node(graph, node)
-                && block == Graph::MAIN
-            {
+            let Err(message) = self.node(graph, node) else { continue };
+            graph[block].always_fails = true;
+            if block == Graph::MAIN {
                 self.errors.push(Diagnostic::at(graph, node, message));
             }
         }
     }
 
     fn node(&mut self, graph: &mut Graph, node: NodeId) -> Result<(), String> {
-        let (facts, outcome) = if graph[node].blocks().next().is_some() {
+        let (findings, outcome) = if graph[node].blocks().next().is_some() {
             self.control_flow(graph, node)
         } else if let Some(schema) = graph[node].op.schema() {
             let mut site = Site::new(graph, &graph[node], schema);
@@ -83,22 +124,27 @@ impl Inference<'_> {
         } else if let Some(function) = self.functions.get(&graph[node].op) {
             self.call(graph, node, function)
         } else {
-            (Vec::new(), Err(Stop::NoRule))
+            (Findings::default(), Err(Stop::NoRule))
         };
-        let mut facts = facts.into_iter();
+        let block = graph[node].block();
+        if self.needed.get(node.index()) == Some(&true) {
+            self.has_learnt |= learn(graph, block, &findings.requirements);
+        }
+        let mut facts = findings.facts.into_iter();
         for index in 0..graph[node].outputs().len() {
             let Fact { ty, contents } = facts.next().unwrap_or_default();
             let Some(value) = graph[node].output(index) else { continue };
             let declared = &graph[value].ty;
             let ty = match (&outcome, ty.leaf_dtype(), declared.leaf_dtype()) {
-                (Err(Stop::NoRule), ..) if *declared != Type::Unknown => trusted(declared),
+                (Err(Stop::NoRule), ..) if *declared != Type::Unknown => without_labels(declared),
                 // An operand of unknown type must not cost its users their declared element types.
                 (_, None, Some(_)) if ty.leaf().is_none() => declared.with_shape(None),
                 (_, None, Some(dtype)) => ty.with_dtype(dtype),
                 _ => ty,
             };
+            let ty = simplified(graph.constraints(block), ty);
             graph[value].ty = name_unknowns(graph, ty);
-            graph[value].contents = contents;
+            set_contents(graph, value, contents, findings.may_wrap);
         }
         match outcome {
             Err(Stop::Invalid(message)) => Err(message),
@@ -107,14 +153,46 @@ impl Inference<'_> {
     }
 }
 
-/// A declared type without the spellings of "any size" that look like a number or a name.
-fn trusted(declared: &Type) -> Type {
-    let vague = |name: &Name| name == "None" || !name.chars().any(char::is_alphabetic);
-    declared.map_dims(|dim| match dim {
-        Dim::Fixed(..0) => Dim::Unknown,
-        _ if dim.as_symbol().is_some_and(vague) => Dim::Unknown,
-        _ => dim.clone(),
-    })
+/// By node: whether some output needs it.
+fn needed_nodes(graph: &Graph) -> Vec<bool> {
+    let mut needed = vec![false; graph.node_capacity()];
+    for node in graph.walk().into_iter().rev() {
+        let mut uses = graph[node].results().flat_map(|value| graph[value].uses());
+        needed[node.index()] = uses.any(|used| match used.user {
+            User::Node(user) => needed[user.index()],
+            User::Block(block) => graph[block].owner().is_none_or(|owner| needed[owner.index()]),
+        });
+    }
+    needed
+}
+
+/// Adds to the constraints of a block that has its own, and says whether anything was new.
+fn learn(graph: &mut Graph, block: BlockId, requirements: &[Requirement]) -> bool {
+    let Some(constraints) = &mut graph[block].constraints else { return false };
+    let before = constraints.learnt();
+    for requirement in requirements {
+        Arc::make_mut(constraints).require(requirement);
+    }
+    constraints.learnt() > before
+}
+
+fn simplified(constraints: &Constraints, ty: Type) -> Type {
+    if !ty.leaf_dims().iter().any(|dim| constraints.affect(dim)) {
+        return ty;
+    }
+    ty.map_dims(|dim| constraints.simplify(dim))
+}
+
+fn set_contents(graph: &mut Graph, value: ValueId, contents: Option<Arc<[Dim]>>, may_wrap: bool) {
+    let constraints = graph.constraints(graph[value].block());
+    let mut contents = contents.map(|elements| {
+        if !elements.iter().any(|element| constraints.affect(element)) {
+            return elements;
+        }
+        elements.iter().map(|element| constraints.simplify(element)).collect()
+    });
+    graph[value].sizes = if may_wrap { contents.take() } else { None };
+    graph[value].contents = contents;
 }
 
 /// Names each unknown axis of a tensor. Those of a sequence stay unknown: its elements may differ.
@@ -134,17 +212,11 @@ fn fresh_number(symbol: &str) -> Option<u64> {
     symbol.strip_prefix(FRESH)?.parse::<u32>().ok().map(u64::from)
 }
 
-/// The number after those of the made-up symbols in the types that inference keeps.
+/// The number after those of the made-up symbols that the interface has as labels.
 fn first_free_symbol(graph: &Graph) -> u64 {
     let ports = graph.inputs().iter().chain(graph.outputs()).map(|port| &port.declared);
-    let foreign = |&node: &NodeId| graph[node].op.standard_name().is_empty();
-    let foreign = graph.walk().into_iter().filter(foreign).flat_map(|node| {
-        let inputs =
-            graph[node].blocks().flat_map(|block| graph[block].inputs()).map(|port| &port.declared);
-        graph[node].results().map(|value| &graph[value].ty).chain(inputs)
-    });
     let mut first = 0;
-    for dim in ports.chain(foreign).flat_map(Type::leaf_dims) {
+    for dim in ports.flat_map(Type::leaf_dims) {
         dim.for_each_symbol(&mut |symbol| {
             first = fresh_number(symbol).map_or(first, |n| first.max(n + 1))
         });

@@ -1,14 +1,18 @@
 //! One node as a shape rule sees it.
 
+use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
 use crate::dialect::{Arity, Schema};
+use crate::dim::{LARGEST_SIZE, Requirement};
 use crate::{DType, Dim, Graph, Node, Shape, Tensor, Type};
 
 /// The most elements of an integer tensor that are followed symbolically.
 pub(super) const MAX_CONTENTS: usize = 64;
 /// The highest rank that a rule makes up from a number in the model.
 const MAX_RANK: usize = 64;
+/// Arithmetic that wraps around on axes this short is meant to, as in a hash.
+const SHORT_AXIS: i64 = 16;
 
 /// What is known of one result.
 #[derive(Clone, Default)]
@@ -42,6 +46,17 @@ pub struct Site<'a> {
     /// The version of its operator.
     pub schema: &'static Schema,
     facts: Vec<Fact>,
+    requirements: RefCell<Vec<Requirement>>,
+    may_wrap: Cell<bool>,
+}
+
+/// All that inference has found out about one node.
+#[derive(Default)]
+pub(super) struct Findings {
+    pub facts: Vec<Fact>,
+    pub requirements: Vec<Requirement>,
+    /// Whether the contents only hold where no arithmetic has wrapped around.
+    pub may_wrap: bool,
 }
 
 pub(super) fn contents_of(tensor: &Tensor) -> Option<Arc<[Dim]>> {
@@ -52,8 +67,14 @@ pub(super) fn contents_of(tensor: &Tensor) -> Option<Arc<[Dim]>> {
 impl<'a> Site<'a> {
     /// Starts each result with the element type that the schema's type variables imply.
     pub(super) fn new(graph: &'a Graph, node: &'a Node, schema: &'static Schema) -> Site<'a> {
-        let mut site =
-            Site { graph, node, schema, facts: Vec::with_capacity(node.outputs().len()) };
+        let mut site = Site {
+            graph,
+            node,
+            schema,
+            facts: Vec::with_capacity(node.outputs().len()),
+            requirements: RefCell::default(),
+            may_wrap: Cell::new(false),
+        };
         for index in 0..node.outputs().len() {
             let dtype = schema
                 .output(index)
@@ -72,7 +93,7 @@ impl<'a> Site<'a> {
     }
 
     /// Drops contents that do not fit their type.
-    pub(super) fn finish(mut self) -> Vec<Fact> {
+    pub(super) fn finish(mut self) -> Findings {
         for Fact { ty, contents } in &mut self.facts {
             let fits = |contents: &[Dim]| {
                 let integer =
@@ -82,7 +103,87 @@ impl<'a> Site<'a> {
             };
             contents.take_if(|contents| !fits(contents));
         }
-        self.facts
+        Findings {
+            facts: self.facts,
+            requirements: self.requirements.into_inner(),
+            may_wrap: self.may_wrap.get(),
+        }
+    }
+
+    /// Says that the node fails unless two sizes are equal, even where its operands are empty.
+    /// Gives the better known of the two.
+    pub fn require_equal(&self, a: &Dim, b: &Dim, what: &str) -> Outcome<Dim> {
+        let size = unify(a, b, what)?;
+        if a != b {
+            self.requirements.borrow_mut().push(Requirement::Equal(a.clone(), b.clone()));
+        }
+        Ok(size)
+    }
+
+    /// Says that the node fails unless `size` is 1 or more.
+    pub fn require_positive(&self, size: &Dim) {
+        if size.bounds().0 < 1 {
+            self.requirements.borrow_mut().push(Requirement::Positive(size.clone()));
+        }
+    }
+
+    /// Says that the standard demands 1 or more for `size`, though ONNX Runtime also takes 0.
+    pub(super) fn require_positive_by_standard(&self, size: &Dim) {
+        if !self.is_positive(size) {
+            self.requirements.borrow_mut().push(Requirement::PositiveByStandard(size.clone()));
+        }
+    }
+
+    /// Whether `size` is 1 or more on every run that the standard allows.
+    pub(super) fn is_positive(&self, size: &Dim) -> bool {
+        self.graph.constraints(self.node.block()).is_positive(size)
+    }
+
+    /// The quotient of two sizes, for a node that fails if they leave a remainder.
+    pub fn exact_quotient(&self, dividend: Dim, divisor: Dim) -> Dim {
+        let quotient = dividend.floor_div(&divisor);
+        if dividend.exact_div(&divisor).is_none() {
+            self.requirements.borrow_mut().push(Requirement::Divisible { dividend, divisor });
+        }
+        quotient
+    }
+
+    /// The shape that two shapes broadcast to.
+    pub fn broadcast(&self, a: &[Dim], b: &[Dim]) -> Outcome<Vec<Dim>> {
+        let (long, short) = if a.len() >= b.len() { (a, b) } else { (b, a) };
+        let (lead, shared) = long.split_at(long.len() - short.len());
+        let mut shape = lead.to_vec();
+        for (x, y) in shared.iter().zip(short) {
+            let mismatch = || Stop::Invalid(format!("the shapes {a:?} and {b:?} do not broadcast"));
+            shape.push(x.broadcast(y).ok_or_else(mismatch)?);
+            if x != y && !x.may_be_one() && !y.may_be_one() {
+                self.require_equal(x, y, "")?;
+            }
+        }
+        Ok(shape)
+    }
+
+    /// Whether some contents that the rule has read or made may have wrapped around.
+    pub(super) fn may_wrap(&self) -> bool {
+        self.may_wrap.get()
+    }
+
+    /// What is known of an element of type `dtype` whose true value is `value`.
+    pub(super) fn in_type(&self, value: Dim, dtype: Option<DType>) -> Dim {
+        let (least, most) = dtype.and_then(DType::integer_range).unwrap_or((0, 1));
+        let fits_up_to = |longest: i64| {
+            let (low, high) = value.bounds_below(&|_| longest);
+            let is_bounded = value.fixed().is_some() || (low > i64::MIN && high < i64::MAX);
+            is_bounded && least <= low.into() && i128::from(high) <= most
+        };
+        if fits_up_to(LARGEST_SIZE) {
+            return value;
+        }
+        if matches!(dtype, Some(DType::I32 | DType::I64)) && fits_up_to(SHORT_AXIS) {
+            self.may_wrap.set(true);
+            return value;
+        }
+        Dim::Unknown
     }
 
     /// Whether an optional input is given.
@@ -131,6 +232,10 @@ impl<'a> Site<'a> {
     /// The elements of a small integer input, of which some may be unknown.
     pub fn contents(&self, input: usize) -> Option<Arc<[Dim]>> {
         let value = self.node.input(input)?;
+        if let Some(sizes) = &self.graph[value].sizes {
+            self.may_wrap.set(true);
+            return Some(sizes.clone());
+        }
         self.graph[value].contents.clone().or_else(|| contents_of(&self.graph.constant(value)?))
     }
 
@@ -221,10 +326,20 @@ impl<'a> Site<'a> {
 
     /// Works out each element of a small result from its coordinates.
     pub fn tabulate(&mut self, output: usize, element: impl Fn(&[usize]) -> Option<Dim>) {
+        let contents = self.tabulated(output, element);
+        self.set_contents(output, contents);
+    }
+
+    /// The elements that [`Site::tabulate`] sets.
+    pub(super) fn tabulated(
+        &self,
+        output: usize,
+        element: impl Fn(&[usize]) -> Option<Dim>,
+    ) -> Option<Vec<Dim>> {
         let small =
             |shape: &[Dim]| Dim::product(shape).fixed().is_some_and(|n| n <= MAX_CONTENTS as i64);
         let ty = Some(self.result(output)).filter(|ty| ty.shape().is_some_and(small));
-        let Some(shape) = ty.and_then(Type::fixed_shape) else { return };
+        let shape = ty?.fixed_shape()?;
         let count = if shape.contains(&0) { 0 } else { shape.iter().product() };
         let mut coordinates = vec![0; shape.len()];
         let contents = (0..count).map(|mut flat: usize| {
@@ -233,7 +348,7 @@ impl<'a> Site<'a> {
             }
             element(&coordinates).unwrap_or(Dim::Unknown)
         });
-        self.set_contents(output, Some(contents.collect::<Vec<_>>()));
+        Some(contents.collect())
     }
 
     /// A small integer input as something to index.
@@ -277,14 +392,6 @@ pub(super) fn normal_axis(axis: i64, rank: usize) -> Outcome<usize> {
 
 pub(super) fn normal_axes(axes: &[Dim], rank: usize) -> Outcome<Vec<usize>> {
     axes.iter().map(|axis| normal_axis(axis.fixed().ok_or(Stop::Unknown)?, rank)).collect()
-}
-
-pub(super) fn broadcast(a: &[Dim], b: &[Dim]) -> Outcome<Vec<Dim>> {
-    let (long, short) = if a.len() >= b.len() { (a, b) } else { (b, a) };
-    let (lead, shared) = long.split_at(long.len() - short.len());
-    let shared = shared.iter().zip(short).map(|(x, y)| x.broadcast(y));
-    let shape: Option<_> = lead.iter().cloned().map(Some).chain(shared).collect();
-    shape.ok_or_else(|| Stop::Invalid(format!("the shapes {a:?} and {b:?} do not broadcast")))
 }
 
 /// The better known of two sizes that must be equal.

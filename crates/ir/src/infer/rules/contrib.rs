@@ -68,6 +68,7 @@ fn fused_matmul(site: &mut Site<'_>) -> Outcome {
         Ok(shape)
     };
     let shape = linear::product(
+        site,
         &operand(0, "transA", "transBatchA")?,
         &operand(1, "transB", "transBatchB")?,
     )?;

@@ -1,6 +1,6 @@
 //! Operators whose result has the shape of their operands.
 
-use crate::infer::site::{Table, broadcast, require};
+use crate::infer::site::{Table, require};
 use crate::infer::{Outcome, Site};
 use crate::{DType, Dim};
 
@@ -35,18 +35,10 @@ pub fn unary(site: &mut Site<'_>) -> Outcome {
 fn map_contents(site: &mut Site<'_>, map: impl Fn(&Dim) -> Dim) -> Outcome {
     let dtype = site.result(0).dtype();
     let mapped =
-        |contents: &[Dim]| contents.iter().map(|x| fitted(map(x), dtype)).collect::<Vec<_>>();
-    site.set_contents(0, site.contents(0).as_deref().map(mapped));
+        |contents: &[Dim]| contents.iter().map(|x| site.in_type(map(x), dtype)).collect::<Vec<_>>();
+    let contents = site.contents(0).as_deref().map(mapped);
+    site.set_contents(0, contents);
     site.copy_shape(0, 0)
-}
-
-/// Forgets a value that may wrap around. Sizes are taken to fit in 32 bits where the model puts them there.
-pub fn fitted(value: Dim, dtype: Option<DType>) -> Dim {
-    let (low, high) = value.bounds();
-    let (least, most) = dtype.and_then(DType::integer_range).unwrap_or((0, 1));
-    let fits = least <= low.into() && i128::from(high) <= most;
-    let size = value.fixed().is_none() && matches!(dtype, Some(DType::I32 | DType::I64));
-    if fits || size { value } else { Dim::Unknown }
 }
 
 pub fn cast(site: &mut Site<'_>) -> Outcome {
@@ -64,13 +56,11 @@ pub fn cast(site: &mut Site<'_>) -> Outcome {
             let small =
                 site.shape(0).is_ok_and(|shape| Dim::product(shape).at_most(&Dim::Fixed(64)));
             let whole = |x: f64| {
-                fitted(if x.abs() < 9e15 { Dim::Fixed(x as i64) } else { Dim::Unknown }, to)
+                site.in_type(if x.abs() < 9e15 { Dim::Fixed(x as i64) } else { Dim::Unknown }, to)
             };
             let floats = small.then(|| site.floats(0)).flatten();
-            site.set_contents(
-                0,
-                floats.map(|floats| floats.into_iter().map(whole).collect::<Vec<_>>()),
-            );
+            let contents = floats.map(|floats| floats.into_iter().map(whole).collect::<Vec<_>>());
+            site.set_contents(0, contents);
             site.copy_shape(0, 0)
         }
         _ => map_contents(site, Dim::clone),
@@ -100,10 +90,15 @@ pub fn broadcasting(site: &mut Site<'_>) -> Outcome {
         return Ok(());
     };
     let (name, dtype) = (site.schema.name, site.result(0).dtype());
-    site.tabulate(0, |at| {
+    // A remainder is small and valid even where its operand has wrapped around.
+    if name == "Mod" && site.may_wrap() {
+        return Ok(());
+    }
+    let contents = site.tabulated(0, |at| {
         let operands: Vec<Dim> = tables.iter().map(|table| table.at(at)).collect::<Option<_>>()?;
-        Some(fitted(evaluate(name, &operands)?, dtype))
+        Some(site.in_type(evaluate(name, &operands)?, dtype))
     });
+    site.set_contents(0, contents);
     Ok(())
 }
 
@@ -112,7 +107,7 @@ pub fn broadcast_inputs(
     inputs: impl Iterator<Item = usize> + Clone,
 ) -> Outcome {
     let shapes = inputs.clone().map(|input| site.shape(input));
-    let shape = shapes.clone().try_fold(Vec::new(), |shape, next| broadcast(&shape, next?))?;
+    let shape = shapes.clone().try_fold(Vec::new(), |shape, next| site.broadcast(&shape, next?))?;
     // Sharing an operand's shape saves memory on large graphs.
     match inputs.into_iter().find(|&input| site.ty(input).shape() == Some(&shape)) {
         Some(input) => site.copy_shape(input, 0),

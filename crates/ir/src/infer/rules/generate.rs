@@ -72,12 +72,14 @@ fn whole_number(site: &Site<'_>, input: usize) -> Dim {
         .filter(|number| number.fract() == 0.0);
     let cast = graph.producer(value).filter(|&node| graph[node].op.standard_name() == "Cast");
     let source = || graph[graph[cast?].input(0)?].contents.as_deref()?.first().cloned();
-    let exact = |number: &Dim| number.fixed().is_none_or(|number| number.unsigned_abs() <= 1 << 24);
-    constant
-        .map(|number| Dim::Fixed(number as i64))
-        .or_else(source)
-        .filter(exact)
-        .unwrap_or(Dim::Unknown)
+    let number = constant.map(|number| Dim::Fixed(number as i64)).or_else(source);
+    match number.unwrap_or(Dim::Unknown) {
+        Dim::Fixed(number) if number.unsigned_abs() > 1 << f32::MANTISSA_DIGITS => Dim::Unknown,
+        number if site.ty(input).dtype() == Some(DType::F32) => {
+            number.rounded_to_bits(&Dim::Fixed(f32::MANTISSA_DIGITS.into()))
+        }
+        number => number,
+    }
 }
 
 /// `None` where runtimes that divide in f32 and in f64 could disagree.

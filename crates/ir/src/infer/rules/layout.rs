@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 
-use crate::infer::site::{broadcast, normal_axes, normal_axis, require, unify, unknown_dims};
+use crate::infer::site::{normal_axes, normal_axis, require, unify, unknown_dims};
 use crate::infer::{Outcome, Site, Stop};
 use crate::{DType, Dim};
 
@@ -23,7 +23,7 @@ pub fn reshape(site: &mut Site<'_>) -> Outcome {
     let mut shape: Vec<Dim> = target.iter().enumerate().map(size).collect();
     let rest = |shape: &[Dim], axis: usize| {
         let others = shape.iter().enumerate().filter(|(other, _)| *other != axis);
-        source.map_or(Dim::Unknown, |source| quotient(source, others.map(|(_, dim)| dim)))
+        source.map_or(Dim::Unknown, |source| quotient(site, source, others.map(|(_, dim)| dim)))
     };
     let open: Vec<usize> = target.iter().positions(|size| size.is(-1)).collect();
     require(open.len() < 2, || format!("the shape {target:?} has more than one -1"))?;
@@ -31,7 +31,17 @@ pub fn reshape(site: &mut Site<'_>) -> Outcome {
     let doubtful: Vec<usize> =
         target.iter().positions(|size| size.fixed().is_none() && !size.is_non_negative()).collect();
     match (open.first(), doubtful.as_slice()) {
-        (Some(&axis), _) => shape[axis] = rest(&shape, axis),
+        (Some(&axis), _) => {
+            // Beside a 0 there is no telling what -1 means. With `allowzero`, ONNX Runtime guesses.
+            for (_, size) in shape.iter().enumerate().filter(|(other, _)| *other != axis) {
+                if copies_zeros {
+                    site.require_positive(size);
+                } else {
+                    site.require_positive_by_standard(size);
+                }
+            }
+            shape[axis] = rest(&shape, axis);
+        }
         // With no other size that may be 0, the number of elements leaves it no choice.
         (None, &[axis])
             if shape
@@ -49,16 +59,14 @@ pub fn reshape(site: &mut Site<'_>) -> Outcome {
         }
     }
     if let Some(source) = source {
-        let counts = Dim::product(source).fixed().zip(Dim::product(&shape).fixed());
-        require(counts.is_none_or(|(a, b)| a == b), || {
-            format!("{source:?} cannot be reshaped to {target:?}")
-        })?;
+        let fits = site.require_equal(&Dim::product(source), &Dim::product(&shape), "").is_ok();
+        require(fits, || format!("{source:?} cannot be reshaped to {target:?}"))?;
     }
     regroup(site, shape)
 }
 
 /// The product of `source` over that of `others`. Equal factors cancel first, to keep it small.
-fn quotient<'a>(source: &[Dim], others: impl Iterator<Item = &'a Dim>) -> Dim {
+fn quotient<'a>(site: &Site<'_>, source: &[Dim], others: impl Iterator<Item = &'a Dim>) -> Dim {
     let mut factors = source.to_vec();
     let mut divisor = Dim::ONE;
     for other in others {
@@ -67,7 +75,7 @@ fn quotient<'a>(source: &[Dim], others: impl Iterator<Item = &'a Dim>) -> Dim {
             None => divisor = divisor * other,
         }
     }
-    Dim::product(&factors).floor_div(divisor)
+    site.exact_quotient(Dim::product(&factors), divisor)
 }
 
 pub fn flatten(site: &mut Site<'_>) -> Outcome {
@@ -94,7 +102,7 @@ pub fn squeeze(site: &mut Site<'_>) -> Outcome {
         _ => shape.iter().positions(|dim| dim.is(1)).collect(),
     };
     for &axis in &axes {
-        unify(&shape[axis], &Dim::ONE, "a squeezed axis and 1")?;
+        site.require_equal(&shape[axis], &Dim::ONE, "a squeezed axis and 1")?;
     }
     regroup(
         site,
@@ -142,7 +150,8 @@ pub fn expand(site: &mut Site<'_>) -> Outcome {
     require(!target.iter().any(|dim| matches!(dim, Dim::Fixed(..0))), || {
         format!("the shape {target:?} is negative")
     })?;
-    site.set_shape(0, broadcast(site.shape(0)?, &target)?)?;
+    let shape = site.broadcast(site.shape(0)?, &target)?;
+    site.set_shape(0, shape)?;
     if let Some(table) = site.table(0) {
         site.tabulate(0, |at| table.at(at));
     }
@@ -165,27 +174,19 @@ pub fn concat(site: &mut Site<'_>) -> Outcome {
 
 pub fn join(site: &mut Site<'_>, inputs: &[usize]) -> Outcome {
     let shapes = inputs.iter().map(|&input| site.ty(input).shape()).collect_vec();
-    let mut shape = vec![Dim::Unknown; shapes.iter().flatten().next().ok_or(Stop::Unknown)?.len()];
-    let axis = normal_axis(site.node.int("axis").unwrap_or(1), shape.len())?;
-    shape[axis] = Dim::ZERO;
-    // ONNX Runtime skips empty operands, whatever their other sizes, so those have the last word.
-    let empty = |part: &Option<&[Dim]>| part.is_some_and(|part| part.iter().any(|dim| dim.is(0)));
-    for part in shapes.iter().sorted_by_key(|part| empty(part)) {
-        let Some(dims) = part else {
-            shape[axis] = Dim::Unknown;
-            continue;
-        };
-        require(dims.len() == shape.len(), || {
-            format!("its inputs have ranks {} and {}", shape.len(), dims.len())
-        })?;
-        for (index, (total, size)) in shape.iter_mut().zip(*dims).enumerate() {
-            if index == axis {
-                *total = total.clone() + size;
-            } else if !empty(part) || !total.is_known() {
-                *total = unify(total, size, &format!("the sizes of axis {index}"))?;
-            }
-        }
+    let parts = shapes.iter().flatten().copied().collect_vec();
+    let rank = parts.first().ok_or(Stop::Unknown)?.len();
+    let axis = normal_axis(site.node.int("axis").unwrap_or(1), rank)?;
+    for part in &parts {
+        require(part.len() == rank, || format!("its inputs have ranks {rank} and {}", part.len()))?;
     }
+    let is_complete = parts.len() == shapes.len();
+    let size = |index: usize| match is_complete {
+        _ if index != axis => common_size(site, &parts, axis, index, is_complete),
+        true => Ok(Dim::sum(parts.iter().map(|part| &part[axis]))),
+        false => Ok(Dim::Unknown),
+    };
+    let shape: Vec<Dim> = (0..rank).map(size).try_collect()?;
     site.set_shape(0, shape)?;
     let sizes: Option<Vec<i64>> = shapes.iter().map(|part| (*part)?[axis].fixed()).collect();
     let tables = inputs.iter().map(|&input| site.table(input)).collect_vec();
@@ -202,6 +203,37 @@ pub fn join(site: &mut Site<'_>, inputs: &[usize]) -> Outcome {
         });
     }
     Ok(())
+}
+
+/// The size at `index` of `parts` that are joined along `axis`.
+///
+/// ONNX Runtime skips an empty operand whatever its other sizes, and an empty cache often has the
+/// wrong batch size. So only the operands that provably add to the result are held to be alike.
+fn common_size(
+    site: &Site<'_>,
+    parts: &[&[Dim]],
+    axis: usize,
+    index: usize,
+    is_complete: bool,
+) -> Outcome<Dim> {
+    let what = format!("the sizes of axis {index}");
+    let nonempty = parts.iter().filter(|part| !part.iter().any(|dim| dim.is(0)));
+    nonempty.into_iter().try_fold(Dim::Unknown, |size, part| unify(&size, &part[index], &what))?;
+    let is_filled = |part: &&&[Dim]| {
+        part.iter().enumerate().all(|(other, size)| other == index || site.is_positive(size))
+    };
+    for (a, b) in parts.iter().filter(is_filled).tuple_windows() {
+        if !a[index].is(0) && !b[index].is(0) {
+            site.require_equal(&a[index], &b[index], &what)?;
+        }
+    }
+    let adding = parts.iter().filter(|part| site.is_positive(&part[axis])).map(|part| &part[index]);
+    if let Some(size) = adding.min_by_key(|size| size.fixed().is_none()) {
+        return Ok(size.clone());
+    }
+    let first = &parts[0][index];
+    let are_alike = parts.iter().all(|part| part[axis].is(0) || part[index] == *first);
+    Ok(if is_complete && are_alike { first.clone() } else { Dim::Unknown })
 }
 
 pub fn split(site: &mut Site<'_>) -> Outcome {
@@ -225,7 +257,7 @@ pub fn split(site: &mut Site<'_>) -> Outcome {
         Err(_) => vec![Dim::Unknown; count],
     };
     require(sizes.len() == count, || format!("it has {count} outputs, but {} sizes", sizes.len()))?;
-    unify(&total, &Dim::sum(&sizes), "the split axis and the sum of its parts")?;
+    site.require_equal(&total, &Dim::sum(&sizes), "the split axis and the sum of its parts")?;
     let table = site.table(0);
     let mut offset = Dim::ZERO;
     for (output, size) in sizes.into_iter().enumerate() {

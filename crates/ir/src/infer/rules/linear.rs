@@ -3,24 +3,24 @@
 use std::collections::BTreeMap;
 
 use crate::Dim;
-use crate::infer::site::{broadcast, require, unify};
+use crate::infer::site::require;
 use crate::infer::{Outcome, Site, Stop};
 
 /// The right operand is input `right`; quantized forms have parameters in between.
 pub fn matmul(site: &mut Site<'_>, right: usize) -> Outcome {
-    let shape = product(site.shape_from_rank(0, 1)?, site.shape_from_rank(right, 1)?)?;
+    let shape = product(site, site.shape_from_rank(0, 1)?, site.shape_from_rank(right, 1)?)?;
     site.set_shape(0, shape)
 }
 
 /// The shape of NumPy's `matmul`, for operands that are not scalars.
-pub fn product(a: &[Dim], b: &[Dim]) -> Outcome<Vec<Dim>> {
+pub fn product(site: &Site<'_>, a: &[Dim], b: &[Dim]) -> Outcome<Vec<Dim>> {
     let (a_batch, a_matrix) = a.split_at(a.len().saturating_sub(2));
     let (b_batch, b_matrix) = b.split_at(b.len().saturating_sub(2));
     let (a_inner, rows) = a_matrix.split_last().ok_or(Stop::Unknown)?;
     let (b_inner, columns) = b_matrix.split_first().ok_or(Stop::Unknown)?;
-    let fits = unify(a_inner, b_inner, "").is_ok();
+    let fits = site.require_equal(a_inner, b_inner, "").is_ok();
     require(fits, || format!("the shapes {a:?} and {b:?} cannot be multiplied"))?;
-    Ok([&broadcast(a_batch, b_batch)?, rows, columns].concat())
+    Ok([&site.broadcast(a_batch, b_batch)?, rows, columns].concat())
 }
 
 /// The shape of an input, with its last two axes swapped if the attribute `flag` is set.
@@ -36,7 +36,8 @@ pub fn gemm(site: &mut Site<'_>, right: usize) -> Outcome {
     if site.schema.since < 29 {
         site.set_shape(0, [Dim::Unknown, Dim::Unknown])?;
     }
-    let shape = product(&transposed(site, 0, "transA")?, &transposed(site, right, "transB")?)?;
+    let shape =
+        product(site, &transposed(site, 0, "transA")?, &transposed(site, right, "transB")?)?;
     site.set_shape(0, shape)
 }
 
@@ -68,7 +69,7 @@ pub fn einsum(site: &mut Site<'_>) -> Outcome {
                 .split_off(..if letter == '.' { spare } else { 1 })
                 .ok_or_else(|| Stop::Invalid(bad()))?;
             let (known, count) = letters.entry(letter).or_default();
-            (*known, *count) = (broadcast(known, axes)?, *count + 1);
+            (*known, *count) = (site.broadcast(known, axes)?, *count + 1);
         }
         require(shape.is_empty(), bad)?;
     }

@@ -1,6 +1,5 @@
 //! Reductions, normalisations with statistics, and losses.
 
-use super::elementwise::fitted;
 use crate::Dim;
 use crate::infer::site::{normal_axes, unknown_dims};
 use crate::infer::{Outcome, Site, Stop};
@@ -42,7 +41,8 @@ pub fn reduce(site: &mut Site<'_>) -> Outcome {
             "ReduceMin" => contents.iter().cloned().reduce(|a, b| a.minimum(b)),
             _ => None,
         };
-        site.set_contents(0, total.map(|total| [fitted(total, site.result(0).dtype())]));
+        let total = total.map(|total| [site.in_type(total, site.result(0).dtype())]);
+        site.set_contents(0, total);
     }
     Ok(())
 }

@@ -41,6 +41,10 @@ pub fn split(site: &mut Site<'_>) -> Outcome {
     set(site, None);
     let mut shape = site.shape(0)?.to_vec();
     let axis = site.axis(shape.len())?;
+    if site.has(1) && !site.node.flag("keepdims") {
+        // The standard ignores the flag here, and ONNX Runtime may drop the axis.
+        return Err(Stop::Unknown);
+    }
     if site.has(1) {
         let size = site.contents(1).and_then(|sizes| sizes.iter().all_equal_value().ok().cloned());
         // One size for all parts leaves a shorter last part, unless it divides the axis.

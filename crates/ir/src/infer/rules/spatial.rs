@@ -4,7 +4,7 @@ use itertools::Itertools;
 
 use super::layout::listed_axes;
 use crate::Dim;
-use crate::infer::site::{require, unify};
+use crate::infer::site::require;
 use crate::infer::{Outcome, Site, Stop};
 
 /// A sliding window along one axis.
@@ -96,9 +96,12 @@ pub fn conv(site: &mut Site<'_>, weights: usize) -> Outcome {
     let weights = site.ty(weights).shape().filter(|shape| shape.len() >= 2);
     if let Some(weights) = weights {
         let expected = weights[1].clone() * site.node.int("group").unwrap_or(1);
-        unify(&channels, &expected, "the channels of its input and of its weights")?;
+        site.require_equal(&channels, &expected, "the channels of its input and of its weights")?;
     }
     let spatial = slide(site, &spatial, weights.map(|shape| &shape[2..]))?;
+    if site.schema.name == "Conv" {
+        spatial.iter().for_each(|size| site.require_positive(size));
+    }
     set_image(site, batch, weights.map_or(Dim::Unknown, |shape| shape[0].clone()), spatial)
 }
 
@@ -123,6 +126,8 @@ fn spread(site: &Site<'_>, spatial: &[Dim], kernel: Option<&[Dim]>) -> Outcome<V
     let size = |((size, Window { extent, stride, pads }), extra): ((&Dim, Window), i64)| {
         let full = (size.clone() - 1) * stride + extent + extra;
         match pads_to_same(site) {
+            // ONNX Runtime counts the output padding as part of that size, and `onnx` adds it.
+            true if extra != 0 => Dim::Unknown,
             // With a kernel shorter than the stride, runtimes do not pad outwards as the standard does.
             true => Some(size.clone() * stride)
                 .filter(|same| same.at_most(&full))

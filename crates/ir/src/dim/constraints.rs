@@ -1,0 +1,308 @@
+//! What a graph's operators require of the sizes of its inputs.
+//!
+//! Each dynamic axis of an input starts as a symbol of its own. A node that fails unless two sizes
+//! are equal, or unless one is positive, shows that this holds on every run that succeeds. Such a
+//! requirement is solved for one symbol or call, and [`Constraints::simplify`] applies the solutions.
+//! One that cannot be solved is dropped, which only loses precision.
+
+use std::cmp::Reverse;
+
+use rustc_hash::FxHashMap;
+
+use super::broadcast::Operands;
+use super::polynomial::{Atom, Func, Symbol};
+use super::{Dim, LARGEST_SIZE};
+use crate::Name;
+
+/// How many solutions in a row are applied to one size.
+const MAX_DEPTH: usize = 8;
+
+/// How many exact divisions are remembered, since each is compared with all others.
+const MAX_DIVISIONS: usize = 64;
+
+/// Something without which a node fails.
+pub(crate) enum Requirement {
+    Equal(Dim, Dim),
+    Positive(Dim),
+    /// The standard demands a positive size, but ONNX Runtime also takes 0. The size may then cancel
+    /// in an equation, and still nothing is folded or rewritten as if it could not be 0.
+    PositiveByStandard(Dim),
+    Divisible {
+        dividend: Dim,
+        divisor: Dim,
+    },
+}
+
+/// What holds on every run that ends without an error.
+#[derive(Clone, Debug, Default)]
+pub struct Constraints {
+    axes: FxHashMap<Name, Axis>,
+    /// What each of these symbols and calls equals.
+    solutions: FxHashMap<Dim, Dim>,
+    /// For a size, sets of others whose broadcast it cannot change: it is that size, or 1.
+    absorbed_by: FxHashMap<Dim, Vec<Operands>>,
+    /// Dividends and divisors that leave no remainder.
+    divisions: Vec<(Dim, Dim)>,
+    learnt: usize,
+    /// How much of that was learnt in the block around this one.
+    inherited: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Axis {
+    /// Of two equal axes, the earlier one stands for both.
+    position: usize,
+    least: i64,
+    is_positive_by_standard: bool,
+}
+
+impl Constraints {
+    /// Nothing is learnt about other symbols than these axes of the inputs, since they may stand
+    /// for another size each time that their node runs.
+    pub(crate) fn of_axes<'a>(names: impl Iterator<Item = &'a Name>) -> Constraints {
+        let axis = |(position, name): (usize, &Name)| {
+            (name.clone(), Axis { position, least: 0, is_positive_by_standard: false })
+        };
+        Constraints { axes: names.enumerate().map(axis).collect(), ..Constraints::default() }
+    }
+
+    /// A copy, to which a branch adds what holds only there.
+    pub(crate) fn for_branch(&self) -> Constraints {
+        Constraints { inherited: self.learnt, ..self.clone() }
+    }
+
+    /// Whether these constraints of a branch started from all that `outer` holds.
+    pub(crate) fn extends(&self, outer: &Constraints) -> bool {
+        self.inherited == outer.learnt
+    }
+
+    /// A count that grows with each new fact.
+    pub(crate) fn learnt(&self) -> usize {
+        self.learnt
+    }
+
+    /// Whether the shapes of the inputs decide `size`, whatever their elements are.
+    pub fn follows_from_inputs(&self, size: &Dim) -> bool {
+        let mut follows = size.is_known();
+        size.for_each_symbol(&mut |name| follows &= self.axes.contains_key(name));
+        follows
+    }
+
+    /// Whether `size` is 1 or more on every run that the standard allows.
+    pub fn is_positive(&self, size: &Dim) -> bool {
+        let is_positive =
+            |name: &Name| self.axes.get(name).is_some_and(|axis| axis.is_positive_by_standard);
+        size.bounds().0 > 0 || size.is_positive_where(&is_positive)
+    }
+
+    /// `size` in its simplest known form, so that provably equal sizes compare equal.
+    pub fn simplify(&self, size: &Dim) -> Dim {
+        self.simplify_within(size, MAX_DEPTH)
+    }
+
+    /// Whether [`Constraints::simplify`] may give anything else than `size`.
+    pub(crate) fn affect(&self, size: &Dim) -> bool {
+        let Dim::Expr(terms) = size else { return false };
+        let is_affected = |atom: &Atom| match atom {
+            Atom::Symbol(symbol) => {
+                self.axes.get(&symbol.name).is_some_and(|axis| axis.least > symbol.least)
+            }
+            Atom::Call(Func::Broadcast, ..) => true,
+            Atom::Call(_, a, b) => self.affect(a) || self.affect(b),
+        };
+        let is_solved = |atom: &Atom| match size.as_atom() {
+            _ if self.solutions.is_empty() => false,
+            Some(_) => self.solutions.contains_key(size),
+            None => self.solutions.contains_key(&Dim::of_atom(atom.clone())),
+        };
+        self.learnt > 0 && terms.atoms().any(|atom| is_affected(atom) || is_solved(atom))
+    }
+
+    fn simplify_within(&self, size: &Dim, depth: usize) -> Dim {
+        match size {
+            Dim::Expr(terms) if depth > 0 && self.affect(size) => {
+                let simpler = terms.map_atoms(&|atom| self.simplify_atom(atom, depth));
+                // A solution can make an expression too long.
+                if simpler.is_known() { simpler } else { size.clone() }
+            }
+            _ => size.clone(),
+        }
+    }
+
+    fn simplify_atom(&self, atom: &Atom, depth: usize) -> Dim {
+        let size = match atom {
+            Atom::Symbol(Symbol { name, least }) => {
+                let known = self.axes.get(name).map_or(0, |axis| axis.least);
+                Dim::symbol_at_least(name.clone(), known.max(*least))
+            }
+            Atom::Call(func, a, b) => {
+                let [a, b] = [a, b].map(|operand| self.simplify_within(operand, depth));
+                self.without_absorbed(Dim::apply(*func, &a, &b))
+            }
+        };
+        match self.solutions.get(&size) {
+            Some(solution) => self.simplify_within(solution, depth - 1),
+            None => size,
+        }
+    }
+
+    fn without_absorbed(&self, size: Dim) -> Dim {
+        if size.as_call(Func::Broadcast).is_none() {
+            return size;
+        }
+        Dim::broadcast_of(size.broadcast_operands(), |operand, others| {
+            self.is_absorbed(operand, others, 3)
+        })
+    }
+
+    fn is_absorbed(&self, size: &Dim, by: &[Dim], depth: usize) -> bool {
+        let is_covered = |wider: &Dim| {
+            by.contains(wider) || (depth > 0 && self.is_absorbed(wider, by, depth - 1))
+        };
+        self.absorbed_by.get(size).into_iter().flatten().any(|set| set.iter().all(is_covered))
+    }
+
+    pub(crate) fn require(&mut self, requirement: &Requirement) {
+        match requirement {
+            Requirement::Equal(a, b) => self.require_equal(a, b),
+            Requirement::Positive(size) => self.require_at_least(size, 1),
+            Requirement::PositiveByStandard(size) => self.require_by_standard(&self.simplify(size)),
+            Requirement::Divisible { dividend, divisor } => {
+                self.require_divisible(self.simplify(dividend), self.simplify(divisor))
+            }
+        }
+    }
+
+    fn require_by_standard(&mut self, size: &Dim) {
+        size.for_each_symbol(&mut |name| {
+            let is_factor = size.substitute(&|other| (other == name).then_some(Dim::ZERO)).is(0);
+            if let Some(axis) = self.axes.get_mut(name)
+                && is_factor
+                && !axis.is_positive_by_standard
+            {
+                axis.is_positive_by_standard = true;
+                self.learnt += 1;
+            }
+        });
+    }
+
+    fn require_divisible(&mut self, dividend: Dim, divisor: Dim) {
+        let quotient = dividend.floor_div(&divisor);
+        self.require_equal(&dividend, &(quotient.clone() * &divisor));
+        let division = (dividend, divisor);
+        let is_open = quotient.as_call(Func::Div).is_some() && division.1.fixed().is_none();
+        if !is_open || self.divisions.len() == MAX_DIVISIONS || self.divisions.contains(&division) {
+            return;
+        }
+        // Unlike rounded quotients, exact ones are in the ratio of their dividends.
+        let mut others = self.divisions.clone();
+        others.retain(|(_, divisor)| *divisor == division.1);
+        for (other, divisor) in others {
+            for (multiple, part) in [(&division.0, &other), (&other, &division.0)] {
+                if let Some(ratio) = multiple.exact_div(part) {
+                    self.require_equal(
+                        &multiple.floor_div(&divisor),
+                        &(ratio * part.floor_div(&divisor)),
+                    );
+                }
+            }
+        }
+        self.divisions.push(division);
+    }
+
+    fn require_at_least(&mut self, size: &Dim, least: i64) {
+        if size.bounds().0 < least {
+            self.rule_out(&self.simplify(size), |(_, most)| most < least);
+        }
+    }
+
+    /// Raises the lower bound of each axis past the sizes at which the bounds of `size` are `impossible`.
+    fn rule_out(&mut self, size: &Dim, impossible: impl Fn((i64, i64)) -> bool) {
+        let mut names = Vec::new();
+        size.for_each_symbol(&mut |name| names.push(name.clone()));
+        for name in names {
+            let Some(axis) = self.axes.get_mut(&name) else { continue };
+            let fails_up_to = |most: i64| {
+                let upper = |symbol: &Name| if *symbol == name { most } else { i64::MAX };
+                impossible(size.bounds_below(&upper))
+            };
+            if !fails_up_to(axis.least) || fails_up_to(LARGEST_SIZE) {
+                continue;
+            }
+            let mut failing = axis.least;
+            let mut passing = LARGEST_SIZE;
+            while passing - failing > 1 {
+                let middle = failing.midpoint(passing);
+                if fails_up_to(middle) {
+                    failing = middle;
+                } else {
+                    passing = middle;
+                }
+            }
+            axis.least = passing;
+            self.learnt += 1;
+        }
+    }
+
+    fn require_equal(&mut self, a: &Dim, b: &Dim) {
+        let difference = self.simplify(a) - self.simplify(b);
+        self.rule_out(&difference, |(least, most)| least > 0 || most < 0);
+        let Dim::Expr(terms) = self.simplify(&difference) else { return };
+        let difference = terms.without_factors(|factor| self.is_positive(factor));
+        if !self.follows_from_inputs(&difference) {
+            return;
+        }
+        let Dim::Expr(terms) = &difference else { return };
+        if let Some(pairs) = terms.as_equal_products().and_then(|sides| self.equal_factors(sides)) {
+            return pairs.iter().for_each(|(a, b)| self.require_equal(a, b));
+        }
+        // Much that is proved of a size rests on its sign, which its solution must not hide.
+        let is_usable =
+            |(unknown, value): &(Dim, Dim)| value.is_non_negative() || !unknown.is_non_negative();
+        let preference = |(unknown, value): &(Dim, Dim)| {
+            let position = unknown.as_symbol().map(|name| self.axes[name].position);
+            (position.is_none(), Reverse(value.complexity()), position)
+        };
+        if let Some((unknown, value)) = terms.solutions().filter(is_usable).max_by_key(preference) {
+            self.solve(unknown, value);
+        }
+    }
+
+    /// Where each positive factor of one product is at most its own factor of an equal product, none
+    /// can be less. Gives those pairs, if there are several.
+    fn equal_factors(&self, [a, b]: [Vec<Dim>; 2]) -> Option<Vec<(Dim, Dim)>> {
+        if a.len() < 2 || a.len() != b.len() {
+            return None;
+        }
+        let pair_up = |smaller: &[Dim], larger: &[Dim]| {
+            let mut unpaired = larger.to_vec();
+            let pair = |factor: &Dim| {
+                // The product is positive, so no broadcast in it is 0.
+                let is_partner = |other: &Dim| {
+                    let wider = other.broadcast_operands();
+                    let is_bounded = |own: &Dim| wider.iter().any(|wide| own.at_most(wide));
+                    self.is_positive(factor) && factor.broadcast_operands().iter().all(is_bounded)
+                };
+                let position = unpaired.iter().position(is_partner)?;
+                Some((factor.clone(), unpaired.remove(position)))
+            };
+            smaller.iter().map(pair).collect::<Option<Vec<_>>>()
+        };
+        pair_up(&a, &b).or_else(|| pair_up(&b, &a))
+    }
+
+    fn solve(&mut self, unknown: Dim, value: Dim) {
+        self.learnt += 1;
+        self.require_at_least(&value, unknown.bounds().0);
+        if self.is_positive(&unknown) && !self.is_positive(&value) {
+            self.require_by_standard(&value);
+        }
+        if unknown.as_call(Func::Broadcast).is_some() {
+            let (operands, wider) = (unknown.broadcast_operands(), value.broadcast_operands());
+            for operand in operands.into_iter().filter(|operand| !wider.contains(operand)) {
+                self.absorbed_by.entry(operand).or_default().push(wider.clone());
+            }
+        }
+        self.solutions.insert(unknown, value);
+    }
+}
