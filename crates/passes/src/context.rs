@@ -6,6 +6,7 @@ use std::sync::Arc;
 use crate::Target;
 use crate::check::Checker;
 use crate::precision::{Plan, PrecisionReport, PrecisionRule};
+use crate::rewrite::growth::Growth;
 
 /// The state of one run of a pipeline, on one model.
 pub struct Context<'a> {
@@ -28,6 +29,7 @@ pub struct Context<'a> {
     /// What becomes the report.
     pub findings: Findings,
     pub(crate) form: Form,
+    pub(crate) growth: Growth,
     /// Grows with every change, so that a group of passes can tell when it is done.
     pub(crate) changes: usize,
 }
@@ -73,6 +75,7 @@ impl Context<'_> {
             trace: false,
             findings: Findings::default(),
             form: Form::Raw,
+            growth: Growth::default(),
             changes: 0,
         }
     }

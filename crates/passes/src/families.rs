@@ -57,6 +57,32 @@ pub fn selects(op: &str) -> bool {
         )
 }
 
+/// Operators whose float results are the same to the last digit in every runtime.
+pub fn rounds_correctly(op: &str) -> bool {
+    selects(op)
+        || matches!(
+            op,
+            "Add"
+                | "Cast"
+                | "Ceil"
+                | "Clip"
+                | "ConstantOfShape"
+                | "Div"
+                | "EyeLike"
+                | "Floor"
+                | "Mod"
+                | "Mul"
+                | "OneHot"
+                | "Reciprocal"
+                | "Round"
+                | "ScatterElements"
+                | "ScatterND"
+                | "Sign"
+                | "Sqrt"
+                | "Sub"
+        )
+}
+
 /// Operators whose results lie in -1..=1.
 pub fn is_bounded(op: &str) -> bool {
     matches!(

@@ -218,9 +218,7 @@ impl Constraints {
 
     /// Raises the lower bound of each axis past the sizes at which the bounds of `size` are `impossible`.
     fn rule_out(&mut self, size: &Dim, impossible: impl Fn((i64, i64)) -> bool) {
-        let mut names = Vec::new();
-        size.for_each_symbol(&mut |name| names.push(name.clone()));
-        for name in names {
+        for name in size.symbols() {
             let Some(axis) = self.axes.get_mut(&name) else { continue };
             let fails_up_to = |most: i64| {
                 let upper = |symbol: &Name| if *symbol == name { most } else { i64::MAX };

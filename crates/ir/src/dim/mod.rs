@@ -201,6 +201,17 @@ impl Dim {
         }
     }
 
+    /// Each symbol once, in the order in which they are spelled.
+    pub fn symbols(&self) -> Vec<Name> {
+        let mut names = Vec::new();
+        self.for_each_symbol(&mut |name| {
+            if !names.contains(name) {
+                names.push(name.clone());
+            }
+        });
+        names
+    }
+
     /// Applies the function that the text form spells `name`.
     pub(crate) fn apply_named(name: &str, a: &Dim, b: &Dim) -> Option<Dim> {
         Func::ALL.into_iter().find(|func| func.name() == name).map(|func| Dim::apply(func, a, b))

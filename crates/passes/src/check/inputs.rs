@@ -4,6 +4,7 @@ use fastrand::Rng;
 use graphlathe_ir::evaluate::{Batches, Feeds, Samples};
 use graphlathe_ir::{DType, Dim, Graph, Name, NodeId, Tensor, ValueId};
 
+use crate::rewrite::Matching;
 use crate::{Error, families};
 
 /// The most elements of a generated input.
@@ -98,7 +99,7 @@ pub fn generate_inputs(graph: &Graph) -> Result<GeneratedInputs, Error> {
 
 fn domain(graph: &Graph, input: ValueId, name: &Name, dtype: DType) -> Domain {
     let name = name.to_lowercase();
-    match table_size(graph, input, 4) {
+    match table_size(graph, input) {
         _ if name.contains("mask") => Domain::Mask,
         _ if dtype.is_float() => Domain::Real,
         _ if name.contains("position") => Domain::Positions,
@@ -110,22 +111,19 @@ fn domain(graph: &Graph, input: ValueId, name: &Name, dtype: DType) -> Domain {
 }
 
 /// The size of the smallest table that `value` indexes.
-fn table_size(graph: &Graph, value: ValueId, depth: usize) -> Option<i64> {
-    let size = |user: NodeId| {
+fn table_size(graph: &Graph, value: ValueId) -> Option<i64> {
+    let size = |indices: ValueId, user: NodeId| {
         let node = &graph[user];
-        match node.op.standard_name() {
-            "Gather" if node.input(1) == Some(value) => graph[node.input(0)?]
-                .ty
-                .shape()?
-                .get(usize::try_from(node.int("axis")?).ok()?)?
-                .fixed(),
-            op if depth > 0 && (op == "Cast" || families::moves_data(op)) => {
-                table_size(graph, node.output(0)?, depth - 1)
-            }
-            _ => None,
+        if node.op.standard_name() != "Gather" || node.input(1) != Some(indices) {
+            return None;
         }
+        graph[node.input(0)?].ty.shape()?.get(usize::try_from(node.int("axis")?).ok()?)?.fixed()
     };
-    graph.consumers(value).filter_map(size).filter(|&size| size > 0).min()
+    let copies = graph
+        .downstream(value, 4, |op| op == "Cast" || (op != "Gather" && families::moves_data(op)));
+    let sizes =
+        copies.into_iter().flat_map(|x| graph.consumers(x).filter_map(move |user| size(x, user)));
+    sizes.filter(|&size| size > 0).min()
 }
 
 impl Domain {

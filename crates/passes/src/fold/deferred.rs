@@ -8,12 +8,14 @@ use super::layout::strided_views;
 /// Smaller results are computed at once, so that later folds and rules can read them cheaply.
 const DEFER_FROM: usize = 1 << 14;
 
+pub fn only_reshapes(op: &str) -> bool {
+    matches!(op, "Flatten" | "Identity" | "Reshape" | "Squeeze" | "Unsqueeze")
+}
+
 pub fn evaluate(call: &Call<'_>) -> Option<Vec<Tensor>> {
     let x = call.input(0)?;
     match call.node.kind() {
-        "Flatten" | "Identity" | "Reshape" | "Squeeze" | "Unsqueeze" => {
-            Some(vec![x.reshaped(&call.shape(0)?)?])
-        }
+        op if only_reshapes(op) => Some(vec![x.reshaped(&call.shape(0)?)?]),
         _ if call.largest() < DEFER_FROM => None,
         "Cast" => Some(vec![x.converted(call.dtype(0)?)?]),
         "Mul" => [(0, 1), (1, 0)].into_iter().find_map(|(weight, factors)| {

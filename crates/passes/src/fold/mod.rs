@@ -11,18 +11,21 @@ mod index;
 mod layout;
 mod matrix;
 mod reduce;
+mod region;
 
 use graphlathe_ir::{DType, Graph, NodeId, Tensor, ValueId};
 use itertools::Itertools;
 
+use crate::families;
 use crate::opset::decompose::spell_out;
-use crate::rewrite::{Declined, OrDecline, Patch, Rewrite, Rule, ensure, matches};
-use array::Call;
+use crate::rewrite::{
+    Declined, Matching, OrDecline, Patch, Rewrite, Rule, Visible, ensure, is_short, matches,
+};
+use crate::simplify::tied::is_tied_transpose;
+use array::{Call, Kernel};
 
 pub(crate) const RULE: Rule = Rule { name: "fold-constants", roots: &[], rewrite: fold };
 
-/// How many bytes one rewrite may add to a model's weights.
-pub(crate) const GROWTH_BUDGET: usize = 64 << 10;
 /// The most elements of an operand or a result that a kernel computes on.
 const MAX_ELEMENTS: usize = 1 << 20;
 
@@ -33,33 +36,68 @@ fn fold(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let is_needed_copy = patch[node].kind() == "Identity" && patch[node].block() != Graph::MAIN;
     matches(!is_needed_copy && patch[node].blocks().next().is_none())?;
     ensure(!narrows_large_weight(patch, node), "a weight of this size is to stay fp32")?;
+    ensure(!is_tied_transpose(patch, node), "the table would be stored twice")?;
     patch.retype(node)?;
-    let freed = patch[node].operands().unique().filter(|&value| {
-        patch.consumers(value).all(|user| user == node) && !patch.is_output(value)
-    });
-    let freed: usize =
-        freed.filter_map(|value| patch.constant(value)).map(|tensor| tensor.byte_len()).sum();
-    let bytes = |value: ValueId| {
-        let count = patch[value].ty.fixed_shape()?.into_iter().try_fold(1, usize::checked_mul);
-        Some(count.and_then(|count| patch[value].ty.dtype()?.byte_len(count)).unwrap_or(usize::MAX))
-    };
-    let within_budget = |added: usize| {
-        ensure(added <= freed + GROWTH_BUDGET, "the result would make the file much larger")
-    };
-    within_budget(patch[node].results().filter_map(bytes).fold(0, usize::saturating_add))?;
+    let results = patch[node].results().filter_map(|value| byte_len(patch, value));
+    if patch.afford_fold(results.fold(0, usize::saturating_add)).is_err() {
+        return region::fold(patch, node);
+    }
     match evaluate(patch, node) {
         Ok(tensors) => {
-            within_budget(tensors.iter().map(Tensor::byte_len).sum())?;
+            patch.afford_fold(tensors.iter().map(Tensor::byte_len).sum())?;
+            ensure(is_exact_or_unseen(patch, node, &tensors), "its last digit would be seen")?;
             let constants =
                 tensors.into_iter().map(|tensor| Some(patch.add_constant(tensor))).collect_vec();
             patch.finish_all(&constants)
         }
         Err(Declined::NoMatch) => {
+            let [operand] = patch.operands(node)?;
             patch.fold_new_nodes();
-            spell_out(patch, node)
+            spell_out(patch, node)?;
+            patch.may_round_otherwise(operand, patch.result(node)?, Visible::LAST_DIGIT)
         }
         Err(declined) => Err(declined),
     }
+}
+
+/// The size of a value whose shape is fixed.
+fn byte_len(graph: &Graph, value: ValueId) -> Option<usize> {
+    let count = graph[value].ty.fixed_shape()?.into_iter().try_fold(1, usize::checked_mul);
+    Some(count.and_then(|count| graph[value].ty.dtype()?.byte_len(count)).unwrap_or(usize::MAX))
+}
+
+/// The last digit of a logarithm or a long sum is the runtime's own, so such a node is left to the
+/// runtime where a later one rounds or compares its result.
+fn is_exact_or_unseen(patch: &Patch<'_>, id: NodeId, results: &[Tensor]) -> bool {
+    let node = &patch[id];
+    let is_seen = |(operand, result)| {
+        patch.may_round_otherwise(operand, result, Visible::LAST_DIGIT).is_err()
+    };
+    let has_short_numbers = |tensor: &Tensor| {
+        let is_small = tensor.len() <= MAX_ELEMENTS;
+        is_small && tensor.to_f64s().is_some_and(|numbers| numbers.into_iter().all(is_short))
+    };
+    let mut operands = node.operands().filter_map(|value| patch.constant(value));
+    families::rounds_correctly(node.kind())
+        || !results.iter().any(|tensor| tensor.dtype().is_float())
+        || !node.input(0).zip(node.output(0)).is_some_and(is_seen)
+        || (results.iter().all(has_short_numbers) && operands.all(|x| has_short_numbers(&x)))
+}
+
+fn kernel(op: &str) -> Option<Kernel> {
+    let families = [
+        elementwise::kernel,
+        layout::kernel,
+        index::kernel,
+        reduce::kernel,
+        matrix::kernel,
+        generate::kernel,
+    ];
+    families.into_iter().find_map(|family| family(op))
+}
+
+fn has_kernel(op: &str) -> bool {
+    kernel(op).is_some() || deferred::only_reshapes(op)
 }
 
 fn narrows_large_weight(patch: &Patch<'_>, id: NodeId) -> bool {
@@ -75,15 +113,7 @@ pub(crate) fn evaluate(graph: &Graph, node: NodeId) -> Rewrite<Vec<Tensor>> {
     if let Some(tensors) = deferred::evaluate(&call) {
         return Ok(tensors);
     }
-    let kernel = [
-        elementwise::kernel,
-        layout::kernel,
-        index::kernel,
-        reduce::kernel,
-        matrix::kernel,
-        generate::kernel,
-    ];
-    let kernel = kernel.into_iter().find_map(|family| family(call.node.kind())).or_no_match()?;
+    let kernel = kernel(call.node.kind()).or_no_match()?;
     ensure(call.largest() <= MAX_ELEMENTS, "it is too large to compute")?;
     let tensors = kernel(&call).or_decline("its types or values are not supported")?;
     let fits = |(tensor, value): (&Tensor, &Option<ValueId>)| {

@@ -11,7 +11,7 @@ use itertools::Itertools;
 use smallvec::SmallVec;
 
 use super::statistics::plain_number;
-use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule};
+use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, Visible, ensure};
 use crate::simplify::arithmetic::clamp;
 
 pub const RULES: &[Rule] = &[Rule {
@@ -279,6 +279,9 @@ fn rewrite(patch: &mut Patch<'_>, root: NodeId) -> Rewrite {
     let (x, (op, attributes), nodes) =
         candidates(patch, root).into_iter().find_map(recognise).or_no_match()?;
     patch.require(op, dtype)?;
+    // Kernels approximate these functions: ONNX Runtime's Sigmoid is 0 from -18 down.
+    let tails = Visible::LAST_DIGIT | Visible::EXTREMES | Visible::ZERO_SIGN;
+    ensure(!patch.is_visible(result, tails), "a later node would see its other rounding")?;
     nodes.into_iter().for_each(|node| patch.absorb(node));
     let fused = patch.emit(op, vec![x.into()], attributes);
     patch.finish(fused)

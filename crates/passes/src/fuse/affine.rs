@@ -3,7 +3,7 @@
 use graphlathe_ir::{DType, Dim, NodeId, Tensor, ValueId, attrs};
 
 use crate::op;
-use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, ensure};
+use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Visible, ensure};
 
 /// A normalisation that has been recognised, up to its root node.
 pub struct Norm {
@@ -48,10 +48,11 @@ impl Norm {
             .ty
             .shape()
             .and_then(|shape| shape.get(shape.len().checked_sub(self.axes.len())?..));
-        let sizes = sizes.map(<[Dim]>::to_vec);
-        let fits = |patch: &Patch<'_>, value: ValueId| {
-            sizes.as_deref().is_some_and(|sizes| self.is_parameter(patch, value, sizes))
-        };
+        let sizes = sizes.map(<[Dim]>::to_vec).or_decline("a rank is unknown")?;
+        // ONNX Runtime's kernels refuse to normalise nothing.
+        ensure(sizes.iter().all(|size| size.bounds().0 > 0), "its axes may be empty")?;
+        patch.may_round_otherwise(self.x, result, Visible::LAST_DIGIT)?;
+        let fits = |patch: &Patch<'_>, value: ValueId| self.is_parameter(patch, value, &sizes);
         let (mut scale, mut bias) = (self.scale, self.bias);
         ensure(
             scale.iter().chain(&bias).all(|&value| fits(patch, value)),
@@ -72,8 +73,8 @@ impl Norm {
 
         self.inner.iter().for_each(|&node| patch.absorb(node));
         patch.build_before(last);
-        let fixed: Option<Vec<usize>> = sizes
-            .and_then(|sizes| sizes.iter().map(|size| size.fixed()?.try_into().ok()).collect());
+        let fixed: Option<Vec<usize>> =
+            sizes.iter().map(|size| size.fixed()?.try_into().ok()).collect();
         let x = patch.cast(self.x, dtype);
         let scale = match scale {
             Some(scale) => spread(patch, scale, fixed.as_deref())?,

@@ -2,17 +2,15 @@
 
 use graphlathe_ir::{DType, Dim, Graph, NodeId, ValueId, attrs};
 
-use super::attention_mask::{self, Term};
+use super::attention_mask::{Mask, Term};
+use super::attention_shapes::Operands;
 use super::statistics::{attempt, take, times_number};
 use crate::op;
-use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, ensure, matches};
+use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, Visible, ensure};
 use crate::simplify::layout::{swap_last, transposed};
 use crate::simplify::reshape::regrouped_from;
 
 pub const RULES: &[Rule] = &[Rule { name: "attention", roots: &["MatMul"], rewrite }];
-/// These fuse nothing, but clear the way.
-pub const PREPARATIONS: &[Rule] =
-    &[Rule { name: "attention-zero-sizes", roots: &["Reshape"], rewrite: zero_sizes }];
 
 /// The most steps between the product of queries and keys, and the Softmax.
 const MAX_STEPS: usize = 8;
@@ -91,72 +89,8 @@ fn with_other_batch_axes(graph: &Graph, value: ValueId) -> Option<(ValueId, Vec<
     (from.last_chunk::<2>()? == to.last_chunk::<2>()?).then(|| (x, to.to_vec()))
 }
 
-/// Whether a Softmax is a few steps away, along the operators that attention is spelled with.
-fn is_near_softmax(graph: &Graph, node: NodeId, steps: usize, forwards: bool) -> bool {
-    let spells = |node: NodeId| {
-        matches!(
-            graph[node].kind(),
-            "Add"
-                | "Cast"
-                | "Concat"
-                | "Div"
-                | "Expand"
-                | "MatMul"
-                | "Mul"
-                | "Reshape"
-                | "RotaryEmbedding"
-                | "Transpose"
-                | "Unsqueeze"
-                | "Where"
-        )
-    };
-    let multiplies_weights = |node: NodeId| {
-        graph[node].kind() == "MatMul"
-            && graph[node].operands().any(|x| graph.constant(x).is_some())
-    };
-    let near = |next: NodeId| {
-        let turns_back =
-            forwards && graph[next].kind() == "MatMul" && is_near_softmax(graph, next, 3, false);
-        matches!(graph[next].kind(), "Attention" | "Softmax")
-            || (steps > 0
-                && spells(next)
-                && !multiplies_weights(next)
-                && (turns_back || is_near_softmax(graph, next, steps - 1, forwards)))
-    };
-    match forwards {
-        true => graph[node].results().flat_map(|value| graph.consumers(value)).any(near),
-        false => graph[node].operands().filter_map(|value| graph.producer(value)).any(near),
-    }
-}
-
-/// A computed size that turns out to be 0 makes Reshape copy an unrelated one, which hides that the
-/// heads are only split or merged. Around an attention such a 0 is taken as 0. That changes nothing
-/// unless the tensor is empty, where the original fails or gives an arbitrary shape.
-fn zero_sizes(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
-    let [x, shape] = patch.operands(node)?;
-    matches(!patch[node].flag("allowzero") && patch.target.allows("Attention", patch.dtype(x)?))?;
-    let (sizes, source) = patch.elements(shape).zip(patch[x].ty.shape()).or_no_match()?;
-    let copies = sizes
-        .iter()
-        .zip(source)
-        .filter(|(size, own)| size.fixed().is_none() && !size.nonzero_or(own).same_as(size))
-        .map(|(size, _)| size)
-        .collect::<Vec<_>>();
-    let count = Dim::product(source);
-    matches(
-        !copies.is_empty()
-            && !sizes.iter().any(|size| size.is(0))
-            && copies.iter().all(|size| size.nonzero_or(&count).same_as(size)),
-    )?;
-    matches([true, false].into_iter().any(|forwards| {
-        is_near_softmax(patch, node, if forwards { MAX_STEPS } else { 4 }, forwards)
-    }))?;
-    let literal = patch.emit_like(node, &[], attrs![allowzero = 1]);
-    patch.finish(literal)
-}
-
-/// The Softmax behind the weights of the values, past casts and a guard that turns NaN into 0.
-fn softmax(graph: &Graph, weights: ValueId, inner: &mut Vec<NodeId>) -> Option<NodeId> {
+/// The Softmax behind the weights of the values, past casts; and whether a guard turns its NaN into 0.
+fn softmax(graph: &Graph, weights: ValueId, inner: &mut Vec<NodeId>) -> Option<(NodeId, bool)> {
     let uncast =
         |value, inner: &mut Vec<NodeId>| take(graph, value, "Cast", inner).map_or(value, |[x]| x);
     let regrouped =
@@ -169,7 +103,7 @@ fn softmax(graph: &Graph, weights: ValueId, inner: &mut Vec<NodeId>) -> Option<N
     });
     let softmax = graph.made_by(uncast(guarded.unwrap_or(weights), inner), "Softmax")?;
     inner.push(softmax);
-    Some(softmax)
+    Some((softmax, guarded.is_some()))
 }
 
 fn rewrite(patch: &mut Patch<'_>, root: NodeId) -> Rewrite {
@@ -179,7 +113,7 @@ fn rewrite(patch: &mut Patch<'_>, root: NodeId) -> Rewrite {
     let flipped = flipped.filter(|(weights, _)| patch.made_by(*weights, "Softmax").is_some());
     inner.extend(flipped.as_ref().and_then(|_| patch.producer(right)));
     let weights = flipped.as_ref().map_or(left, |(weights, _)| *weights);
-    let softmax = softmax(patch, weights, &mut inner).or_no_match()?;
+    let (softmax, is_guarded) = softmax(patch, weights, &mut inner).or_no_match()?;
     let v = flipped
         .as_ref()
         .map_or(right, |(_, order)| op!(patch, Transpose(left; perm = order.clone())));
@@ -202,28 +136,29 @@ fn rewrite(patch: &mut Patch<'_>, root: NodeId) -> Rewrite {
         "its scale is not positive",
     )?;
     ensure([q, keys, v].iter().any(|&x| patch.constant(x).is_none()), "it is constant")?;
-    let [q_shape, k_shape, v_shape, all] =
-        [patch.shape(q)?, patch.shape(keys)?, patch.shape(v)?, patch.shape(weights)?];
+    let product = patch.result(root)?;
     ensure(
         matches!(rank, 3 | 4)
-            && [&q_shape, &k_shape, &v_shape].iter().all(|shape| shape.len() == all.len()),
+            && [q, keys, v, product].iter().all(|&x| patch.rank(x).ok() == Some(rank)),
         "its operands do not all have rank 3 or 4",
     )?;
-    let queries = all.len() - 2;
-    let shares_heads = rank == 3
-        || (k_shape[1].same_as(&v_shape[1])
-            && (k_shape[1].same_as(&q_shape[1]) || k_shape[1].is(1)));
-    let same_batch = [&k_shape, &v_shape].iter().all(|shape| shape[0].same_as(&q_shape[0]));
-    ensure(same_batch && shares_heads, "its batches or heads may be broadcast")?;
-    ensure(
-        all[..=queries].iter().zip(&q_shape).all(|(a, b)| a.same_as(b))
-            && !widens(&k_shape[queries + 1], &all[queries + 1], &v_shape[queries]),
-        "its mask may broadcast the scores",
-    )?;
+    patch.may_round_otherwise(v, product, Visible::LAST_DIGIT)?;
+    let order = swap_last(rank as usize);
+    let mut shape = patch.shape(product)?;
+    if flipped.is_some() {
+        shape.swap(rank as usize - 2, rank as usize - 1);
+    }
 
     inner.into_iter().for_each(|node| patch.absorb(node));
-    let k = op!(patch, Transpose(keys; perm = swap_last(all.len())));
-    let (q, mask) = attention_mask::build(patch, &terms, q, k)?;
+    let k = op!(patch, Transpose(keys; perm = order.clone()));
+    let mask = Mask::of(patch, &terms, q, is_guarded)?;
+    let given = Operands { q, k, v, mask: mask.map(|mask| mask.value) }.conformed(patch, &shape)?;
+    let is_padded = given.need_padding(patch)?;
+    let operands = if is_padded { given.padded(patch)? } else { given };
+    let Operands { q, k, v, mask } = match mask {
+        Some(mask) => mask.for_operator(patch, operands)?,
+        None => operands,
+    };
     let mut attributes = attrs![scale = scale as f32];
     attributes.extend(cap.into_iter().flat_map(|cap| attrs![softcap = cap as f32]));
     if rank == 3 {
@@ -231,11 +166,7 @@ fn rewrite(patch: &mut Patch<'_>, root: NodeId) -> Rewrite {
     }
     let fused =
         patch.emit("Attention", vec![q.into(), k.into(), v.into(), mask.into()], attributes);
-    let fused = flipped.map_or(fused, |(_, order)| op!(patch, Transpose(fused; perm = order)));
+    let fused = if is_padded { given.unpadded(patch, fused)? } else { fused };
+    let fused = if flipped.is_some() { op!(patch, Transpose(fused; perm = order)) } else { fused };
     patch.finish(fused)
-}
-
-/// Whether one key may have been stretched over many values by the mask.
-fn widens(keys: &Dim, masked: &Dim, values: &Dim) -> bool {
-    !keys.same_as(masked) && !keys.same_as(values)
 }

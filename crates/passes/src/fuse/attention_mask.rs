@@ -2,10 +2,14 @@
 //!
 //! A huge negative number swallows the score that it is added to, so in the spelled-out form a
 //! query whose keys are all masked gets the mean of the values. ONNX Runtime gives it zeros. Such
-//! a dead row is therefore unmasked and its query zeroed, which gives the mean again.
+//! a dead row is therefore unmasked and its query zeroed, which gives the mean again. A row of minus
+//! infinity is NaN in the spelled-out form, and stays so unless a guard made it zeros.
 
-use graphlathe_ir::{DType, Dim, Graph, Source, ValueId};
+use graphlathe_ir::{DType, Dim, Graph, ValueId};
 
+use rustc_hash::FxHashSet;
+
+use super::attention_shapes::Operands;
 use super::statistics::take;
 use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, ensure};
 use crate::simplify::arithmetic::uniform;
@@ -56,66 +60,140 @@ fn as_selection(graph: &Graph, term: &Term, dtype: DType) -> Term {
 }
 
 /// Whether `bias` may hold numbers that swallow.
-fn may_swallow(graph: &Graph, bias: ValueId, limit: f64, depth: usize) -> bool {
-    if let Some(tensor) = graph.constant(bias) {
-        return tensor.chunks().any(|chunk| {
-            tensor
-                .read_f64s(chunk)
-                .is_none_or(|numbers| numbers.iter().any(|number| number.abs() >= -limit))
-        });
+fn may_swallow(graph: &Graph, bias: ValueId, limit: f64) -> bool {
+    /// A bias that is made from more values than this is not looked into.
+    const MAX_VALUES: usize = 256;
+    let (mut pending, mut seen) = (vec![bias], FxHashSet::default());
+    while let Some(value) = pending.pop() {
+        if !seen.insert(value) {
+            continue;
+        }
+        if let Some(tensor) = graph.constant(value) {
+            let is_moderate =
+                |numbers: Vec<f64>| numbers.iter().all(|number| number.abs() < -limit);
+            if !tensor.chunks().all(|chunk| tensor.read_f64s(chunk).is_some_and(is_moderate)) {
+                return true;
+            }
+            continue;
+        }
+        let Some(node) = graph.producer(value).map(|node| &graph[node]) else { return true };
+        let op = node.kind();
+        if families::is_bounded(op) {
+            continue;
+        }
+        let combines = families::selects(op) || matches!(op, "Add" | "Cast" | "Mul" | "Sub");
+        if !combines || seen.len() > MAX_VALUES {
+            return true;
+        }
+        pending
+            .extend(node.operands().filter(|&x| graph[x].ty.dtype().is_none_or(DType::is_float)));
     }
-    let Source::Node(id) = graph[bias].source() else { return true };
-    let (node, op) = (&graph[id], graph[id].kind());
-    let mut floats = node.operands().filter(|&x| graph[x].ty.dtype().is_none_or(DType::is_float));
-    let combines = families::selects(op) || matches!(op, "Add" | "Cast" | "Mul" | "Sub");
-    !families::is_bounded(op)
-        && (!combines || depth == 0 || floats.any(|x| may_swallow(graph, x, limit, depth - 1)))
+    false
 }
 
-/// Returns the queries and the mask. Queries and keys have their lengths on the last axis but one.
-pub fn build(
-    patch: &mut Patch<'_>,
-    terms: &[Term],
-    q: ValueId,
-    k: ValueId,
-) -> Rewrite<(ValueId, Option<ValueId>)> {
-    let (dtype, rank) = (patch.dtype(q)?, patch.rank(q)?);
-    // A term in other batch axes can be added to earlier ones, but cannot select among them.
-    let plain = terms.iter().take_while(|term| !matches!(term, Term::Regrouped(_))).count();
-    let selections = terms[..plain].iter().map(|term| as_selection(patch, term, dtype));
-    let mut terms: Vec<Term> = selections.chain(terms[plain..].iter().cloned()).collect();
-    terms.retain(|term| !matches!(*term, Term::Selected { condition, keeps: true, .. } if is_all_true(patch, condition)));
-    while terms.pop_if(|term| matches!(term, Term::Regrouped(_))).is_some() {}
-    let (mask, alive) = match *terms.as_slice() {
-        [] => return Ok((q, None)),
-        [Term::Selected { condition, keeps, fill }] => {
-            ensure(
-                fill <= OUTWEIGHED.max(swallows(dtype)),
-                "its masked scores are not low enough to have no weight",
-            )?;
-            let condition = narrowest(patch, condition);
-            let keep = if keeps { condition } else { op!(patch, Not(condition)) };
-            let keep = with_rank(patch, keep, rank)?;
-            // With minus infinity a dead row was NaN, or zeros after a guard.
-            let alive = fill.is_finite().then(|| op!(patch, ReduceMax(keep, [-1])));
-            (alive.map_or(keep, |alive| op!(patch, Or(keep, op!(patch, Not(alive))))), alive)
+/// All terms as one tensor of the rank of the scores.
+#[derive(Clone, Copy)]
+pub struct Mask {
+    pub value: ValueId,
+    dead_rows: DeadRows,
+}
+
+/// What a query gets whose keys are all masked.
+#[derive(Clone, Copy)]
+enum DeadRows {
+    /// There are none, or they get zeros as in the operator.
+    Zeros,
+    /// The mask is boolean, and they get the mean of the values.
+    Mean,
+    /// The mask is a bias. They get the mean where it is finite, and elsewhere zeros if `guarded`.
+    ByBias { guarded: bool },
+    /// The mask is a bias that hides by minus infinity alone, with no guard.
+    NotANumber,
+}
+
+impl Mask {
+    /// `None` if the terms mask nothing. `guarded` says that NaN weights are replaced by zeros.
+    pub fn of(
+        patch: &mut Patch<'_>,
+        terms: &[Term],
+        q: ValueId,
+        guarded: bool,
+    ) -> Rewrite<Option<Mask>> {
+        let (dtype, rank) = (patch.dtype(q)?, patch.rank(q)?);
+        let mut terms = terms.to_vec();
+        // Added to another huge number it overflows, where a selection would hide that one.
+        let first_huge = terms.iter().position(|term| match *term {
+            Term::Added { bias, .. } => may_swallow(patch, bias, swallows(dtype)),
+            Term::Regrouped(_) | Term::Selected { .. } => true,
+        });
+        if let Some(first) = first_huge {
+            terms[first] = as_selection(patch, &terms[first], dtype);
         }
-        _ => {
-            let bias = sum(patch, &terms, q)?;
-            let bias = with_rank(patch, bias, rank)?;
-            revive(patch, bias, dtype)
+        terms.retain(|term| !matches!(*term, Term::Selected { condition, keeps: true, .. } if is_all_true(patch, condition)));
+        while terms.pop_if(|term| matches!(term, Term::Regrouped(_))).is_some() {}
+        let (value, dead_rows) = match *terms.as_slice() {
+            [] => return Ok(None),
+            [Term::Selected { condition, keeps, fill }] => {
+                ensure(
+                    fill <= OUTWEIGHED.max(swallows(dtype)),
+                    "its masked scores are not low enough to have no weight",
+                )?;
+                let condition = narrowest(patch, condition);
+                let keep = if keeps { condition } else { op!(patch, Not(condition)) };
+                if fill.is_finite() {
+                    (keep, DeadRows::Mean)
+                } else if guarded || has_only_live_rows(patch, condition, keeps) {
+                    (keep, DeadRows::Zeros)
+                } else {
+                    let [zero, hidden] =
+                        [0.0, fill].map(|number| patch.number(Some(dtype), number));
+                    (op!(patch, Where(keep, zero, hidden)), DeadRows::NotANumber)
+                }
+            }
+            _ => {
+                let bias = sum(patch, &terms, q)?;
+                let may_die = may_swallow(patch, bias, swallows(dtype));
+                (bias, if may_die { DeadRows::ByBias { guarded } } else { DeadRows::Zeros })
+            }
+        };
+        Ok(Some(Mask { value: with_rank(patch, value, rank)?, dead_rows }))
+    }
+
+    /// `operands`, which hold this mask, as the operator must get them.
+    pub fn for_operator(self, patch: &mut Patch<'_>, operands: Operands) -> Rewrite<Operands> {
+        let Operands { q, k, v, mask } = operands;
+        let (dtype, rank, mask) = (patch.dtype(q)?, patch.rank(q)?, mask.or_no_match()?);
+        let (mask, alive) = match self.dead_rows {
+            DeadRows::Zeros => (mask, None),
+            DeadRows::Mean => {
+                let alive = op!(patch, ReduceMax(mask, [-1]));
+                (op!(patch, Or(mask, op!(patch, Not(alive)))), Some(alive))
+            }
+            DeadRows::ByBias { guarded } => {
+                let (mask, alive) = lift_dead_rows(patch, mask, dtype, guarded);
+                (mask, Some(alive))
+            }
+            DeadRows::NotANumber => (lift_dead_rows(patch, mask, dtype, false).0, None),
+        };
+        let q = alive.map_or(q, |alive| op!(patch, Mul(q, patch.cast(alive, dtype))));
+        let mut mask = if rank == 3 { op!(patch, Unsqueeze(mask, [1])) } else { mask };
+        // ONNX Runtime does not broadcast a mask along queries or keys.
+        let length = |x: ValueId| patch.shape(x).map(|shape| shape[rank as usize - 2].clone());
+        let lengths = [length(q)?, length(k)?];
+        if !patch.shape(mask)?[2..].iter().zip(&lengths).all(|(own, wanted)| own.same_as(wanted)) {
+            let lengths =
+                op!(patch, Concat(patch.size(q, rank - 2), patch.size(k, rank - 2); axis = 0));
+            mask = op!(patch, Expand(mask, lengths));
         }
-    };
-    let q = alive.map_or(q, |alive| op!(patch, Mul(q, patch.cast(alive, dtype))));
-    let mask = if rank == 3 { op!(patch, Unsqueeze(mask, [1])) } else { mask };
-    // ONNX Runtime does not broadcast a mask along queries or keys.
-    let length = |x: ValueId| patch.shape(x).map(|shape| shape[rank as usize - 2].clone());
-    let complete = patch.shape(mask)?[2..]
-        .iter()
-        .zip([length(q)?, length(k)?])
-        .all(|(own, wanted): (&Dim, Dim)| own.same_as(&wanted));
-    let lengths = |patch: &mut Patch<'_>| op!(patch, Concat(patch.size(q, rank - 2), patch.size(k, rank - 2); axis = 0));
-    Ok((q, Some(if complete { mask } else { op!(patch, Expand(mask, lengths(patch))) })))
+        Ok(Operands { q, k, v, mask: Some(mask) })
+    }
+}
+
+/// Whether `condition` is a constant that equals `keeps` somewhere in each row.
+fn has_only_live_rows(graph: &Graph, condition: ValueId, keeps: bool) -> bool {
+    let Some(tensor) = graph.constant(condition) else { return false };
+    let width = tensor.shape().last().map_or(1, |&width| width.max(1));
+    tensor.bytes().chunks(width).all(|row| row.iter().any(|&flag| (flag != 0) == keeps))
 }
 
 /// `condition` before whatever only broadcasts it.
@@ -196,13 +274,26 @@ fn with_batch_axes_of(
 /// Lifts each dead row by its maximum; and gives the flags of the others, if there may be dead ones.
 /// A row of minus infinity stays what it is.
 pub fn revive(patch: &mut Patch<'_>, bias: ValueId, dtype: DType) -> (ValueId, Option<ValueId>) {
-    if !may_swallow(patch, bias, swallows(dtype), 12) {
+    if !may_swallow(patch, bias, swallows(dtype)) {
         return (bias, None);
     }
+    let (lifted, alive) = lift_dead_rows(patch, bias, dtype, true);
+    (lifted, Some(alive))
+}
+
+/// Gives the lifted bias and the flags of the live rows. A row of minus infinity becomes NaN, unless
+/// `keeps_infinity`.
+fn lift_dead_rows(
+    patch: &mut Patch<'_>,
+    bias: ValueId,
+    dtype: DType,
+    keeps_infinity: bool,
+) -> (ValueId, ValueId) {
     let top = op!(patch, ReduceMax(bias, [-1]));
     let alive = op!(patch, Greater(top, swallows(dtype)));
-    let unchanged = op!(patch, Or(alive, op!(patch, IsInf(top))));
-    (op!(patch, Sub(bias, op!(patch, Where(unchanged, 0.0, top)))), Some(alive))
+    let unchanged =
+        if keeps_infinity { op!(patch, Or(alive, op!(patch, IsInf(top)))) } else { alive };
+    (op!(patch, Sub(bias, op!(patch, Where(unchanged, 0.0, top)))), alive)
 }
 
 /// The bias that `mask` is, if it has had its dead rows lifted.
@@ -210,14 +301,15 @@ pub fn without_dead_rows(graph: &Graph, mask: ValueId) -> Option<ValueId> {
     let inner = &mut Vec::new();
     let [bias, lift] = take(graph, mask, "Sub", inner)?;
     let [unchanged, zero, top] = take(graph, lift, "Where", inner)?;
-    let keeps_live_rows = |(alive, _): (ValueId, ValueId)| {
+    let flags_live_rows = |alive: ValueId| {
         let compared = take(graph, alive, "Greater", &mut Vec::new());
         compared.is_some_and(|[x, limit]| {
             x == top && graph.item(limit).is_some_and(|limit| limit < 0.0)
         })
     };
-    let is_lift = uniform(graph, zero)? == 0.0
-        && graph.commuted(graph.made_by(unchanged, "Or")?).any(keeps_live_rows);
+    let mut terms = graph.made_by(unchanged, "Or").into_iter().flat_map(|or| graph[or].operands());
+    let is_lift =
+        uniform(graph, zero)? == 0.0 && (flags_live_rows(unchanged) || terms.any(flags_live_rows));
     (is_lift && row_maximum_of(graph, top)? == bias).then_some(bias)
 }
 

@@ -5,6 +5,7 @@ mod affine;
 mod attention;
 mod attention_inputs;
 mod attention_mask;
+mod attention_shapes;
 mod group_norm;
 mod layer_norm;
 mod rotary;
@@ -36,7 +37,7 @@ pub(crate) fn passes() -> Vec<PassInfo> {
         PassInfo::of_rules(
             "fuse",
             "Fuses activations, RMS and group normalisation, rotary embeddings and attention.",
-            [&rules(), attention::PREPARATIONS, attention_inputs::RULES].concat(),
+            [&rules(), attention_inputs::RULES].concat(),
         ),
         PassInfo::new(
             "suggest-opset",

@@ -1,9 +1,10 @@
 //! Rotary position embeddings that turn the two halves of each head.
 
 use graphlathe_ir::{Dim, Graph, NodeId, ValueId};
+use rustc_hash::FxHashSet;
 
 use super::statistics::{attempt, take};
-use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, ensure};
+use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, Visible, ensure};
 use crate::simplify::layout::{part_of, transposed};
 use crate::simplify::reshape::{regrouped, reshape_to};
 use crate::{families, op};
@@ -49,7 +50,7 @@ fn with_rotated_half(patch: &mut Patch<'_>, root: NodeId) -> Rewrite {
     let width = patch.shape(x)?[3].clone();
     let repeats = |&table: &ValueId| {
         patch[table].ty.shape().and_then(<[Dim]>::last) == Some(&width)
-            && repeats_halves(patch, table, 1, 0)
+            && repeats_halves(patch, table)
     };
     ensure(
         tables.iter().all(repeats),
@@ -86,50 +87,64 @@ fn half_by_half(patch: &mut Patch<'_>, root: NodeId) -> Rewrite {
     fuse(patch, root, x, tables, inner)
 }
 
-/// Whether the axis that is `back` from the end provably holds the same values in both halves.
-fn repeats_halves(graph: &Graph, value: ValueId, back: usize, depth: usize) -> bool {
-    let size =
-        |value: ValueId, back: usize| graph[value].ty.shape()?.iter().rev().nth(back - 1).cloned();
+/// A value, and one of its axes, counted from 1 at the end.
+type Axis = (ValueId, usize);
+
+/// Whether the last axis provably holds the same values in both halves.
+fn repeats_halves(graph: &Graph, table: ValueId) -> bool {
+    const MAX_VALUES: usize = 64;
+    let (mut pending, mut seen) = (vec![(table, 1)], FxHashSet::default());
+    while let Some(axis) = pending.pop() {
+        if !seen.insert(axis) {
+            continue;
+        }
+        match repeats_if(graph, axis) {
+            Some(sources) if seen.len() <= MAX_VALUES => pending.extend(sources),
+            _ => return false,
+        }
+    }
+    true
+}
+
+/// The axes of operands that must repeat their halves for this one to do so; `None` if nothing shows it.
+fn repeats_if(graph: &Graph, (value, back): Axis) -> Option<Vec<Axis>> {
+    let size = |(value, back): Axis| graph[value].ty.shape()?.iter().rev().nth(back - 1);
     if let Some(tensor) = graph.constant(value) {
         let row =
             tensor.shape().iter().rev().take(back).product::<usize>() * tensor.dtype().bits() / 8;
-        return row > 0
+        let repeats = row > 0
             && tensor.bytes().chunks(row).all(|row| row[..row.len() / 2] == row[row.len() / 2..]);
+        return repeats.then(Vec::new);
     }
-    let Some((id, rank)) = graph.producer(value).zip(graph[value].ty.rank()).filter(|_| depth < 16)
-    else {
-        return false;
-    };
+    let (id, rank) = (graph.producer(value)?, graph[value].ty.rank()?);
     let (node, axis) = (&graph[id], rank as i64 - back as i64);
-    let inherits = |x: Option<ValueId>, back_there: usize| {
-        x.is_some_and(|x| {
-            size(x, back_there) == size(value, back)
-                && repeats_halves(graph, x, back_there, depth + 1)
-        })
-    };
     let own_axis = || graph.axis(node.input(0)?, node.int("axis")?).ok();
-    match node.kind() {
-        "Concat" => own_axis() == Some(axis) && matches!(node.inputs(), [a, b] if a == b),
-        "Transpose" => transposed(graph, value)
-            .is_some_and(|(x, order)| inherits(Some(x), rank - order[axis as usize] as usize)),
+    let is_broadcast =
+        |x: ValueId| graph[x].ty.rank().is_some() && size((x, back)).is_none_or(|size| size.is(1));
+    let sources = match node.kind() {
+        "Concat" if own_axis() == Some(axis) && matches!(node.inputs(), [a, b] if a == b) => vec![],
+        "Transpose" => {
+            let (x, order) = transposed(graph, value)?;
+            vec![(x, rank - order[axis as usize] as usize)]
+        }
         "Slice" => {
-            let elsewhere =
-                |axes: Vec<i64>| axes.iter().all(|&cut| cut != axis && cut != -(back as i64));
-            graph.constant_ints(id, 3).ok().flatten().is_some_and(elsewhere)
-                && inherits(node.input(0), back)
+            let cuts = graph.constant_ints(id, 3).ok()??;
+            if cuts.contains(&axis) || cuts.contains(&-(back as i64)) {
+                return None;
+            }
+            vec![(node.input(0)?, back)]
         }
-        "Gather" => {
-            own_axis() == Some(0)
-                && node.input(0).is_some_and(|table| graph[table].ty.rank() > Some(back))
-                && inherits(node.input(0), back)
+        "Gather" if own_axis() == Some(0) && graph[node.input(0)?].ty.rank() > Some(back) => {
+            vec![(node.input(0)?, back)]
         }
-        "Expand" => inherits(node.input(0), back),
-        op if families::is_elementwise(op) => node.operands().all(|x| {
-            size(x, back).is_none_or(|size| size.is(1)) && graph[x].ty.rank().is_some()
-                || inherits(Some(x), back)
-        }),
-        _ => back == 1 && inherits(regrouped(graph, id), 1),
-    }
+        "Expand" => vec![(node.input(0)?, back)],
+        op if families::is_elementwise(op) => {
+            node.operands().filter(|&x| !is_broadcast(x)).map(|x| (x, back)).collect()
+        }
+        _ if back == 1 => vec![(regrouped(graph, id)?, 1)],
+        _ => return None,
+    };
+    sources.iter().all(|&source| size(source) == size((value, back))).then_some(sources)
 }
 
 /// `tables` broadcast against one half of `x`, which has its heads on axis 1 or 2.
@@ -143,6 +158,7 @@ fn fuse(
     let shape = patch.shape(x)?;
     patch.require("RotaryEmbedding", patch.dtype(x)?)?;
     ensure(patch.same_shape(x, patch.result(root)?), "its tables may broadcast the result")?;
+    patch.may_round_otherwise(x, patch.result(root)?, Visible::LAST_DIGIT)?;
     let padded = |table: ValueId| {
         patch
             .shape(table)

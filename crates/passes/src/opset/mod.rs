@@ -17,6 +17,7 @@ use crate::context::Form;
 use crate::manager::{Options, PassInfo};
 use crate::rewrite::{self, Need};
 use crate::sanitize::{constants, dead_code, inline, ir_version, names, structure};
+use crate::simplify::control_flow::drop_failing_blocks;
 use crate::{Context, Contrib, Error, Target, shapes};
 
 /// Operators meant other things before this opset, and ONNX Runtime does not run them.
@@ -87,6 +88,7 @@ pub(crate) fn canonicalize(model: &mut Model, context: &mut Context<'_>) -> Resu
     if model.opset().is_some_and(|opset| opset < OLDEST && opset == context.target.opset) {
         context.target.opset = OLDEST;
     }
+    drop_failing_blocks(&mut model.graph, context);
     context.form = Form::Canonical;
     Ok(())
 }

@@ -146,7 +146,7 @@ impl Search<'_> {
         let counts = graph
             .producer(input)
             .is_some_and(|node| matches!(graph[node].kind(), "CumSum" | "Range" | "ReduceSum"));
-        let is_size = graph[input].contents.is_some();
+        let is_size = graph[input].contents.is_some() || graph[input].sizes.is_some();
         match unit.op(graph) {
             "Range" => true,
             "Cast" => {
@@ -294,16 +294,13 @@ impl Search<'_> {
 
 /// Whether `value` reaches a Softmax or an Attention's mask by sums and copies alone.
 fn biases_scores(graph: &Graph, value: ValueId, steps: usize) -> bool {
-    graph.consumers(value).any(|user| match graph[user].kind() {
-        "Softmax" => true,
+    let takes_bias = |value: ValueId, user: NodeId| match graph[user].kind() {
         "Attention" => graph[user].input(3) == Some(value),
-        op => {
-            let passes = matches!(op, "Add" | "Max" | "Sub") || families::moves_data(op);
-            passes
-                && steps > 0
-                && graph[user].results().any(|result| biases_scores(graph, result, steps - 1))
-        }
-    })
+        op => op == "Softmax",
+    };
+    let passes = |op: &str| matches!(op, "Add" | "Max" | "Sub") || families::moves_data(op);
+    let reached = graph.downstream(value, steps, passes);
+    reached.into_iter().any(|value| graph.consumers(value).any(|user| takes_bias(value, user)))
 }
 
 /// The operands of a node that set the size of its result.

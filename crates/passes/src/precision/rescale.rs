@@ -11,8 +11,8 @@ use super::apply::add_after;
 use super::options::PrecisionOptions;
 use super::ranges::Ranges;
 use crate::Context;
-use crate::fold::GROWTH_BUDGET;
 use crate::rewrite::Matching;
+use crate::rewrite::growth;
 use crate::sanitize::dead_code::remove_dead;
 
 const RULE: &str = "rescale-stream";
@@ -132,7 +132,7 @@ fn shrink(graph: &mut Graph, ranges: &mut Ranges, stream: &Stream, factor: f32) 
             let weight =
                 graph[node].input(input).and_then(|weight| Some((weight, graph.constant(weight)?)));
             weight.is_some_and(|(weight, tensor)| {
-                graph.only_consumer(weight).is_some() || tensor.byte_len() <= GROWTH_BUDGET
+                graph.only_consumer(weight).is_some() || tensor.byte_len() <= growth::PER_REWRITE
             })
         };
         let linear: &[usize] = match graph[node].kind() {

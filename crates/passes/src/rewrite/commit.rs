@@ -5,6 +5,7 @@ use std::sync::Arc;
 use graphlathe_ir::{Graph, NodeId, Op, Origin, Place, Source, ValueId, name};
 use smallvec::{SmallVec, smallvec};
 
+use super::growth::Trade;
 use super::{Declined, Rewrite, ensure};
 
 pub(crate) struct Edit {
@@ -14,6 +15,10 @@ pub(crate) struct Edit {
     pub nodes: Vec<NodeId>,
     pub constants: Vec<ValueId>,
     pub replacements: SmallVec<[(ValueId, ValueId); 2]>,
+    /// New nodes that take the place, and so the name, of old ones.
+    pub rebuilt: Vec<(NodeId, NodeId)>,
+    /// What the patch does to the size of the model, if it has asked for room.
+    pub trade: Trade,
     /// Values from this index on are the patch's own.
     first_value: usize,
 }
@@ -26,6 +31,8 @@ impl Edit {
             nodes: Vec::new(),
             constants: Vec::new(),
             replacements: SmallVec::new(),
+            rebuilt: Vec::new(),
+            trade: Trade::default(),
             first_value: graph.value_capacity(),
         }
     }
@@ -72,13 +79,20 @@ impl Edit {
 
     /// Replaces the results of `node` by values that exist, for passes that are not made of rules.
     pub fn forward(graph: &mut Graph, node: NodeId, new: &[ValueId], rule: &str) {
+        let old = graph[node].outputs().iter();
+        let pairs = old.zip(new).filter_map(|(old, &new)| Some(((*old)?, new))).collect();
+        Edit::forward_some(graph, node, pairs, rule);
+    }
+
+    /// Like [`Edit::forward`], for pairs of a result and its replacement.
+    pub fn forward_some(
+        graph: &mut Graph,
+        node: NodeId,
+        pairs: Vec<(ValueId, ValueId)>,
+        rule: &str,
+    ) {
         let mut edit = Edit::new(graph, node);
-        edit.replacements = graph[node]
-            .outputs()
-            .iter()
-            .zip(new)
-            .filter_map(|(old, &new)| Some(((*old)?, new)))
-            .collect();
+        edit.replacements = pairs.into();
         if !edit.replacements.is_empty() {
             edit.commit(graph, rule, &mut drop);
         }
@@ -104,6 +118,11 @@ impl Edit {
                 graph[value].name = name!("{stem}/{}", graph[node].op.name());
             }
         }
+        for &(old, new) in &self.rebuilt {
+            if let Some((old, new)) = graph[old].output(0).zip(graph[new].output(0)) {
+                graph[new].name = graph[old].name.clone();
+            }
+        }
         let origin = (!self.nodes.is_empty()).then(|| self.origin(graph, rule));
         let label = graph.label(self.anchor).clone();
         for index in 0..self.replacements.len() {
@@ -127,6 +146,11 @@ impl Edit {
             graph[node].notes = graph[self.anchor].notes.clone().filter(|_| is_principal);
             graph[node].origin.clone_from(&origin);
             touch(node);
+        }
+        for &(old, new) in &self.rebuilt {
+            graph[new].name = graph[old].name.clone();
+            graph[new].origin = graph[old].origin.clone();
+            graph[new].notes = graph[old].notes.clone();
         }
         sweep(graph, self.absorbed.iter().chain(&self.nodes).copied().collect(), touch);
         for value in self.constants {

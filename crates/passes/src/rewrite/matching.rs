@@ -1,6 +1,7 @@
 //! The questions that rules ask of a graph.
 
 use graphlathe_ir::{DType, Dim, Graph, NodeId, ValueId};
+use indexmap::IndexSet;
 
 use super::{OrDecline, Rewrite};
 
@@ -24,6 +25,26 @@ pub trait Matching {
         graph
             .only_consumer(value)
             .filter(|&node| graph[node].kind() == op && graph[node].block() == graph[value].block())
+    }
+
+    /// `value`, and each value that up to `steps` operators in a row that `passes` accepts make from it.
+    fn downstream(
+        &self,
+        value: ValueId,
+        steps: usize,
+        passes: impl Fn(&str) -> bool,
+    ) -> Vec<ValueId> {
+        let graph = self.graph();
+        let mut found = IndexSet::from([value]);
+        let mut done = 0;
+        for _ in 0..steps {
+            let level: Vec<ValueId> = found.iter().skip(done).copied().collect();
+            done = found.len();
+            let users = level.into_iter().flat_map(|value| graph.consumers(value));
+            let passing = users.filter(|&user| passes(graph[user].op.standard_name()));
+            found.extend(passing.flat_map(|user| graph[user].results()));
+        }
+        found.into_iter().collect()
     }
 
     /// The first `N` inputs, which must be present.

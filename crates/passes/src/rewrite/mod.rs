@@ -2,8 +2,10 @@
 //! takes it back. One worklist drives all rules, so time is linear in the graph.
 
 mod commit;
+pub(crate) mod growth;
 mod matching;
 mod patch;
+mod visibility;
 
 use std::borrow::Cow;
 use std::collections::VecDeque;
@@ -16,6 +18,9 @@ use crate::{Context, Error, Target};
 pub(crate) use commit::Edit;
 pub use matching::Matching;
 pub use patch::{Operand, Patch};
+use visibility::Visibility;
+pub use visibility::Visible;
+pub(crate) use visibility::is_short;
 
 /// Rules that go on for longer than this are going round in circles.
 const MAX_REWRITES_PER_NODE: usize = 200;
@@ -120,6 +125,8 @@ pub(crate) fn apply(
     let mut by_operator = FxHashMap::<_, Vec<&Rule>>::default();
     let mut declines = Declines::default();
     let mut allowance = MAX_REWRITES_PER_NODE * (work.queue.len() + 100);
+    let mut visibility = Visibility::default();
+    context.growth.recount();
     while let Some(node) = work.pop() {
         let op = &graph[node].op;
         let canonical = op.schema().is_some_and(|schema| schema.is_newest());
@@ -137,7 +144,8 @@ pub(crate) fn apply(
                 .collect()
         });
         for rule in candidates.iter() {
-            let mut patch = Patch::new(graph, &context.target, node);
+            let mut patch =
+                Patch::new(graph, &context.target, &visibility, &mut context.growth, node);
             match (rule.rewrite)(&mut patch, node).and_then(|()| patch.check()) {
                 Ok(()) => {
                     let edit = patch.into_edit();
@@ -156,6 +164,8 @@ pub(crate) fn apply(
                         break;
                     }
                     edit.nodes.iter().for_each(|&new| context.target.admit(graph, new));
+                    visibility.update(graph, &edit);
+                    context.growth.spend(edit.trade, edit.replacements[0].0);
                     edit.commit(graph, rule.name, &mut |node| work.push(node));
                     break;
                 }
@@ -179,7 +189,8 @@ pub(crate) fn once(
     name: &str,
     rewrite: impl FnOnce(&mut Patch<'_>, NodeId) -> Rewrite,
 ) -> bool {
-    let mut patch = Patch::new(graph, target, node);
+    let (visibility, mut growth) = Default::default();
+    let mut patch = Patch::new(graph, target, &visibility, &mut growth, node);
     let accepted = rewrite(&mut patch, node).and_then(|()| patch.check()).is_ok();
     let edit = patch.into_edit();
     if accepted {

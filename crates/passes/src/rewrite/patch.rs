@@ -3,10 +3,15 @@
 use std::ops::Deref;
 
 use graphlathe_ir::infer::infer_node;
-use graphlathe_ir::{Attribute, DType, Graph, NodeId, Op, Place, Tensor, Type, ValueId, Weight};
+use graphlathe_ir::{
+    Attribute, Constraints, DType, Graph, NodeId, Op, Place, Tensor, Type, ValueId, Weight,
+};
+use itertools::Itertools;
 
 use super::commit::Edit;
-use super::{Declined, Matching, Rewrite};
+use super::growth::{Growth, Trade};
+use super::visibility::{Visibility, Visible};
+use super::{Declined, Matching, Rewrite, ensure};
 use crate::Target;
 
 /// Reads like the graph. New nodes are typed at once, but nothing that exists changes until the
@@ -15,6 +20,8 @@ pub struct Patch<'a> {
     /// What the result may contain; see [`Patch::require`].
     pub target: &'a Target,
     graph: &'a mut Graph,
+    visibility: &'a Visibility,
+    growth: &'a mut Growth,
     edit: Edit,
     failure: Option<String>,
     /// Whether new nodes are evaluated instead of kept.
@@ -55,11 +62,19 @@ impl Deref for Patch<'_> {
 }
 
 impl<'a> Patch<'a> {
-    pub(super) fn new(graph: &'a mut Graph, target: &'a Target, root: NodeId) -> Patch<'a> {
+    pub(super) fn new(
+        graph: &'a mut Graph,
+        target: &'a Target,
+        visibility: &'a Visibility,
+        growth: &'a mut Growth,
+        root: NodeId,
+    ) -> Patch<'a> {
         Patch {
             edit: Edit::new(graph, root),
             graph,
             target,
+            visibility,
+            growth,
             failure: None,
             folds: false,
             place: None,
@@ -97,12 +112,66 @@ impl<'a> Patch<'a> {
         }
     }
 
+    /// What is known of the sizes of the inputs where the root runs.
+    pub fn known_sizes(&self) -> &Constraints {
+        self.graph.constraints(self.graph[self.edit.anchor].block())
+    }
+
+    /// Whether later nodes would make much of such a small change of `value`.
+    pub fn is_visible(&self, value: ValueId, change: Visible) -> bool {
+        self.visibility.sees(self.graph, value, change)
+    }
+
+    /// Declines a rewrite that rounds otherwise on the way from `operand` to `result`, where later
+    /// nodes see that. They cannot if the operand comes from trained weights, and so has arbitrary digits.
+    pub fn may_round_otherwise(
+        &self,
+        operand: ValueId,
+        result: ValueId,
+        change: Visible,
+    ) -> Rewrite {
+        let is_seen = self.is_visible(result, change)
+            && !self.visibility.has_arbitrary_digits(self.graph, operand);
+        ensure(!is_seen, "a later node would see its other rounding")
+    }
+
+    /// Declines unless the model has room for `bytes` of new constants, in place of those that only
+    /// the absorbed nodes read.
+    pub(crate) fn afford_fold(&mut self, bytes: usize) -> Rewrite {
+        let (graph, absorbed) = (&*self.graph, &self.edit.absorbed);
+        let is_freed = |&value: &ValueId| {
+            let mut users = graph[value].uses().iter().map(|used| used.node());
+            users.all(|user| user.is_some_and(|user| absorbed.contains(&user)))
+        };
+        let mut trade = Trade { added_bytes: bytes, freed_bytes: 0, removed_nodes: absorbed.len() };
+        for value in absorbed.iter().flat_map(|&node| graph[node].operands()).unique() {
+            if let Some(tensor) = graph.constant(value)
+                && is_freed(&value)
+            {
+                trade.freed_bytes += tensor.byte_len();
+                trade.removed_nodes += self.growth.nodes_folded_into(value);
+            }
+        }
+        self.afford(trade)
+    }
+
+    /// Declines unless the model has room for this trade.
+    pub(crate) fn afford(&mut self, trade: Trade) -> Rewrite {
+        self.edit.trade = trade;
+        ensure(self.growth.allows(self.graph, trade), "the result would make the file much larger")
+    }
+
     /// Says that the patch takes over the work of `node`. It is declined if one of that node's
     /// results would still be needed.
     pub fn absorb(&mut self, node: NodeId) {
         if !self.edit.absorbed.contains(&node) {
             self.edit.absorbed.push(node);
         }
+    }
+
+    /// Whether the patch has added `node`.
+    pub(crate) fn is_new(&self, node: NodeId) -> bool {
+        self.edit.nodes.contains(&node)
     }
 
     /// Says that the root stays, for a patch that only replaces what leads up to it.
@@ -242,6 +311,15 @@ impl<'a> Patch<'a> {
         self.emit_copy(node, inputs, attributes, 1)[0]
     }
 
+    /// Like [`Patch::emit_like`], for a node that goes and whose copy keeps its names.
+    pub(crate) fn rebuild(&mut self, node: NodeId, inputs: &[(usize, ValueId)]) -> ValueId {
+        let result = self.emit_like(node, inputs, Vec::new());
+        if !self.is_new(node) {
+            self.edit.rebuilt.extend(self.graph.producer(result).map(|copy| (node, copy)));
+        }
+        result
+    }
+
     /// Like [`Patch::emit_like`], with as many results as `node` has.
     pub fn emit_like_all(
         &mut self,
@@ -273,14 +351,16 @@ impl<'a> Patch<'a> {
 
     /// The size of one axis, as a vector of one element.
     pub fn size(&mut self, x: ValueId, axis: i64) -> ValueId {
-        let shape = self[x].ty.shape();
-        match self
-            .axis(x, axis)
-            .ok()
-            .and_then(|axis| shape?.get(usize::try_from(axis).ok()?)?.fixed())
-        {
-            Some(size) => self.add_constant(Tensor::vector(&[size])),
-            None => op!(self, Gather(op!(self, Shape(x)), [axis])),
+        let position = self.axis(x, axis).ok().and_then(|axis| usize::try_from(axis).ok());
+        let size = position.and_then(|position| self[x].ty.shape()?.get(position)?.fixed());
+        let takes_range =
+            self.target.schema("Shape").is_some_and(|s| s.attribute("start").is_some());
+        match (size, position) {
+            (Some(size), _) => self.add_constant(Tensor::vector(&[size])),
+            (_, Some(start)) if takes_range => {
+                op!(self, Shape(x; start = start as i64, end = start as i64 + 1))
+            }
+            _ => op!(self, Gather(op!(self, Shape(x)), [axis])),
         }
     }
 

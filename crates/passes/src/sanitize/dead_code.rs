@@ -1,6 +1,7 @@
 //! Removal of what no output needs. Inputs stay, used or not.
 
-use graphlathe_ir::{Graph, Model, NodeId, Source};
+use graphlathe_ir::{BlockId, Graph, Model, NodeId, Source};
+use itertools::Itertools;
 use rustc_hash::FxHashSet;
 
 use crate::{Context, Error};
@@ -13,23 +14,32 @@ pub fn run(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
 
 /// Returns how many nodes and constants it removed.
 pub fn remove_dead(graph: &mut Graph) -> usize {
-    let mut pending = graph.walk();
-    let mut removed = 0;
-    while let Some(node) = pending.pop() {
-        if is_dead(graph, node) {
-            pending.extend(
-                graph.dependencies(node).into_iter().filter_map(|value| graph.producer(value)),
-            );
-            graph.remove_node(node);
-            removed += 1;
-        }
-    }
+    let removed = remove_dead_among(graph, Graph::MAIN);
     let unused = graph.values().filter(|&value| {
         graph[value].source() == Source::Constant && graph[value].uses().is_empty()
     });
     let unused: Vec<_> = unused.collect();
     unused.iter().for_each(|&value| graph.remove_value(value));
     removed + unused.len()
+}
+
+/// Removes the nodes of `block` and its subgraphs whose results are unused, and says how many.
+pub fn remove_dead_among(graph: &mut Graph, block: BlockId) -> usize {
+    let mut pending = Vec::new();
+    graph.walk_into(block, &mut pending);
+    let mut removed = 0;
+    while let Some(node) = pending.pop() {
+        if is_dead(graph, node) {
+            let producers =
+                graph.dependencies(node).into_iter().filter_map(|value| graph.producer(value));
+            pending.extend(
+                producers.filter(|&other| graph.ancestors(graph[other].block()).contains(&block)),
+            );
+            graph.remove_node(node);
+            removed += 1;
+        }
+    }
+    removed
 }
 
 fn is_dead(graph: &Graph, node: NodeId) -> bool {

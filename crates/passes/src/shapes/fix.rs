@@ -85,7 +85,7 @@ impl FixShapes {
         let mut labels = Vec::new();
         for dim in graph.inputs().iter().flat_map(|port| port.declared.leaf_dims()) {
             labels.extend(dim.as_symbol().cloned());
-            dim.read_label().for_each_symbol(&mut |name| labels.push(name.clone()));
+            labels.extend(dim.read_label().symbols());
         }
         let mut bindings = Bindings::default();
         for Assignment { name, sizes } in &self.dims {

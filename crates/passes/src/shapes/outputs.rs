@@ -47,12 +47,10 @@ fn refined_axis(inferred: &Dim, declared: Option<&Dim>, labels: &FxHashMap<Name,
     }
     // Axes that share a label may differ, so arithmetic on that label could be untrue.
     let labelled = inferred.substitute(&|symbol| labels.get(symbol).cloned());
-    let mut symbols = Vec::new();
-    inferred.for_each_symbol(&mut |symbol| symbols.push(symbol.clone()));
-    symbols.retain(|symbol| labels.contains_key(symbol));
-    symbols.dedup();
+    let relabelled =
+        inferred.symbols().iter().filter(|&symbol| labels.contains_key(symbol)).count();
     let is_one_axis = inferred.broadcast_operands().iter().all(|size| size.as_symbol().is_some());
-    if symbols.len() <= 1 || (is_one_axis && labelled.as_symbol().is_some()) {
+    if relabelled <= 1 || (is_one_axis && labelled.as_symbol().is_some()) {
         labelled
     } else {
         name.unwrap_or(inferred).clone()

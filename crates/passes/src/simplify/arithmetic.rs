@@ -1,9 +1,9 @@
-//! Elementwise nodes that do nothing, or that one cheaper node does. The sign of a zero may change.
+//! Elementwise nodes that do nothing, or that one cheaper node does.
 
 use graphlathe_ir::{DType, Graph, NodeId, ValueId};
 
 use crate::op;
-use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, ensure, matches};
+use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, Visible, ensure, matches};
 
 pub const RULES: &[Rule] = &[
     Rule { name: "identity", roots: &["Identity", "Dropout"], rewrite: identity },
@@ -95,6 +95,12 @@ fn neutral_operand(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
         patch.same_shape(x, result) || patch[other].ty.rank() == Some(0),
         "the neutral operand may broadcast the result",
     )?;
+    // -0 + 0 is +0.
+    let changes_sign = neutral == 0.0 && patch[x].ty.dtype().is_none_or(DType::is_float);
+    ensure(
+        !changes_sign || !patch.is_visible(result, Visible::ZERO_SIGN),
+        "a later node sees the sign of a zero",
+    )?;
     patch.finish(x)
 }
 
@@ -157,6 +163,7 @@ fn divide_by_root(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
         patch.made_by(root, "Sqrt").map(|_| (x, root, inverse))
     };
     let (x, root, inverse) = patch.commuted(node).find_map(inverted).or_no_match()?;
+    patch.may_round_otherwise(root, patch.result(node)?, Visible::LAST_DIGIT)?;
     patch.absorb(inverse);
     let quotient = op!(patch, Div(x, root));
     patch.finish(quotient)
@@ -189,6 +196,11 @@ fn merge_clips(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let (low, high) = (inner_low.clamp(low, high), inner_high.clamp(low, high));
     // Clip's open ends are the largest finite numbers, so it would change infinities.
     ensure(low.is_finite() && high.is_finite(), "one end is open")?;
+    let meets_zero = low == 0.0 || high == 0.0;
+    ensure(
+        !meets_zero || !patch.is_visible(patch.result(node)?, Visible::ZERO_SIGN),
+        "a later node sees the sign of a zero",
+    )?;
     patch.absorb(first);
     let clip = op!(patch, Clip(x, low, high));
     patch.finish(clip)

@@ -200,22 +200,27 @@ fn merge_concats(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let result = patch.result(node)?;
     let axis_of = |concat: NodeId| patch.axis(result, patch[concat].int("axis")?).ok();
     let axis = axis_of(node).or_no_match()?;
-    let operands = |value: ValueId| {
-        let empty = patch[value]
-            .ty
-            .shape()
-            .and_then(|shape| shape.get(axis as usize))
-            .is_some_and(|size| size.is(0));
-        match patch
-            .made_by(value, "Concat")
-            .filter(|&inner| patch.only_consumer(value).is_some() && axis_of(inner) == Some(axis))
-        {
-            _ if empty => Vec::new(),
-            Some(inner) => patch[inner].operands().collect(),
-            None => vec![value],
-        }
+    let inner_concat = |value: ValueId| {
+        let inner = patch.made_by(value, "Concat")?;
+        (patch.only_used_by(value, "Concat").is_some() && axis_of(inner) == Some(axis))
+            .then_some(inner)
     };
-    let merged = patch[node].operands().flat_map(operands).collect_vec();
+    // A chain is merged once, from its last node. Link by link that would take quadratic time.
+    let outer = patch.only_used_by(result, "Concat");
+    matches(outer.is_none_or(|outer| axis_of(outer) != Some(axis)))?;
+    let is_empty = |value: ValueId| {
+        let size = patch[value].ty.shape().and_then(|shape| shape.get(axis as usize));
+        size.is_some_and(|size| size.is(0))
+    };
+    let mut pending = patch[node].operands().rev().collect_vec();
+    let mut merged = Vec::new();
+    while let Some(value) = pending.pop() {
+        match inner_concat(value) {
+            _ if is_empty(value) => {}
+            Some(inner) => pending.extend(patch[inner].operands().rev()),
+            None => merged.push(value),
+        }
+    }
     matches(!merged.is_empty() && !patch[node].operands().eq(merged.iter().copied()))?;
     let concat =
         patch.emit("Concat", merged.into_iter().map(Operand::from).collect(), attrs![axis = axis]);

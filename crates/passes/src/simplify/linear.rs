@@ -5,9 +5,10 @@ use itertools::{Itertools, izip};
 
 use super::arithmetic::uniform;
 use super::layout::transposed;
-use crate::fold::GROWTH_BUDGET;
+use super::scaling::{self, Channels};
 use crate::op;
-use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, ensure, matches};
+use crate::rewrite::growth::Trade;
+use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, Visible, ensure, matches};
 
 pub const RULES: &[Rule] = &[
     Rule { name: "fold-batch-norm", roots: &["BatchNormalization"], rewrite: batch_norm },
@@ -22,7 +23,7 @@ pub const RULES: &[Rule] = &[
     Rule { name: "gemm-transpose", roots: &["Gemm"], rewrite: gemm_transpose },
 ];
 
-/// An f32 layer with constant weights, whose output channels can be scaled and shifted.
+/// A layer with constant weights, whose output channels can be scaled and shifted.
 struct Layer {
     node: NodeId,
     weight: (ValueId, Tensor),
@@ -36,7 +37,8 @@ struct Layer {
 
 impl Layer {
     fn producing(graph: &Graph, value: ValueId) -> Option<Layer> {
-        let last = graph.producer(value).filter(|_| graph[value].ty.dtype() == Some(DType::F32))?;
+        graph[value].ty.dtype().filter(|&dtype| dtype == DType::F32 || dtype.is_half())?;
+        let last = graph.producer(value)?;
         let biased = |(product, bias): (ValueId, ValueId)| {
             Some((graph.made_by(product, "MatMul")?, Some(bias), Some(last)))
         };
@@ -82,55 +84,52 @@ impl Layer {
             .then(|| Some(tensor.to_f64s()?.into_iter().cycle().take(self.channels).collect()))?
     }
 
-    fn scaled_weight(&self, graph: &Graph, scale: &[f64]) -> Option<Tensor> {
-        let (node, weight, scale) = (
-            &graph[self.node],
-            &self.weight.1,
-            scale.iter().map(|&factor| factor as f32).collect_vec(),
-        );
-        match (node.kind(), weight.shape()) {
+    fn layout(&self, graph: &Graph) -> Option<Channels> {
+        let (node, weight) = (&graph[self.node], &self.weight.1);
+        let in_order = (0..self.channels).collect_vec();
+        Some(match (node.kind(), weight.shape()) {
             ("ConvTranspose", [inputs, each, kernel @ ..]) => {
                 let per_group = inputs.checked_div(self.channels / each)?;
-                let factors =
-                    scale.chunks(*each).flat_map(|group| group.repeat(per_group)).collect_vec();
-                weight.scaled(&factors, kernel.iter().product())
+                let of_runs = in_order.chunks(*each).flat_map(|group| group.repeat(per_group));
+                Channels { of_runs: of_runs.collect(), run: kernel.iter().product() }
             }
             (op, _) if op == "Conv" || node.flag("transB") => {
-                weight.scaled(&scale, weight.len() / self.channels)
+                Channels { of_runs: in_order, run: weight.len() / self.channels }
             }
-            _ => weight.scaled(&scale, 1),
-        }
+            _ => Channels { of_runs: in_order, run: 1 },
+        })
     }
 
-    /// Replaces the root by this layer with `scale * result + shift`.
-    fn absorb(
-        self,
-        patch: &mut Patch<'_>,
-        scale: Option<Vec<f64>>,
-        shift: Option<Vec<f64>>,
-    ) -> Rewrite {
-        ensure(
-            scale.iter().chain(&shift).flatten().all(|&number| (number as f32).is_finite()),
-            "a factor is not finite",
-        )?;
+    /// Replaces `root` by this layer with `scale * result + shift`.
+    fn absorb(self, patch: &mut Patch<'_>, root: NodeId, affine: Affine) -> Rewrite {
+        let Affine { scale, shift, significant } = affine;
+        let ([x], result) = (patch.operands(self.node)?, patch.result(root)?);
+        let is_power_of_two = |factor: &f64| factor.log2().fract() == 0.0;
+        let is_exact = shift.is_none() && scale.iter().flatten().all(is_power_of_two);
+        if !is_exact {
+            patch.may_round_otherwise(x, result, Visible::ANY)?;
+        }
+        let bias = self.new_bias(scale.as_deref(), shift.as_deref())?;
         let mut inputs = Vec::new();
         if let Some(scale) = &scale {
-            let shared = patch.only_consumer(self.weight.0).is_none();
+            let (value, weight) = &self.weight;
+            if patch.only_consumer(*value).is_none() {
+                patch.afford(Trade {
+                    added_bytes: weight.byte_len(),
+                    freed_bytes: 0,
+                    removed_nodes: 1,
+                })?;
+            }
             ensure(
-                !shared || self.weight.1.byte_len() <= GROWTH_BUDGET,
-                "its weight is shared, and a copy would be large",
+                scale.iter().all(|factor| (*factor as f32).is_finite()),
+                "a factor is not finite",
             )?;
-            let weight = self.scaled_weight(patch, scale).or_no_match()?;
+            let channels = self.layout(patch).or_no_match()?;
+            let significant = significant.unwrap_or_else(|| vec![true; self.channels]);
+            let weight = scaling::scaled(weight, &channels, scale, &significant)?;
             inputs.push((1, patch.add_constant(weight)));
         }
-        let bias = (self.bias.is_some() || shift.is_some()).then(|| {
-            let or = |numbers: Option<Vec<f64>>, default: f64| {
-                numbers.unwrap_or_else(|| vec![default; self.channels])
-            };
-            let biases = izip!(or(self.bias, 0.0), or(scale, 1.0), or(shift, 0.0))
-                .map(|(bias, scale, shift)| (bias * scale + shift) as f32);
-            patch.add_constant(Tensor::new(&[self.channels], biases))
-        });
+        let bias = bias.map(|bias| patch.add_constant(bias));
         std::iter::once(self.node).chain(self.add).for_each(|node| patch.absorb(node));
         let y = if patch[self.node].kind() == "MatMul" {
             let product = patch.emit_like(self.node, &inputs, Vec::new());
@@ -143,6 +142,36 @@ impl Layer {
         };
         patch.finish(y)
     }
+
+    fn new_bias(&self, scale: Option<&[f64]>, shift: Option<&[f64]>) -> Rewrite<Option<Tensor>> {
+        /// Adding and then subtracting a number this much larger than the rest is meant to round.
+        const CANCELLATION: f64 = 65536.0;
+        if self.bias.is_none() && shift.is_none() {
+            return Ok(None);
+        }
+        let mut biases = Vec::with_capacity(self.channels);
+        for channel in 0..self.channels {
+            let of = |numbers: Option<&[f64]>, default| numbers.map_or(default, |all| all[channel]);
+            let scaled = of(self.bias.as_deref(), 0.0) * of(scale, 1.0);
+            let bias = scaled + of(shift, 0.0);
+            ensure(scaled.abs() <= CANCELLATION * bias.abs().max(1.0), "its bias is cancelled")?;
+            biases.push(bias);
+        }
+        let tensor =
+            Tensor::from_f64s(self.weight.1.dtype(), &[self.channels], biases).or_no_match()?;
+        let is_finite = tensor.to_f64s().is_some_and(|all| all.into_iter().all(f64::is_finite));
+        ensure(is_finite, "its bias would not be finite")?;
+        Ok(Some(tensor))
+    }
+}
+
+/// What is done to each channel of a layer's result.
+#[derive(Default)]
+struct Affine {
+    scale: Option<Vec<f64>>,
+    shift: Option<Vec<f64>>,
+    /// Where only some channels' weights count for anything, which ones.
+    significant: Option<Vec<bool>>,
 }
 
 fn batch_norm(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
@@ -158,14 +187,24 @@ fn batch_norm(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let [gain, offset, mean, variance] = [gain, offset, mean, variance]
         .map(|value| read(value).or_decline("its parameters are not constant"));
     let epsilon = f64::from(patch[node].float("epsilon").or_no_match()?);
-    let scale = gain?
+    let (gain, variance) = (gain?, variance?);
+    // Training leaves dead channels, with next to no gain or variance.
+    let spreads = gain
         .iter()
-        .zip(variance?)
+        .zip(&variance)
+        .map(|(gain, variance)| gain.abs() * (variance / (variance + epsilon)).sqrt())
+        .collect_vec();
+    let widest = spreads.iter().copied().fold(0.0, f64::max);
+    let significant = spreads.iter().map(|spread| spread * 1024.0 >= widest).collect();
+    let scale = gain
+        .iter()
+        .zip(variance)
         .map(|(gain, variance)| gain / (variance + epsilon).sqrt())
         .collect_vec();
     let shift =
         izip!(offset?, mean?, &scale).map(|(offset, mean, scale)| offset - mean * scale).collect();
-    layer.absorb(patch, Some(scale), Some(shift))
+    let affine = Affine { scale: Some(scale), shift: Some(shift), significant: Some(significant) };
+    layer.absorb(patch, node, affine)
 }
 
 fn scale_or_shift(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
@@ -183,12 +222,13 @@ fn scale_or_shift(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
         matches!(op, "Div" | "Mul") || patch[layer.node].kind() != "MatMul" || layer.add.is_some(),
     )?;
     let mapped = |map: fn(f64) -> f64| Some(numbers.iter().copied().map(map).collect());
-    match op {
-        "Mul" => layer.absorb(patch, mapped(|x| x), None),
-        "Div" => layer.absorb(patch, mapped(f64::recip), None),
-        "Add" => layer.absorb(patch, None, mapped(|x| x)),
-        _ => layer.absorb(patch, None, mapped(|x| -x)),
-    }
+    let affine = match op {
+        "Mul" => Affine { scale: mapped(|x| x), ..Affine::default() },
+        "Div" => Affine { scale: mapped(f64::recip), ..Affine::default() },
+        "Add" => Affine { shift: mapped(|x| x), ..Affine::default() },
+        _ => Affine { shift: mapped(|x| -x), ..Affine::default() },
+    };
+    layer.absorb(patch, node, affine)
 }
 
 fn pad(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
@@ -215,6 +255,7 @@ fn pad(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
 fn zero_bias(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let [x, weight, bias] = patch.operands(node)?;
     matches(uniform(patch, bias) == Some(0.0))?;
+    patch.may_round_otherwise(x, patch.result(node)?, Visible::ZERO_SIGN)?;
     let (op, attributes) = (patch[node].kind(), patch[node].attributes().to_vec());
     let unbiased = patch.emit(op, vec![x.into(), weight.into()], attributes);
     patch.finish(unbiased)

@@ -1,14 +1,16 @@
 //! Rewrites that leave fewer or cheaper nodes, and the same results.
 
 pub(crate) mod arithmetic;
-mod control_flow;
+pub(crate) mod control_flow;
 pub(crate) mod layout;
 mod linear;
 pub(crate) mod positions;
 pub(crate) mod reshape;
+mod scaling;
 mod sequences;
 mod share;
-mod sizes;
+pub(crate) mod sizes;
+pub(crate) mod tied;
 mod transposes;
 
 use crate::fold;
@@ -33,17 +35,17 @@ pub(crate) fn passes() -> Vec<PassInfo> {
         ),
         PassInfo::new(
             "resolve-control-flow",
-            "Inlines an If with a known condition, and drops unused results and loop state.",
+            "Inlines an If with a known condition, hoists loop state that never changes, and drops what is unused.",
             control_flow::run,
         )
-        .with_rewrites(&["constant-if", "unused-branch-result", "unused-loop-state"])
+        .with_rewrites(&["constant-if", "unused-branch-result", "invariant-loop-state", "unused-loop-state"])
         .canonical(),
         PassInfo::new(
             "share",
             "Merges identical weights, common subexpressions and equal sizes.",
             share::run,
         )
-        .with_rewrites(&["identical-weight", "common-subexpression"])
+        .with_rewrites(&["identical-weight", "tied-weight", "common-subexpression"])
         .canonical(),
         PassInfo::of_rules(
             "fold-linear",
@@ -52,7 +54,7 @@ pub(crate) fn passes() -> Vec<PassInfo> {
         ),
         PassInfo::of_rules(
             "move-transposes",
-            "Moves transposes through elementwise operators until fewest remain.",
+            "Moves transposes through elementwise operators, Concat and Pad until fewest remain.",
             vec![transposes::RULE],
         ),
     ]

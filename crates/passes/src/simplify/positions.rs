@@ -1,9 +1,11 @@
 //! Integer tensors that count their own positions, as exporters build them to index a mask.
 
-use graphlathe_ir::{DType, Dim, Graph, NodeId, ValueId};
+use graphlathe_ir::{DType, Dim, Graph, NodeId, ValueId, attrs};
 
 use super::reshape::{regrouped, regrouped_from, reshape_to};
-use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, matches};
+use super::sizes::size_from_inputs;
+use crate::op;
+use crate::rewrite::{Matching, Operand, OrDecline, Patch, Rewrite, Rule, matches};
 
 pub const RULES: &[Rule] = &[
     Rule { name: "gather-in-order", roots: &["Gather"], rewrite: gather },
@@ -51,49 +53,81 @@ fn steps(graph: &Graph, value: ValueId, depth: usize) -> Option<Vec<Dim>> {
     }
 }
 
-/// Whether `indices`, each times its stride and summed, go through `count` elements in order.
-fn count_up(graph: &Graph, indices: &[(ValueId, Dim)], count: &Dim) -> Option<bool> {
-    let shape = graph[indices.first()?.0].ty.shape()?;
-    let mut total = vec![Dim::Fixed(0); shape.len()];
-    for (index, stride) in indices {
-        let own =
-            steps(graph, *index, MAX_DEPTH).filter(|_| graph.same_shape(*index, indices[0].0))?;
-        total = total.into_iter().zip(own).map(|(sum, step)| sum + step * stride).collect();
-    }
+/// Whether `indices` count up from 0, element by element.
+fn count_up(graph: &Graph, indices: ValueId) -> Option<bool> {
+    let (shape, steps) = (graph[indices].ty.shape()?, steps(graph, indices, MAX_DEPTH)?);
     let in_order =
-        |axis: usize| shape[axis].is(1) || total[axis].same_as(&Dim::product(&shape[axis + 1..]));
-    Some((0..shape.len()).all(in_order) && Dim::product(shape).same_as(count))
+        |axis: usize| shape[axis].is(1) || steps[axis].same_as(&Dim::product(&shape[axis + 1..]));
+    Some((0..shape.len()).all(in_order))
 }
 
-fn as_reshape(patch: &mut Patch<'_>, node: NodeId, data: ValueId) -> Rewrite {
-    // Sizes are easier to spell from the shape that the data had before it was flattened.
-    let data = regrouped_from(patch, data).unwrap_or(data);
-    let same = reshape_to(patch, data, &patch.shape(patch.result(node)?)?)?;
+/// Replaces a node by the first `ends` elements along the leading axes of `data`, in its own shape.
+fn as_prefix(patch: &mut Patch<'_>, node: NodeId, data: ValueId, ends: &[Dim]) -> Rewrite {
+    let (whole, shape) = (patch.shape(data)?, patch.shape(patch.result(node)?)?);
+    let is_cut = |&axis: &usize| !ends[axis].same_as(&whole[axis]);
+    let cut: Vec<usize> = (0..ends.len()).filter(is_cut).collect();
+    if cut.is_empty() {
+        // Sizes are easier to spell from the shape that the data had before it was flattened.
+        let data = regrouped_from(patch, data).unwrap_or(data);
+        let same = reshape_to(patch, data, &shape)?;
+        return patch.finish(same);
+    }
+    let limits = vector_of(patch, cut.iter().map(|&axis| &ends[axis]))?;
+    let axes: Vec<i64> = cut.iter().map(|&axis| axis as i64).collect();
+    let prefix = op!(patch, Slice(data, vec![0; axes.len()], limits, axes));
+    // With its sizes given outright, the Reshape fails on too short data as the original does.
+    let sizes = vector_of(patch, shape.iter())?;
+    let may_be_zero = shape.iter().any(|size| size.bounds().0 < 1);
+    let same = op!(patch, Reshape(prefix, sizes; allowzero = i64::from(may_be_zero)));
+    matches(crate::opset::is_native(patch, patch.producer(same).or_no_match()?, patch.target))?;
     patch.finish(same)
+}
+
+fn vector_of<'a>(patch: &mut Patch<'_>, sizes: impl Iterator<Item = &'a Dim>) -> Rewrite<ValueId> {
+    let parts: Option<Vec<_>> =
+        sizes.map(|size| size_from_inputs(patch, size).map(Operand::from)).collect();
+    Ok(patch.emit("Concat", parts.or_no_match()?, attrs![axis = 0]))
 }
 
 fn gather(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let [data, indices] = patch.operands(node)?;
-    matches(patch.producer(indices).is_some())?;
+    matches(patch.producer(indices).is_some() && count_up(patch, indices) == Some(true))?;
     let axis = patch.axis(data, patch[node].int("axis").or_no_match()?)? as usize;
-    let count = patch[data].ty.shape().and_then(|shape| shape.get(axis)).or_no_match()?;
-    matches(count_up(patch, &[(indices, Dim::ONE)], count) == Some(true))?;
-    as_reshape(patch, node, data)
+    let (shape, count) = (patch.shape(data)?, Dim::product(&patch.shape(indices)?));
+    if count.same_as(shape.get(axis).or_no_match()?) {
+        return as_prefix(patch, node, data, &[]);
+    }
+    // The first rows of a mask that was flattened to be indexed.
+    let rows = regrouped_from(patch, data).or_no_match()?;
+    let row_length = Dim::product(patch.shape(rows)?.get(1..).or_no_match()?);
+    matches(axis == 0 && shape[1..].iter().all(|size| size.is(1)) && row_length.bounds().1 > 1)?;
+    as_prefix(patch, node, rows, &[count.exact_div(&row_length).or_no_match()?])
 }
 
 fn gather_nd(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let [data, indices] = patch.operands(node)?;
     let concat = &patch[patch.made_by(indices, "Concat").or_no_match()?];
-    let (shape, rank) = (patch.shape(data)?, patch.rank(indices)?);
-    let is_column =
-        |x: ValueId| patch[x].ty.shape().and_then(<[Dim]>::last).is_some_and(|size| size.is(1));
-    matches(!patch[node].flag("batch_dims") && concat.operands().all(is_column))?;
-    matches(patch.axis(indices, concat.int("axis").or_no_match()?)? == rank - 1)?;
-    let indexed = shape.get(..concat.inputs().len()).or_no_match()?;
-    let strided = |(axis, index)| (index, Dim::product(&indexed[axis + 1..]));
-    let columns: Vec<_> = concat.operands().enumerate().map(strided).collect();
-    matches(count_up(patch, &columns, &Dim::product(indexed)) == Some(true))?;
-    as_reshape(patch, node, data)
+    let shape = patch.shape(indices)?;
+    matches(!patch[node].flag("batch_dims") && concat.inputs().len() <= patch.shape(data)?.len())?;
+    matches(patch.axis(indices, concat.int("axis").or_no_match()?)? == shape.len() as i64 - 1)?;
+    let grid = [&shape[..shape.len() - 1], &[Dim::ONE]].concat();
+    // Each column counts along the next axis of the grid, or is all zeros.
+    let mut axes = (0..grid.len()).filter(|&axis| !grid[axis].is(1));
+    let mut ends = Vec::new();
+    for column in concat.operands() {
+        matches(patch.shape(column)? == grid)?;
+        let steps = steps(patch, column, MAX_DEPTH).or_no_match()?;
+        let mut moving = (0..grid.len()).filter(|&axis| !grid[axis].is(1) && !steps[axis].is(0));
+        ends.push(match (moving.next(), moving.next()) {
+            (None, _) => Dim::ONE,
+            (Some(axis), None) if steps[axis].is(1) && axes.next() == Some(axis) => {
+                grid[axis].clone()
+            }
+            _ => return matches(false),
+        });
+    }
+    matches(axes.next().is_none())?;
+    as_prefix(patch, node, data, &ends)
 }
 
 /// Whether a boolean tensor is true everywhere.

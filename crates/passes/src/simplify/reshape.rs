@@ -95,9 +95,10 @@ fn inserted_ones(short: &[Dim], long: &[Dim]) -> Option<Vec<i64>> {
 fn constant_shape(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let ([x, shape], result) = (patch.operands(node)?, patch.result(node)?);
     // A shape that depends on data must still be held against the number of elements at run time.
+    let sizes = patch[shape].contents.as_ref().or(patch[shape].sizes.as_ref());
     matches(
         patch.constant(shape).is_none()
-            && patch.elements(shape).is_some_and(|sizes| sizes.iter().all(Dim::is_known)),
+            && sizes.is_some_and(|sizes| sizes.iter().all(Dim::is_known)),
     )?;
     let reshaped = reshape_to(patch, x, &patch.shape(result)?)?;
     patch.finish(reshaped)

@@ -46,6 +46,10 @@ fn split(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
         "the sequence itself is needed",
     )?;
     let axis = patch.axis(x, node.int("axis").or_no_match()?)?;
+    ensure(
+        node.input(1).is_none() || node.flag("keepdims"),
+        "runtimes differ on whether it keeps the axis",
+    )?;
     let given = patch.constant_ints(id, 1)?;
     let sizes = match given
         .clone()

@@ -15,6 +15,7 @@ const MAX_CANDIDATES: usize = 8;
 
 pub fn run(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
     share_weights(&mut model.graph, context);
+    super::tied::store_once(&mut model.graph, context);
     share_nodes(&mut model.graph, context);
     Ok(())
 }

@@ -24,42 +24,74 @@ fn known_integers(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
 /// Reads sizes from an input that has them, so that they no longer hang on the values in between.
 fn sizes_of_inputs(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let result = patch.result(node)?;
-    let sizes = patch[result]
-        .contents
-        .clone()
-        .filter(|sizes| sizes.iter().any(|size| size.as_symbol().is_some()))
-        .or_no_match()?;
+    let sizes = patch[result].contents.clone().or_no_match()?;
+    // An Identity is the copy that a second output needs, and `share` would make it again.
     matches(
         patch[node].outputs().len() == 1
-            && patch.dtype(result)? == DType::I64
-            && patch.rank(result)? <= 1,
+            && patch[node].kind() != "Identity"
+            && sizes.iter().all(Dim::is_known)
+            && sizes.iter().any(|size| size.fixed().is_none()),
     )?;
-    let of_input = |node: NodeId| {
-        patch[node].kind() == "Shape"
-            && patch[node].operands().all(|x| patch[x].source() == Source::Input)
-    };
-    let picks = matches!(patch[node].kind(), "Gather" | "Slice" | "Squeeze");
-    let direct = of_input(node)
-        || (picks
-            && patch[node].input(0).and_then(|shape| patch.producer(shape)).is_some_and(of_input));
-    matches(!direct && sizes.iter().all(Dim::is_known))?;
-    let holder = |value: ValueId| {
-        Some((
-            value,
-            patch[value].ty.shape()?.windows(sizes.len()).position(|run| *run == *sizes)? as i64,
-        ))
-    };
-    let inputs = patch
-        .inputs()
-        .iter()
-        .map(|port| port.value())
-        .filter(|&input| patch[input].weight.is_none());
-    let (input, start) = inputs.filter_map(holder).next().or_no_match()?;
-    let (end, shape) = (start + sizes.len() as i64, op!(patch, Shape(input)));
-    let read = match patch.rank(result)? {
-        0 => op!(patch, Gather(shape, start)),
-        _ if start == 0 && end == patch.rank(input)? => shape,
-        _ => op!(patch, Slice(shape, [start], [end])),
+    matches(patch.dtype(result)? == DType::I64 && patch.rank(result)? <= 1)?;
+    let source = measured_value(patch, node);
+    matches(
+        source.is_none_or(|x| patch[x].source() != Source::Input || is_unsqueeze(patch, node)),
+    )?;
+    let read = match (holder(patch, &sizes), &*sizes, patch.rank(result)?) {
+        (Some((input, start)), _, 0) => op!(patch, Gather(op!(patch, Shape(input)), start)),
+        (Some((input, start)), [_], _) if patch.rank(input)? > 1 => patch.size(input, start),
+        (Some((input, start)), ..) => {
+            let (end, shape) = (start + sizes.len() as i64, op!(patch, Shape(input)));
+            if start == 0 && end == patch.rank(input)? {
+                shape
+            } else {
+                op!(patch, Slice(shape, [start], [end]))
+            }
+        }
+        // The length of a cache with its new entries, which a fused Attention only gives afterwards.
+        (None, [size], 1) if source.is_some_and(|x| patch.made_by(x, "Concat").is_some()) => {
+            size_from_inputs(patch, size).or_no_match()?
+        }
+        _ => return matches(false),
     };
     patch.finish(read)
+}
+
+fn is_unsqueeze(graph: &Graph, node: NodeId) -> bool {
+    graph[node].kind() == "Unsqueeze"
+}
+
+/// The value whose shape a node reads or picks from.
+fn measured_value(graph: &Graph, mut node: NodeId) -> Option<ValueId> {
+    if is_unsqueeze(graph, node) {
+        node = graph.producer(graph[node].input(0)?)?;
+    }
+    if matches!(graph[node].kind(), "Gather" | "Slice" | "Squeeze") {
+        node = graph.producer(graph[node].input(0)?)?;
+    }
+    graph[node].input(0).filter(|_| graph[node].kind() == "Shape")
+}
+
+/// The first input that has these sizes one after the other, and the axis at which they start.
+fn holder(graph: &Graph, sizes: &[Dim]) -> Option<(ValueId, i64)> {
+    let inputs = graph.inputs().iter().map(|port| port.value());
+    inputs.filter(|&input| graph[input].weight.is_none()).find_map(|input| {
+        let start = graph[input].ty.shape()?.windows(sizes.len()).position(|run| run == sizes)?;
+        Some((input, start as i64))
+    })
+}
+
+/// A vector that holds `size`, if that is a number, an axis of an input, or a sum of two such.
+pub fn size_from_inputs(patch: &mut Patch<'_>, size: &Dim) -> Option<ValueId> {
+    let term = |patch: &mut Patch<'_>, size: &Dim| match size.fixed() {
+        Some(number) => Some(patch.add_constant(Tensor::vector(&[number]))),
+        None => holder(patch, std::slice::from_ref(size)).map(|(x, axis)| patch.size(x, axis)),
+    };
+    if let Some(whole) = term(patch, size) {
+        return Some(whole);
+    }
+    let first = Dim::symbol(size.symbols().first()?.clone());
+    let rest = term(patch, &(size.clone() - &first))?;
+    let first = term(patch, &first)?;
+    Some(op!(patch, Add(first, rest)))
 }

@@ -1,22 +1,23 @@
-//! Transposes and reshapes among elementwise operators, arranged by equality saturation.
+//! Transposes and reshapes among elementwise operators, Concat and Pad, arranged by equality saturation.
 //!
 //! Whether a transpose should move up or down depends on what it will meet, and some must first be
 //! doubled before they cancel, so no order of one-way rules finds the best place. A region is a
 //! small tree: a value that is shared is a leaf, which makes the cost of a term that of the graph.
 
 use egg::{CostFunction, EGraph, Extractor, Id, Language, RecExpr};
-use graphlathe_ir::{Dim, Graph, NodeId, ValueId};
+use graphlathe_ir::{Dim, Graph, NodeId, ValueId, attrs};
 use itertools::Itertools;
 use smallvec::{SmallVec, smallvec};
 
 use super::layout::{compose, permutation};
 use super::reshape::{regrouped, reshape_to, with_rank};
-use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, ensure, matches};
+use crate::rewrite::{Matching, Operand, OrDecline, Patch, Rewrite, Rule, ensure, growth, matches};
 use crate::{families, op};
 
 pub const RULE: Rule = Rule { name: "move-transposes", roots: &[], rewrite };
 
 const MAX_REGION: usize = 24;
+const MAX_JOINED: usize = 8;
 const MAX_ROUNDS: usize = 12;
 const MAX_TERMS: usize = 2000;
 
@@ -27,6 +28,36 @@ enum Head {
     Reshape(Vec<Dim>),
     /// This elementwise node, on other values in place of its operands that are not scalars.
     Map(NodeId),
+    /// Along this axis.
+    Concat(i64),
+    /// This node, with these amounts before and after each axis.
+    Pad(NodeId, Vec<(i64, i64)>),
+}
+
+impl Head {
+    fn is_move(&self) -> bool {
+        matches!(self, Head::Transpose(_) | Head::Reshape(_))
+    }
+
+    /// How many of its operands are terms.
+    fn arity(&self) -> usize {
+        if matches!(self, Head::Map(_) | Head::Concat(_)) { usize::MAX } else { 1 }
+    }
+
+    /// What does the same to operands that have been transposed by `order`.
+    fn transposed(&self, order: &[i64]) -> Option<Head> {
+        match self {
+            Head::Map(_) => Some(self.clone()),
+            Head::Concat(axis) => {
+                Some(Head::Concat(order.iter().position(|other| other == axis)? as i64))
+            }
+            Head::Pad(node, pads) => {
+                let moved = order.iter().map(|&axis| pads.get(axis as usize).copied());
+                Some(Head::Pad(*node, moved.collect::<Option<_>>()?))
+            }
+            Head::Leaf(_) | Head::Transpose(_) | Head::Reshape(_) => None,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -83,16 +114,34 @@ fn head(graph: &Graph, node: NodeId) -> Option<Head> {
     let aligned = |(_, value): (usize, ValueId)| {
         graph[value].ty.rank() == Some(shape.len()) || graph.constant(value).is_some()
     };
-    (families::is_elementwise(graph[node].kind()) && tensor_operands(graph, node).all(aligned))
-        .then_some(Head::Map(node))
+    match graph[node].kind() {
+        "Concat" if graph[node].inputs().len() <= MAX_JOINED && shape.len() > 1 => {
+            Some(Head::Concat(graph.axis(result, graph[node].int("axis")?).ok()?))
+        }
+        "Pad" => Some(Head::Pad(node, pads_by_axis(graph, node, shape.len())?)),
+        op if families::is_elementwise(op) && tensor_operands(graph, node).all(aligned) => {
+            Some(Head::Map(node))
+        }
+        _ => None,
+    }
+}
+
+fn pads_by_axis(graph: &Graph, node: NodeId, rank: usize) -> Option<Vec<(i64, i64)>> {
+    let pads = graph.constant_ints(node, 1).ok()??;
+    let axes = graph.constant_ints(node, 3).ok()?.unwrap_or_else(|| (0..rank as i64).collect());
+    let (before, after) = pads.split_at_checked(axes.len())?;
+    let mut by_axis = vec![(0, 0); rank];
+    for (axis, &before, &after) in itertools::izip!(axes, before, after) {
+        *by_axis.get_mut(axis.rem_euclid(rank as i64) as usize)? = (before, after);
+    }
+    Some(by_axis)
 }
 
 /// The node that reads `value` as part of the same region.
 fn parent(graph: &Graph, value: ValueId) -> Option<NodeId> {
     let user =
         graph.only_consumer(value).filter(|&user| graph[user].block() == graph[value].block())?;
-    (matches!(head(graph, user)?, Head::Map(_)) || graph[user].input(0) == Some(value))
-        .then_some(user)
+    (head(graph, user)?.arity() > 1 || graph[user].input(0) == Some(value)).then_some(user)
 }
 
 struct Region<'a> {
@@ -113,9 +162,8 @@ impl Region<'_> {
             return self.given.add(Term { head: Head::Leaf(value), children: smallvec![] });
         };
         self.nodes.push(node);
-        let operands = if let Head::Map(_) = head { usize::MAX } else { 1 };
         let children = tensor_operands(graph, node)
-            .take(operands)
+            .take(head.arity())
             .map(|(_, operand)| self.add(operand, false))
             .collect();
         self.given.add(Term { head, children })
@@ -145,44 +193,44 @@ impl Region<'_> {
                         {
                             found.push(term.children[0])
                         }
-                        // Into the operands. A reshape would change how several of them broadcast.
-                        (_, Head::Map(_))
-                            if matches!(outer, Head::Transpose(_)) || inner.children.len() == 1 =>
-                        {
-                            let children = inner
-                                .children
-                                .iter()
-                                .map(|&child| self.terms.add(unary(outer.clone(), child)))
-                                .collect();
-                            found.push(self.terms.add(Term { head: inner.head, children }));
+                        (Head::Transpose(order), head) => {
+                            let moved = head.transposed(order);
+                            found.extend(
+                                moved.map(|head| self.on_moved(head, outer, &inner.children)),
+                            );
+                        }
+                        // A reshape would change how several operands broadcast.
+                        (Head::Reshape(_), Head::Map(_)) if inner.children.len() == 1 => {
+                            found.push(self.on_moved(inner.head, outer, &inner.children));
                         }
                         _ => {}
                     }
                 }
             }
             // Out of one operand, at the price of the opposite transpose on the others.
-            Head::Map(_) => {
+            Head::Map(_) | Head::Concat(_) | Head::Pad(..) => {
                 let inner = term.children.iter().flat_map(|&child| below(&self.terms, child));
                 let orders = inner.filter_map(|inner| {
                     if let Head::Transpose(order) = inner.head { Some(order) } else { None }
                 });
                 for order in orders.unique().collect_vec() {
-                    let inverse = Head::Transpose(
-                        (0..order.len() as i64)
-                            .sorted_by_key(|&axis| order[axis as usize])
-                            .collect(),
-                    );
-                    let children = term
-                        .children
-                        .iter()
-                        .map(|&child| self.terms.add(unary(inverse.clone(), child)))
-                        .collect();
-                    let moved = self.terms.add(Term { head: term.head.clone(), children });
+                    let axes = 0..order.len() as i64;
+                    let inverse = axes.sorted_by_key(|&axis| order[axis as usize]).collect_vec();
+                    let Some(head) = term.head.transposed(&inverse) else { continue };
+                    let moved = self.on_moved(head, &Head::Transpose(inverse), &term.children);
                     found.push(self.terms.add(unary(Head::Transpose(order), moved)));
                 }
             }
         }
         found
+    }
+
+    /// Adds `head` on `operands`, each of which is moved first.
+    fn on_moved(&mut self, head: Head, movement: &Head, operands: &[Id]) -> Id {
+        let moved =
+            operands.iter().map(|&operand| self.terms.add(unary(movement.clone(), operand)));
+        let children = moved.collect();
+        self.terms.add(Term { head, children })
     }
 
     fn saturate(&mut self) {
@@ -226,9 +274,7 @@ impl CostFunction<Term> for Moves<'_> {
 
     fn cost<C: FnMut(Id) -> Cost>(&mut self, term: &Term, costs: C) -> Cost {
         let small = |value: ValueId| {
-            self.0
-                .constant(value)
-                .is_some_and(|tensor| tensor.byte_len() <= crate::fold::GROWTH_BUDGET)
+            self.0.constant(value).is_some_and(|tensor| tensor.byte_len() <= growth::PER_REWRITE)
         };
         let below: SmallVec<[Cost; 2]> = term.children.iter().copied().map(costs).collect();
         let folds = if let Head::Leaf(value) = term.head {
@@ -236,8 +282,7 @@ impl CostFunction<Term> for Moves<'_> {
         } else {
             below.iter().all(|cost| cost.folds)
         };
-        let moves =
-            usize::from(!folds && matches!(term.head, Head::Transpose(_) | Head::Reshape(_)));
+        let moves = usize::from(!folds && term.head.is_move());
         below.iter().fold(Cost { moves, terms: 1, folds }, |sum, cost| Cost {
             moves: sum.moves + cost.moves,
             terms: sum.terms + cost.terms,
@@ -274,7 +319,7 @@ fn has_two_moves(graph: &Graph, root: NodeId) -> bool {
     let (mut pending, mut moves) = (vec![root], 0);
     for _ in 0..MAX_REGION {
         let Some(node) = pending.pop() else { break };
-        moves += usize::from(!families::is_elementwise(graph[node].kind()));
+        moves += usize::from(graph[node].kind() == "Transpose" || regrouped(graph, node).is_some());
         let inside = graph[node]
             .operands()
             .filter(|&value| parent(graph, value) == Some(node))
@@ -295,6 +340,20 @@ fn build(patch: &mut Patch<'_>, terms: &RecExpr<Term>) -> Rewrite<ValueId> {
                 // A constant may lack leading axes.
                 let aligned = with_rank(patch, operands[0], order.len() as i64)?;
                 op!(patch, Transpose(aligned; perm = order.clone()))
+            }
+            Head::Concat(axis) => patch.emit(
+                "Concat",
+                operands.into_iter().map(Operand::from).collect(),
+                attrs![axis = *axis],
+            ),
+            Head::Pad(node, pads) => {
+                let (before, after): (Vec<i64>, Vec<i64>) = pads.iter().copied().unzip();
+                let inputs = vec![
+                    operands[0].into(),
+                    [before, after].concat().into(),
+                    patch[*node].input(2).into(),
+                ];
+                patch.emit("Pad", inputs, patch[*node].attributes().to_vec())
             }
             Head::Map(node) => {
                 let inputs = tensor_operands(patch, *node)

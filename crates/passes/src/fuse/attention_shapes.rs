@@ -1,0 +1,194 @@
+//! The shapes that the fused Attention needs, and that its spelled-out form does not.
+//!
+//! Products and sums broadcast, and take empty tensors. The operator does neither. Where inference
+//! cannot show that this makes no difference, the operands are expanded or padded.
+
+use graphlathe_ir::{DType, Dim, NodeId, Tensor, ValueId, attrs};
+
+use crate::op;
+use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, ensure};
+use crate::simplify::layout::permutation;
+use crate::simplify::reshape::reshape_to;
+
+/// How many nodes an expansion of the batch is moved up through.
+const MAX_HOIST: usize = 8;
+
+/// All of one rank, with their lengths on the last axis but one.
+#[derive(Clone, Copy)]
+pub struct Operands {
+    pub q: ValueId,
+    pub k: ValueId,
+    pub v: ValueId,
+    pub mask: Option<ValueId>,
+}
+
+impl Operands {
+    fn all(self) -> impl Iterator<Item = ValueId> {
+        [self.q, self.k, self.v].into_iter().chain(self.mask)
+    }
+
+    /// Expands each operand that the products or the mask may broadcast, for a result of this shape.
+    pub fn conformed(self, patch: &mut Patch<'_>, result: &[Dim]) -> Rewrite<Operands> {
+        let length = result.len() - 2;
+        let Operands { mut q, mut k, mut v, mask } = self;
+        for x in [&mut q, &mut k, &mut v] {
+            *x = self.expanded(patch, *x, 0, &result[0])?;
+        }
+        if result.len() == 4 {
+            q = self.expanded(patch, q, 1, &result[1])?;
+            let is_one_group = patch.shape(k)?[1].is(1) && patch.shape(v)?[1].is(1);
+            if !is_one_group {
+                k = self.expanded(patch, k, 1, &result[1])?;
+                v = self.expanded(patch, v, 1, &result[1])?;
+            }
+        }
+        q = self.expanded(patch, q, length, &result[length])?;
+        let values = patch.shape(v)?[length].clone();
+        k = self.expanded(patch, k, length, &values)?;
+        Ok(Operands { q, k, v, mask })
+    }
+
+    fn expanded(
+        self,
+        patch: &mut Patch<'_>,
+        x: ValueId,
+        axis: usize,
+        size: &Dim,
+    ) -> Rewrite<ValueId> {
+        let own = patch.shape(x)?[axis].clone();
+        if own.same_as(size) {
+            return Ok(x);
+        }
+        // A copy for each use would be made on every run, and not only on odd ones.
+        ensure(
+            !own.is(1),
+            "an operand is shared along an axis that the operator does not broadcast",
+        )?;
+        let length = self.size(patch, axis, size)?;
+        let expanded = match axis {
+            0 => with_batch(patch, x, length, size, MAX_HOIST)?,
+            _ => along(patch, x, axis, length)?,
+        };
+        ensure(patch.shape(expanded)?[axis].same_as(size), "its operands may be broadcast")?;
+        Ok(expanded)
+    }
+
+    /// A vector that holds what the operands broadcast to along `axis`, which is `size`.
+    fn size(self, patch: &mut Patch<'_>, axis: usize, size: &Dim) -> Rewrite<ValueId> {
+        let along_axis =
+            |patch: &Patch<'_>, x: ValueId| patch.shape(x).map(|shape| shape[axis].clone());
+        if let Some(x) =
+            self.all().find(|&x| along_axis(patch, x).is_ok_and(|own| own.same_as(size)))
+        {
+            return Ok(patch.size(x, axis as i64));
+        }
+        // Only the batch and the heads are broadcast among all operands.
+        let is_length = axis as i64 == patch.rank(self.q)? - 2;
+        let sources: Vec<_> = if is_length {
+            [self.q].into_iter().chain(self.mask).collect()
+        } else {
+            self.all().collect()
+        };
+        let mut probe = patch.number(Some(DType::F32), 0.0);
+        for x in sources {
+            probe = op!(patch, Expand(probe, patch.size(x, axis as i64)));
+        }
+        Ok(op!(patch, Shape(probe)))
+    }
+
+    /// Whether an operand can be empty though no input of the model is, or while the result is not.
+    pub fn need_padding(self, patch: &Patch<'_>) -> Rewrite<bool> {
+        let (q, k, v) = (patch.shape(self.q)?, patch.shape(self.k)?, patch.shape(self.v)?);
+        let (length, known) = (q.len() - 2, patch.known_sizes());
+        let follows_inputs =
+            |size: &Dim| known.follows_from_inputs(size) && size.is_positive_where(&|_| true);
+        let has_rows = q[..=length].iter().chain(v.last()).all(follows_inputs);
+        let has_keys = known.is_positive(&k[length]) || q[length].at_most(&k[length]);
+        let has_head = known.is_positive(&k[length + 1]) || k[length + 1].same_as(&v[length + 1]);
+        Ok(!(has_rows && has_keys && has_head))
+    }
+
+    /// With zeros for the one position that each empty axis is given. Where there was no key, the
+    /// result is then the zeros that a product over nothing gives.
+    pub fn padded(self, patch: &mut Patch<'_>) -> Rewrite<Operands> {
+        let mut pad = |x: ValueId| {
+            if patch.shape(x)?.iter().all(|size| size.bounds().0 > 0) {
+                return Ok(x);
+            }
+            let missing = op!(patch, Max(op!(patch, Sub([1], op!(patch, Shape(x)))), [0]));
+            let before = vec![0; patch.rank(x)? as usize];
+            Ok(op!(patch, Pad(x, op!(patch, Concat(before, missing; axis = 0)))))
+        };
+        Ok(Operands {
+            q: pad(self.q)?,
+            k: pad(self.k)?,
+            v: pad(self.v)?,
+            mask: self.mask.map(pad).transpose()?,
+        })
+    }
+
+    /// The result of the padded operands, cut back to that of these.
+    pub fn unpadded(self, patch: &mut Patch<'_>, result: ValueId) -> Rewrite<ValueId> {
+        let (rank, width) = (patch.rank(result)?, patch.size(self.v, -1));
+        let ends = op!(patch, Concat(op!(patch, Shape(self.q; end = -1)), width; axis = 0));
+        Ok(op!(patch, Slice(result, Tensor::vector(&vec![0i64; rank as usize]), ends)))
+    }
+}
+
+/// `x` expanded along one axis, to the length that a vector holds.
+fn along(patch: &mut Patch<'_>, x: ValueId, axis: usize, length: ValueId) -> Rewrite<ValueId> {
+    let later = vec![1; patch.rank(x)? as usize - axis - 1];
+    let shape = patch.emit("Concat", vec![length.into(), later.into()], attrs![axis = 0]);
+    Ok(op!(patch, Expand(x, shape)))
+}
+
+/// `x` with its first axis expanded to `size`. That is done before the projection that `x` comes
+/// from, where queries, keys and values mostly have one source and so need it only once.
+fn with_batch(
+    patch: &mut Patch<'_>,
+    x: ValueId,
+    length: ValueId,
+    size: &Dim,
+    steps: usize,
+) -> Rewrite<ValueId> {
+    let step = patch.producer(x).and_then(|node| Some((node, batched_input(patch, node)?)));
+    // The nodes of the patch itself read what is about to be replaced, and do not count.
+    let is_shared =
+        patch.consumers(x).filter(|&user| !patch.is_new(user)).count() > 1 || patch.is_output(x);
+    let (Some((node, input)), false, 1..) = (step, is_shared, steps) else {
+        return along(patch, x, 0, length);
+    };
+    let source = patch[node].input(input).or_no_match()?;
+    let source = with_batch(patch, source, length, size, steps - 1)?;
+    if patch[node].kind() != "Reshape" {
+        return Ok(patch.rebuild(node, &[(input, source)]));
+    }
+    let mut shape = patch.shape(x)?;
+    shape[0] = size.clone();
+    reshape_to(patch, source, &shape)
+}
+
+/// The one input of a node that has its batch, if the node treats each entry of that alike.
+fn batched_input(patch: &Patch<'_>, id: NodeId) -> Option<usize> {
+    let node = &patch[id];
+    let shape = |value: ValueId| patch[value].ty.shape();
+    let result = shape(node.output(0)?)?;
+    let is_weight = |input: usize| {
+        let tensor = node.input(input).and_then(|value| patch.constant(value));
+        tensor.is_some_and(|tensor| tensor.shape().len() < result.len())
+    };
+    let input = match node.kind() {
+        "Transpose" if permutation(patch, id)?.first() == Some(&0) => 0,
+        "Reshape" if patch.ints(node.input(1)?)?.first() == Some(&0) && !node.flag("allowzero") => {
+            0
+        }
+        "Add" | "Div" | "MatMul" | "Mul" if is_weight(1) && result.len() > 2 => 0,
+        "Add" | "Mul" if is_weight(0) => 1,
+        _ => return None,
+    };
+    let source = shape(node.input(input)?)?;
+    (source.len() > 2
+        && source[0].same_as(&result[0])
+        && node.block() == patch[node.input(input)?].block())
+    .then_some(input)
+}

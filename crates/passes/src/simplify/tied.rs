@@ -1,0 +1,86 @@
+//! A table that an exporter also wrote transposed, for the product that gives the logits.
+
+use graphlathe_ir::{Graph, NodeId, Op, Origin, Place, Tensor, ValueId, attrs, name};
+use itertools::Itertools;
+
+use crate::Context;
+use crate::rewrite::Matching;
+
+const RULE: &str = "tied-weight";
+/// A smaller copy takes about as much room as the node that would replace it.
+const FEWEST_BYTES: usize = 1 << 10;
+/// How many rows of a table are compared at once.
+const ROWS: usize = 2048;
+
+/// Replaces the transposed copy by a Transpose of the table, which a runtime computes as it loads.
+pub fn store_once(graph: &mut Graph, context: &mut Context<'_>) {
+    let matrices = graph.weights(Graph::MAIN).filter_map(|(value, _)| {
+        let tensor = graph.constant(value).filter(is_large_matrix)?;
+        Some((tensor.shape().to_vec(), (value, tensor)))
+    });
+    let matrices = matrices.collect_vec();
+    let tables = matrices.iter().filter(|(_, (value, _))| is_table(graph, *value));
+    let tables = tables.map(|(_, table)| table.clone()).collect_vec();
+    let mut by_shape = matrices.into_iter().into_group_map();
+    for (table, tensor) in tables {
+        let swapped = vec![tensor.shape()[1], tensor.shape()[0]];
+        let Some(candidates) = by_shape.get_mut(&swapped) else { continue };
+        let is_copy = |(value, other): &(ValueId, Tensor)| {
+            !is_table(graph, *value) && !graph.is_output(*value) && is_transpose(&tensor, other)
+        };
+        if let Some(position) = candidates.iter().position(is_copy)
+            && context.permit(RULE, || format!("{:?}", graph[candidates[position].0].name))
+        {
+            replace_by_transpose(graph, candidates.swap_remove(position).0, table);
+        }
+    }
+}
+
+/// Whether folding `node` would store a table a second time.
+pub fn is_tied_transpose(graph: &Graph, node: NodeId) -> bool {
+    let is_large_table = |value: ValueId| {
+        graph.constant(value).is_some_and(|tensor| is_large_matrix(&tensor))
+            && is_table(graph, value)
+    };
+    graph[node].kind() == "Transpose" && graph[node].operands().all(is_large_table)
+}
+
+fn is_large_matrix(tensor: &Tensor) -> bool {
+    tensor.shape().len() == 2 && tensor.byte_len() >= FEWEST_BYTES && tensor.dtype().is_float()
+}
+
+/// Whether rows of it are looked up at run time.
+fn is_table(graph: &Graph, value: ValueId) -> bool {
+    let looks_up = |user: NodeId| {
+        graph[user].kind() == "Gather"
+            && graph
+                .operands(user)
+                .is_ok_and(|[data, indices]| data == value && graph.constant(indices).is_none())
+    };
+    graph.consumers(value).any(looks_up)
+}
+
+fn is_transpose(table: &Tensor, other: &Tensor) -> bool {
+    let (rows, width) = (table.shape()[0], table.shape()[1]);
+    let are_equal = |first: usize, count: usize, columns: usize| {
+        let own = table.strided(&[count, columns], first * width, &[width as isize, 1]);
+        own.is_some() && own == other.strided(&[count, columns], first, &[1, rows as isize])
+    };
+    // Most pairs differ in the few elements of one row.
+    table.dtype() == other.dtype()
+        && are_equal(rows / 2, 1, width.min(4))
+        && (0..rows).step_by(ROWS).all(|first| are_equal(first, ROWS.min(rows - first), width))
+}
+
+fn replace_by_transpose(graph: &mut Graph, copy: ValueId, table: ValueId) {
+    let result = (graph[copy].name.clone(), graph[copy].ty.clone());
+    let (place, op) = (Place::Start(Graph::MAIN), Op::standard("Transpose"));
+    let transposed = graph.add_op(place, op, &[table], attrs![perm = vec![1, 0]], result);
+    if let Some(node) = graph.producer(transposed) {
+        let readers = graph.consumers(copy).map(|reader| graph.origin(reader)).collect_vec();
+        graph[node].origin = Some(Origin::merge(RULE, readers).into());
+        graph[node].name = name!("{}/Transpose", graph[copy].name);
+    }
+    graph.replace_uses(copy, transposed);
+    graph.remove_value(copy);
+}
