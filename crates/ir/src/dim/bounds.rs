@@ -39,6 +39,16 @@ impl Dim {
         self.bounds_given(&range).0 > 0
     }
 
+    /// Whether it holds a division by something that may be 0.
+    pub(super) fn may_divide_by_zero(&self) -> bool {
+        let Dim::Expr(terms) = self else { return false };
+        terms.atoms().any(|atom| match atom {
+            Atom::Symbol(_) => false,
+            Atom::Call(Func::Div, _, divisor) if divisor.bounds().0 < 1 => true,
+            Atom::Call(_, a, b) => a.may_divide_by_zero() || b.may_divide_by_zero(),
+        })
+    }
+
     /// Whether this is provably 0 or more.
     pub fn is_non_negative(&self) -> bool {
         self.bounds().0 >= 0
@@ -82,10 +92,13 @@ fn atom_bounds(atom: &Atom, range: &dyn Fn(&Symbol) -> Interval) -> Interval {
         Atom::Symbol(symbol) => return range(symbol),
         Atom::Call(func, a, b) => (func, a.bounds_given(range), b.bounds_given(range)),
     };
+    let divides =
+        || matches!(atom, Atom::Call(_, dividend, divisor) if dividend.is_broadcast_of(divisor));
     let divide =
         |end: i64, n: i64| if end == ANY.0 || end == ANY.1 { end } else { end.div_euclid(n) };
     match func {
         Func::Div if b.0 > 0 && b.0 == b.1 => (divide(a.0, b.0), divide(a.1, b.0)),
+        Func::Div if a.0 > 0 && divides() => (1, a.1),
         Func::Div if a.0 >= 0 && b.0 >= 0 => (0, a.1),
         Func::Div => ANY,
         Func::Min => (a.0.min(b.0), a.1.min(b.1)),

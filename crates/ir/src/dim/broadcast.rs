@@ -34,6 +34,17 @@ impl Dim {
         }
     }
 
+    /// Whether this is what `part` and other sizes broadcast to. `part` is then all of it, or 1.
+    pub(crate) fn is_broadcast_of(&self, part: &Dim) -> bool {
+        let own = self.broadcast_operands();
+        own.len() > 1 && part.broadcast_operands().iter().all(|operand| own.contains(operand))
+    }
+
+    /// Whether the two can only broadcast if they are equal.
+    pub(crate) fn broadcasts_only_if_equal(&self, other: &Dim) -> bool {
+        self.absorbs(other) && other.absorbs(self)
+    }
+
     /// The normal form: sorted, and without each operand that the others make needless.
     /// `is_absorbed` may know of more such operands than their spelling shows.
     pub(super) fn broadcast_of(
@@ -59,7 +70,7 @@ impl Dim {
     }
 
     /// Whether an axis of this size may be stretched by broadcasting.
-    pub fn may_be_one(&self) -> bool {
+    fn may_be_one(&self) -> bool {
         match self {
             Dim::Fixed(size) => *size == 1,
             Dim::Expr(terms) => self.bounds().0 <= 1 && terms.common_factor() == 1,
@@ -69,8 +80,20 @@ impl Dim {
 
     /// Whether this is 1 whenever `one` is.
     fn is_one_with(&self, one: &Dim) -> bool {
+        if self == one || (self.bounds().0 > 0 && self.at_most(one)) {
+            return true;
+        }
+        // A product of sizes is 1 where all of them are.
+        if let Some(factors) = self.plain_factors() {
+            return factors.iter().all(|factor| factor.is_one_with(one));
+        }
+        if one
+            .plain_factors()
+            .is_some_and(|factors| factors.iter().any(|factor| self.is_one_with(factor)))
+        {
+            return true;
+        }
         match self.as_atom() {
-            _ if self == one => true,
             Some(Atom::Call(Func::NonZero | Func::Float, a, _)) => a.is_one_with(one),
             Some(Atom::Call(Func::Min, a, b)) if a.bounds().0 > 0 && b.is_one_with(one) => true,
             Some(Atom::Call(Func::Min, a, b)) if b.bounds().0 > 0 && a.is_one_with(one) => true,
@@ -80,6 +103,15 @@ impl Dim {
             }
             _ => false,
         }
+    }
+
+    /// The factors of a product of several atoms, none of which can be negative.
+    fn plain_factors(&self) -> Option<Vec<Dim>> {
+        let Dim::Expr(terms) = self else { return None };
+        let factors = terms.factors().filter(|factors| factors.len() > 1)?;
+        let factors = factors.iter().cloned().map(Dim::of_atom).collect_vec();
+        let is_plain = factors.iter().all(Dim::is_non_negative) && Dim::product(&factors) == *self;
+        is_plain.then_some(factors)
     }
 
     /// This, or `fallback` where this is 0: how Reshape reads a size that is only known at run time.

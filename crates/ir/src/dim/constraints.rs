@@ -7,7 +7,7 @@
 
 use std::cmp::Reverse;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::broadcast::Operands;
 use super::polynomial::{Atom, Func, Symbol};
@@ -41,6 +41,8 @@ pub struct Constraints {
     solutions: FxHashMap<Dim, Dim>,
     /// For a size, sets of others whose broadcast it cannot change: it is that size, or 1.
     absorbed_by: FxHashMap<Dim, Vec<Operands>>,
+    /// Sizes that are positive though the bounds of their symbols do not show it, such as sums.
+    positive: FxHashSet<Dim>,
     /// Dividends and divisors that leave no remainder.
     divisions: Vec<(Dim, Dim)>,
     learnt: usize,
@@ -92,7 +94,7 @@ impl Constraints {
     pub fn is_positive(&self, size: &Dim) -> bool {
         let is_positive =
             |name: &Name| self.axes.get(name).is_some_and(|axis| axis.is_positive_by_standard);
-        size.bounds().0 > 0 || size.is_positive_where(&is_positive)
+        size.is_positive_where(&is_positive) || self.positive.contains(size)
     }
 
     /// `size` in its simplest known form, so that provably equal sizes compare equal.
@@ -107,7 +109,7 @@ impl Constraints {
             Atom::Symbol(symbol) => {
                 self.axes.get(&symbol.name).is_some_and(|axis| axis.least > symbol.least)
             }
-            Atom::Call(Func::Broadcast, ..) => true,
+            Atom::Call(Func::Broadcast | Func::NonZero, ..) => true,
             Atom::Call(_, a, b) => self.affect(a) || self.affect(b),
         };
         let is_solved = |atom: &Atom| match size.as_atom() {
@@ -137,6 +139,9 @@ impl Constraints {
             }
             Atom::Call(func, a, b) => {
                 let [a, b] = [a, b].map(|operand| self.simplify_within(operand, depth));
+                if *func == Func::NonZero && self.positive.contains(&a) {
+                    return a;
+                }
                 self.without_absorbed(Dim::apply(*func, &a, &b))
             }
         };
@@ -165,11 +170,19 @@ impl Constraints {
     pub(crate) fn require(&mut self, requirement: &Requirement) {
         match requirement {
             Requirement::Equal(a, b) => self.require_equal(a, b),
-            Requirement::Positive(size) => self.require_at_least(size, 1),
+            Requirement::Positive(size) => self.require_positive(size),
             Requirement::PositiveByStandard(size) => self.require_by_standard(&self.simplify(size)),
             Requirement::Divisible { dividend, divisor } => {
                 self.require_divisible(self.simplify(dividend), self.simplify(divisor))
             }
+        }
+    }
+
+    fn require_positive(&mut self, size: &Dim) {
+        self.require_at_least(size, 1);
+        let size = self.simplify(size);
+        if size.bounds().0 < 1 && self.follows_from_inputs(&size) && self.positive.insert(size) {
+            self.learnt += 1;
         }
     }
 
@@ -218,6 +231,10 @@ impl Constraints {
 
     /// Raises the lower bound of each axis past the sizes at which the bounds of `size` are `impossible`.
     fn rule_out(&mut self, size: &Dim, impossible: impl Fn((i64, i64)) -> bool) {
+        // Beside a size of 0, ONNX Runtime reads the -1 of a Reshape otherwise than as a quotient.
+        if size.may_divide_by_zero() {
+            return;
+        }
         for name in size.symbols() {
             let Some(axis) = self.axes.get_mut(&name) else { continue };
             let fails_up_to = |most: i64| {
@@ -244,7 +261,13 @@ impl Constraints {
 
     fn require_equal(&mut self, a: &Dim, b: &Dim) {
         let difference = self.simplify(a) - self.simplify(b);
-        self.rule_out(&difference, |(least, most)| least > 0 || most < 0);
+        // Equations in such an axis may have been simplified by cancelling it.
+        let is_doubtful = |name: &Name| {
+            self.axes.get(name).is_some_and(|axis| axis.is_positive_by_standard && axis.least == 0)
+        };
+        if !difference.symbols().iter().any(is_doubtful) {
+            self.rule_out(&difference, |(least, most)| least > 0 || most < 0);
+        }
         let Dim::Expr(terms) = self.simplify(&difference) else { return };
         let difference = terms.without_factors(|factor| self.is_positive(factor));
         if !self.follows_from_inputs(&difference) {
@@ -267,9 +290,9 @@ impl Constraints {
     }
 
     /// Where each positive factor of one product is at most its own factor of an equal product, none
-    /// can be less. Gives those pairs, if there are several.
+    /// can be less, and the other factors of that product are 1. Gives those pairs.
     fn equal_factors(&self, [a, b]: [Vec<Dim>; 2]) -> Option<Vec<(Dim, Dim)>> {
-        if a.len() < 2 || a.len() != b.len() {
+        if a.len().max(b.len()) < 2 {
             return None;
         }
         let pair_up = |smaller: &[Dim], larger: &[Dim]| {
@@ -284,7 +307,9 @@ impl Constraints {
                 let position = unpaired.iter().position(is_partner)?;
                 Some((factor.clone(), unpaired.remove(position)))
             };
-            smaller.iter().map(pair).collect::<Option<Vec<_>>>()
+            let mut pairs: Vec<_> = smaller.iter().map(pair).collect::<Option<_>>()?;
+            pairs.extend(unpaired.into_iter().map(|factor| (Dim::ONE, factor)));
+            larger.iter().all(Dim::is_non_negative).then_some(pairs)
         };
         pair_up(&a, &b).or_else(|| pair_up(&b, &a))
     }

@@ -46,7 +46,7 @@ impl Dim {
         Dim::symbol_at_least(name.into(), 0)
     }
 
-    fn symbol_at_least(name: Name, least: i64) -> Dim {
+    pub(crate) fn symbol_at_least(name: Name, least: i64) -> Dim {
         Dim::of_atom(Atom::Symbol(Symbol { name, least }))
     }
 

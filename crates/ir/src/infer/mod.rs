@@ -143,7 +143,8 @@ impl Inference<'_> {
                 _ => ty,
             };
             let ty = simplified(graph.constraints(block), ty);
-            graph[value].ty = name_unknowns(graph, ty);
+            let least = i64::from(has_unknowns(&ty) && keeps_elements(graph, node));
+            graph[value].ty = name_unknowns_from(graph, ty, least);
             set_contents(graph, value, contents, findings.may_wrap);
         }
         match outcome {
@@ -197,15 +198,34 @@ fn set_contents(graph: &mut Graph, value: ValueId, contents: Option<Arc<[Dim]>>,
 
 /// Names each unknown axis of a tensor. Those of a sequence stay unknown: its elements may differ.
 fn name_unknowns(graph: &mut Graph, ty: Type) -> Type {
-    if ty.shape().is_none_or(|shape| shape.iter().all(Dim::is_known)) {
-        return ty;
-    }
-    ty.map_dims(|dim| if dim.is_known() { dim.clone() } else { fresh_symbol(graph) })
+    name_unknowns_from(graph, ty, 0)
 }
 
-fn fresh_symbol(graph: &mut Graph) -> Dim {
-    graph.fresh_symbols += 1;
-    Dim::symbol(name!("{FRESH}{}", graph.fresh_symbols - 1))
+/// The same, for axes that are known to be `least` or more.
+fn name_unknowns_from(graph: &mut Graph, ty: Type, least: i64) -> Type {
+    if !has_unknowns(&ty) {
+        return ty;
+    }
+    ty.map_dims(|dim| {
+        if dim.is_known() {
+            return dim.clone();
+        }
+        graph.fresh_symbols += 1;
+        Dim::symbol_at_least(name!("{FRESH}{}", graph.fresh_symbols - 1), least)
+    })
+}
+
+fn has_unknowns(ty: &Type) -> bool {
+    ty.shape().is_some_and(|shape| !shape.iter().all(Dim::is_known))
+}
+
+/// Whether a node only reshapes or broadcasts operands that are not empty.
+fn keeps_elements(graph: &Graph, node: NodeId) -> bool {
+    let is_filled = |value: ValueId| {
+        graph[value].ty.shape().is_some_and(|shape| shape.iter().all(|size| size.bounds().0 > 0))
+    };
+    matches!(graph[node].op.standard_name(), "Add" | "MatMul" | "Mul" | "Reshape")
+        && graph[node].operands().all(is_filled)
 }
 
 fn fresh_number(symbol: &str) -> Option<u64> {

@@ -156,7 +156,7 @@ impl<'a> Site<'a> {
         for (x, y) in shared.iter().zip(short) {
             let mismatch = || Stop::Invalid(format!("the shapes {a:?} and {b:?} do not broadcast"));
             shape.push(x.broadcast(y).ok_or_else(mismatch)?);
-            if x != y && !x.may_be_one() && !y.may_be_one() {
+            if x != y && x.is_known() && y.is_known() && x.broadcasts_only_if_equal(y) {
                 self.require_equal(x, y, "")?;
             }
         }

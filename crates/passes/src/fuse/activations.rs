@@ -279,9 +279,14 @@ fn rewrite(patch: &mut Patch<'_>, root: NodeId) -> Rewrite {
     let (x, (op, attributes), nodes) =
         candidates(patch, root).into_iter().find_map(recognise).or_no_match()?;
     patch.require(op, dtype)?;
-    // Kernels approximate these functions: ONNX Runtime's Sigmoid is 0 from -18 down.
-    let tails = Visible::LAST_DIGIT | Visible::EXTREMES | Visible::ZERO_SIGN;
-    ensure(!patch.is_visible(result, tails), "a later node would see its other rounding")?;
+    let change = Visible::LAST_DIGIT | Visible::EXTREMES | Visible::ZERO_SIGN;
+    patch.may_round_otherwise(x, result, change)?;
+    // Exp is exact in the far tails, where ONNX Runtime's Sigmoid is 0 from -18 down.
+    let has_exact_tails = nodes.iter().any(|&node| patch[node].kind() == "Exp");
+    ensure(
+        !has_exact_tails || !patch.is_visible(result, change),
+        "a later node would see its tails",
+    )?;
     nodes.into_iter().for_each(|node| patch.absorb(node));
     let fused = patch.emit(op, vec![x.into()], attributes);
     patch.finish(fused)

@@ -152,8 +152,12 @@ fn rewrite(patch: &mut Patch<'_>, root: NodeId) -> Rewrite {
     inner.into_iter().for_each(|node| patch.absorb(node));
     let k = op!(patch, Transpose(keys; perm = order.clone()));
     let mask = Mask::of(patch, &terms, q, is_guarded)?;
-    let given = Operands { q, k, v, mask: mask.map(|mask| mask.value) }.conformed(patch, &shape)?;
+    let matched = Operands { q, k, v, mask: mask.map(|mask| mask.value) };
+    let given = matched.conformed(patch, &shape)?;
     let is_padded = given.need_padding(patch)?;
+    // A step of generation has few queries, so fusing saves less than such a copy costs.
+    let copies_values = is_padded || given.v != v;
+    ensure(!copies_values || !matched.read_a_cache(patch), "its cache would have to be copied")?;
     let operands = if is_padded { given.padded(patch)? } else { given };
     let Operands { q, k, v, mask } = match mask {
         Some(mask) => mask.for_operator(patch, operands)?,

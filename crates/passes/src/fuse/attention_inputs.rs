@@ -2,6 +2,7 @@
 
 use graphlathe_ir::{Dim, Graph, NodeId, Op, ValueId, attrs};
 
+use super::attention_shapes::size_upstream;
 use super::statistics::times_number;
 use crate::op;
 use crate::rewrite::{Matching, Operand, OrDecline, Patch, Rewrite, Rule, ensure, matches};
@@ -28,7 +29,7 @@ fn scaled(graph: &Graph, mut value: ValueId) -> Option<(Vec<NodeId>, ValueId, f6
             return Some((path, x, number));
         }
         // Each of these is linear in its first operand.
-        let passes = matches!(graph[node].kind(), "Mul" | "Reshape" | "Transpose");
+        let passes = matches!(graph[node].kind(), "Expand" | "Mul" | "Reshape" | "Transpose");
         value = graph[node].input(0).filter(|_| {
             passes
                 && graph.consumers(value).filter(|&user| graph[user].kind() != "Shape").count() == 1
@@ -71,12 +72,23 @@ fn unrepeated(graph: &Graph, value: ValueId) -> Option<ValueId> {
 fn groups(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let [_, k, v] = patch.operands(node)?;
     matches(patch[node].outputs().len() == 1 && patch[node].input(4).is_none())?;
+    // The keys may have been expanded to the length of the values, which is done after the groups.
+    let is_lengthened = |&expand: &NodeId| {
+        patch[expand]
+            .input(1)
+            .and_then(|shape| patch.elements(shape))
+            .is_some_and(|shape| shape.len() == 2)
+    };
+    let expand = patch.made_by(k, "Expand").filter(is_lengthened);
+    let k = expand.and_then(|expand| patch[expand].input(0)).unwrap_or(k);
     let (k, v) = unrepeated(patch, k).zip(unrepeated(patch, v)).or_no_match()?;
     ensure(
         patch.shape(k)?[1].same_as(&patch.shape(v)?[1]),
         "keys and values have different groups",
     )?;
-    let inputs = [(1, op!(patch, Squeeze(k, [2]))), (2, op!(patch, Squeeze(v, [2])))];
+    let k = op!(patch, Squeeze(k, [2]));
+    let k = expand.map_or(k, |expand| patch.emit_like(expand, &[(0, k)], Vec::new()));
+    let inputs = [(1, k), (2, op!(patch, Squeeze(v, [2])))];
     let fused = patch.emit_like(node, &inputs, Vec::new());
     patch.finish(fused)
 }
@@ -105,6 +117,8 @@ fn cache(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
         patch.shape(new_k)?[2].same_as(&patch.shape(new_v)?[2]),
         "keys and values may grow by different lengths",
     )?;
+    let [past_k, past_v] =
+        [with_batch_of(patch, past_k, new_k)?, with_batch_of(patch, past_v, new_v)?];
     [k_concat, v_concat].into_iter().for_each(|concat| patch.absorb(concat));
     let inputs = [Some(q), Some(new_k), Some(new_v), node.input(3), Some(past_k), Some(past_v)]
         .map(Operand::from)
@@ -115,6 +129,17 @@ fn cache(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
         .into_iter()
         .zip(results)
         .try_for_each(|(old, new)| patch.replace(old, new))
+}
+
+/// ONNX Runtime's Concat takes an empty cache of any batch size, and its Attention does not.
+fn with_batch_of(patch: &mut Patch<'_>, past: ValueId, new: ValueId) -> Rewrite<ValueId> {
+    let (own, wanted) = (patch.shape(past)?, patch.shape(new)?);
+    let [_, Dim::Fixed(heads), _, Dim::Fixed(size)] = wanted[..] else { return Ok(past) };
+    if own[0].same_as(&wanted[0]) {
+        return Ok(past);
+    }
+    let shape = op!(patch, Concat(size_upstream(patch, new, 0), [heads, 0, size]; axis = 0));
+    Ok(op!(patch, Reshape(past, shape)))
 }
 
 /// `value`, which is `[batch, heads, length, size]`, as `[batch, length, heads * size]`, if it was made from that.

@@ -9,7 +9,7 @@ use graphlathe_ir::{DType, Dim, Graph, ValueId};
 
 use rustc_hash::FxHashSet;
 
-use super::attention_shapes::Operands;
+use super::attention_shapes::{Operands, size_upstream};
 use super::statistics::take;
 use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, ensure};
 use crate::simplify::arithmetic::uniform;
@@ -167,7 +167,8 @@ impl Mask {
             DeadRows::Zeros => (mask, None),
             DeadRows::Mean => {
                 let alive = op!(patch, ReduceMax(mask, [-1]));
-                (op!(patch, Or(mask, op!(patch, Not(alive)))), Some(alive))
+                // A live row stays as it is, and a dead one becomes all true.
+                (op!(patch, Equal(mask, alive)), Some(alive))
             }
             DeadRows::ByBias { guarded } => {
                 let (mask, alive) = lift_dead_rows(patch, mask, dtype, guarded);
@@ -178,11 +179,13 @@ impl Mask {
         let q = alive.map_or(q, |alive| op!(patch, Mul(q, patch.cast(alive, dtype))));
         let mut mask = if rank == 3 { op!(patch, Unsqueeze(mask, [1])) } else { mask };
         // ONNX Runtime does not broadcast a mask along queries or keys.
-        let length = |x: ValueId| patch.shape(x).map(|shape| shape[rank as usize - 2].clone());
-        let lengths = [length(q)?, length(k)?];
-        if !patch.shape(mask)?[2..].iter().zip(&lengths).all(|(own, wanted)| own.same_as(wanted)) {
-            let lengths =
-                op!(patch, Concat(patch.size(q, rank - 2), patch.size(k, rank - 2); axis = 0));
+        let (length, shape) = (rank as usize - 2, patch.shape(mask)?);
+        let has_rows = shape[2].same_as(&patch.shape(q)?[length]);
+        if !has_rows || !shape[3].same_as(&patch.shape(k)?[length]) {
+            let mut lengths = size_upstream(patch, k, length);
+            if !has_rows {
+                lengths = op!(patch, Concat(size_upstream(patch, q, length), lengths; axis = 0));
+            }
             mask = op!(patch, Expand(mask, lengths));
         }
         Ok(Operands { q, k, v, mask: Some(mask) })
@@ -322,14 +325,13 @@ pub fn row_maximum_of(graph: &Graph, top: ValueId) -> Option<ValueId> {
 
 /// What `mask` was before its dead rows were unmasked and it was broadcast, if they were.
 pub fn revived(graph: &Graph, mut mask: ValueId) -> Option<ValueId> {
-    let inner = &mut Vec::new();
-    if let Some([narrow]) = take(graph, mask, "Expand", inner) {
+    if let Some([narrow]) = take(graph, mask, "Expand", &mut Vec::new()) {
         mask = narrow;
     }
     without_dead_rows(graph, mask).or_else(|| {
-        graph.commuted(graph.made_by(mask, "Or")?).find_map(|(keep, dead)| {
-            let [alive] = take(graph, dead, "Not", inner)?;
-            (row_maximum_of(graph, alive)? == keep).then_some(keep)
-        })
+        let mut operands = graph.commuted(graph.made_by(mask, "Equal")?);
+        operands
+            .find(|&(keep, alive)| row_maximum_of(graph, alive) == Some(keep))
+            .map(|(keep, _)| keep)
     })
 }

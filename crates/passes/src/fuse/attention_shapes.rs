@@ -3,7 +3,7 @@
 //! Products and sums broadcast, and take empty tensors. The operator does neither. Where inference
 //! cannot show that this makes no difference, the operands are expanded or padded.
 
-use graphlathe_ir::{DType, Dim, NodeId, Tensor, ValueId, attrs};
+use graphlathe_ir::{DType, Dim, NodeId, Source, ValueId, attrs};
 
 use crate::op;
 use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, ensure};
@@ -64,7 +64,7 @@ impl Operands {
             !own.is(1),
             "an operand is shared along an axis that the operator does not broadcast",
         )?;
-        let length = self.size(patch, axis, size)?;
+        let length = self.wider_size(patch, &own, axis, size)?;
         let expanded = match axis {
             0 => with_batch(patch, x, length, size, MAX_HOIST)?,
             _ => along(patch, x, axis, length)?,
@@ -73,35 +73,53 @@ impl Operands {
         Ok(expanded)
     }
 
-    /// A vector that holds what the operands broadcast to along `axis`, which is `size`.
-    fn size(self, patch: &mut Patch<'_>, axis: usize, size: &Dim) -> Rewrite<ValueId> {
-        let along_axis =
-            |patch: &Patch<'_>, x: ValueId| patch.shape(x).map(|shape| shape[axis].clone());
-        if let Some(x) =
-            self.all().find(|&x| along_axis(patch, x).is_ok_and(|own| own.same_as(size)))
-        {
-            return Ok(patch.size(x, axis as i64));
-        }
-        // Only the batch and the heads are broadcast among all operands.
+    /// A vector that holds a size of the other operands with which `own` broadcasts to `size`.
+    fn wider_size(
+        self,
+        patch: &mut Patch<'_>,
+        own: &Dim,
+        axis: usize,
+        size: &Dim,
+    ) -> Rewrite<ValueId> {
         let is_length = axis as i64 == patch.rank(self.q)? - 2;
-        let sources: Vec<_> = if is_length {
-            [self.q].into_iter().chain(self.mask).collect()
-        } else {
-            self.all().collect()
-        };
+        let mut sources = Vec::new();
+        for x in self.all() {
+            let other = patch.shape(x)?[axis].clone();
+            let joined = own.broadcast(&other).map(|joined| patch.known_sizes().simplify(&joined));
+            if other.same_as(size)
+                || (!is_length && joined.is_some_and(|joined| joined.same_as(size)))
+            {
+                return Ok(size_upstream(patch, x, axis));
+            }
+            // Of the lengths, only those of the queries and the mask's rows broadcast.
+            if !is_length || Some(x) == self.mask || x == self.q {
+                sources.push(x);
+            }
+        }
         let mut probe = patch.number(Some(DType::F32), 0.0);
         for x in sources {
-            probe = op!(patch, Expand(probe, patch.size(x, axis as i64)));
+            probe = op!(patch, Expand(probe, size_upstream(patch, x, axis)));
         }
         Ok(op!(patch, Shape(probe)))
+    }
+
+    /// Whether the values are a cache that the model is given, for queries that it computes.
+    pub fn read_a_cache(self, patch: &Patch<'_>) -> bool {
+        let is_input = |x: ValueId| patch[x].source() == Source::Input;
+        let appended = patch
+            .made_by(self.v, "Concat")
+            .is_some_and(|concat| patch[concat].operands().any(is_input));
+        (is_input(self.v) || appended) && !is_input(self.q)
     }
 
     /// Whether an operand can be empty though no input of the model is, or while the result is not.
     pub fn need_padding(self, patch: &Patch<'_>) -> Rewrite<bool> {
         let (q, k, v) = (patch.shape(self.q)?, patch.shape(self.k)?, patch.shape(self.v)?);
         let (length, known) = (q.len() - 2, patch.known_sizes());
-        let follows_inputs =
-            |size: &Dim| known.follows_from_inputs(size) && size.is_positive_where(&|_| true);
+        let follows_inputs = |size: &Dim| {
+            known.is_positive(size)
+                || (known.follows_from_inputs(size) && size.is_positive_where(&|_| true))
+        };
         let has_rows = q[..=length].iter().chain(v.last()).all(follows_inputs);
         let has_keys = known.is_positive(&k[length]) || q[length].at_most(&k[length]);
         let has_head = known.is_positive(&k[length + 1]) || k[length + 1].same_as(&v[length + 1]);
@@ -115,7 +133,8 @@ impl Operands {
             if patch.shape(x)?.iter().all(|size| size.bounds().0 > 0) {
                 return Ok(x);
             }
-            let missing = op!(patch, Max(op!(patch, Sub([1], op!(patch, Shape(x)))), [0]));
+            let shape = op!(patch, Shape(x));
+            let missing = op!(patch, Sub(op!(patch, Max(shape, [1])), shape));
             let before = vec![0; patch.rank(x)? as usize];
             Ok(op!(patch, Pad(x, op!(patch, Concat(before, missing; axis = 0)))))
         };
@@ -131,8 +150,34 @@ impl Operands {
     pub fn unpadded(self, patch: &mut Patch<'_>, result: ValueId) -> Rewrite<ValueId> {
         let (rank, width) = (patch.rank(result)?, patch.size(self.v, -1));
         let ends = op!(patch, Concat(op!(patch, Shape(self.q; end = -1)), width; axis = 0));
-        Ok(op!(patch, Slice(result, Tensor::vector(&vec![0i64; rank as usize]), ends)))
+        let cut = op!(patch, Slice(result, vec![0; rank as usize], ends));
+        // This changes nothing, but shows later inference what the sizes are.
+        Ok(op!(patch, Reshape(cut, ends; allowzero = 1)))
     }
+}
+
+/// The size of an axis of `x`. It is read from before the nodes that only lead to `x`, since later
+/// rules take those into the operator.
+pub fn size_upstream(patch: &mut Patch<'_>, mut x: ValueId, mut axis: usize) -> ValueId {
+    let size = patch[x].ty.shape().map_or(Dim::Unknown, |shape| shape[axis].clone());
+    let holder = |value: ValueId| {
+        Some((value, patch[value].ty.shape()?.iter().position(|own| own.same_as(&size))?))
+    };
+    for _ in 0..2 * MAX_HOIST {
+        let source = patch.producer(x).and_then(|node| patch[node].operands().find_map(holder));
+        match source {
+            Some(source) if !is_shared(patch, x) => (x, axis) = source,
+            _ => break,
+        }
+    }
+    patch.size(x, axis as i64)
+}
+
+/// The nodes of the patch itself replace those that read `x`, and so do not count.
+fn is_shared(patch: &Patch<'_>, x: ValueId) -> bool {
+    let users =
+        patch.consumers(x).filter(|&user| !patch.is_new(user) && patch[user].kind() != "Shape");
+    users.count() > 1 || patch.is_output(x)
 }
 
 /// `x` expanded along one axis, to the length that a vector holds.
@@ -152,10 +197,7 @@ fn with_batch(
     steps: usize,
 ) -> Rewrite<ValueId> {
     let step = patch.producer(x).and_then(|node| Some((node, batched_input(patch, node)?)));
-    // The nodes of the patch itself read what is about to be replaced, and do not count.
-    let is_shared =
-        patch.consumers(x).filter(|&user| !patch.is_new(user)).count() > 1 || patch.is_output(x);
-    let (Some((node, input)), false, 1..) = (step, is_shared, steps) else {
+    let (Some((node, input)), false, 1..) = (step, is_shared(patch, x), steps) else {
         return along(patch, x, 0, length);
     };
     let source = patch[node].input(input).or_no_match()?;

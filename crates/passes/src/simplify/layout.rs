@@ -3,6 +3,7 @@
 use graphlathe_ir::{Dim, Graph, NodeId, Op, ValueId, attrs};
 use itertools::Itertools;
 
+use super::reshape::regrouped_from;
 use crate::op;
 use crate::rewrite::{Matching, Operand, OrDecline, Patch, Rewrite, Rule, ensure, matches};
 
@@ -30,7 +31,19 @@ pub const RULES: &[Rule] = &[
     Rule {
         name: "implied-expand",
         roots: &[
-            "Add", "And", "Div", "Equal", "Expand", "Greater", "Less", "Mul", "Or", "Sub", "Where",
+            "Add",
+            "And",
+            "Div",
+            "Equal",
+            "Expand",
+            "Greater",
+            "GreaterOrEqual",
+            "Less",
+            "LessOrEqual",
+            "Mul",
+            "Or",
+            "Sub",
+            "Where",
         ],
         rewrite: implied_expand,
     },
@@ -227,12 +240,24 @@ fn merge_concats(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     patch.finish(concat)
 }
 
-/// An Expand whose work the next operator's broadcasting does anyway.
+/// The indices that `value` is, with leading axes of size 1.
+fn without_leading_ones(graph: &Graph, value: ValueId) -> Option<ValueId> {
+    let x = regrouped_from(graph, value)?;
+    let lead = graph[value].ty.shape()?.strip_suffix(graph[x].ty.shape()?)?;
+    let is_needless = !lead.is_empty() && lead.iter().all(|size| size.is(1));
+    (is_needless && graph[x].ty.dtype()?.is_integer()).then_some(x)
+}
+
+/// An Expand, or an Unsqueeze of indices, whose work the next operator's broadcasting does anyway.
 fn implied_expand(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let inputs =
         patch[node].inputs().iter().take(if patch[node].kind() == "Expand" { 1 } else { 3 });
     let expanded = |(index, input): (usize, &Option<ValueId>)| {
-        Some((index, patch[patch.made_by((*input)?, "Expand")?].input(0)?))
+        let source = match patch.made_by((*input)?, "Expand") {
+            Some(expand) => patch[expand].input(0),
+            None => without_leading_ones(patch, (*input)?),
+        };
+        Some((index, source?))
     };
     for (index, source) in inputs.enumerate().filter_map(expanded).collect_vec() {
         let direct = patch.emit_like(node, &[(index, source)], Vec::new());

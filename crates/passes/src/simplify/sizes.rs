@@ -48,6 +48,13 @@ fn sizes_of_inputs(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
                 op!(patch, Slice(shape, [start], [end]))
             }
         }
+        (None, [size], 0) if patch[node].kind() != "Size" => {
+            let has_count = |&input: &ValueId| {
+                patch[input].ty.shape().is_some_and(|shape| Dim::product(shape).same_as(size))
+            };
+            let input = fed_inputs(patch).find(has_count).or_no_match()?;
+            op!(patch, Size(input))
+        }
         // The length of a cache with its new entries, which a fused Attention only gives afterwards.
         (None, [size], 1) if source.is_some_and(|x| patch.made_by(x, "Concat").is_some()) => {
             size_from_inputs(patch, size).or_no_match()?
@@ -72,10 +79,13 @@ fn measured_value(graph: &Graph, mut node: NodeId) -> Option<ValueId> {
     graph[node].input(0).filter(|_| graph[node].kind() == "Shape")
 }
 
+fn fed_inputs(graph: &Graph) -> impl Iterator<Item = ValueId> {
+    graph.inputs().iter().map(|port| port.value()).filter(|&input| graph[input].weight.is_none())
+}
+
 /// The first input that has these sizes one after the other, and the axis at which they start.
 fn holder(graph: &Graph, sizes: &[Dim]) -> Option<(ValueId, i64)> {
-    let inputs = graph.inputs().iter().map(|port| port.value());
-    inputs.filter(|&input| graph[input].weight.is_none()).find_map(|input| {
+    fed_inputs(graph).find_map(|input| {
         let start = graph[input].ty.shape()?.windows(sizes.len()).position(|run| run == sizes)?;
         Some((input, start as i64))
     })

@@ -18,6 +18,11 @@ pub fn reshape(site: &mut Site<'_>) -> Outcome {
     let size = |(axis, size): (usize, &Dim)| match source.map(|source| source.get(axis)) {
         Some(Some(own)) if copies_zeros => size.nonzero_or(own),
         None if copies_zeros => size.nonzero_or(&Dim::Unknown),
+        // There is no size to copy.
+        Some(None) if copies_zeros && size.is_non_negative() => {
+            site.require_positive(size);
+            size.clone()
+        }
         _ => size.clone(),
     };
     let mut shape: Vec<Dim> = target.iter().enumerate().map(size).collect();
@@ -70,9 +75,14 @@ fn quotient<'a>(site: &Site<'_>, source: &[Dim], others: impl Iterator<Item = &'
     let mut factors = source.to_vec();
     let mut divisor = Dim::ONE;
     for other in others {
-        match factors.iter().position(|factor| factor.same_as(other) && !other.is(0)) {
-            Some(index) => drop(factors.remove(index)),
-            None => divisor = divisor * other,
+        let is_equal = |factor: &Dim| factor.same_as(other) && !other.is(0);
+        if let Some(index) = factors.iter().position(is_equal) {
+            factors.remove(index);
+        } else if let Some(wider) = factors.iter_mut().find(|factor| factor.is_broadcast_of(other))
+        {
+            *wider = site.exact_quotient(wider.clone(), other.clone());
+        } else {
+            divisor = divisor * other;
         }
     }
     site.exact_quotient(Dim::product(&factors), divisor)
