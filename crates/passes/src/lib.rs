@@ -1,12 +1,13 @@
 //! The pass manager, the rewrite engine, targets and every pass. Nothing here does IO or links a
 //! runtime: passes that need to run a model are given an [`Evaluator`](graphlathe_ir::evaluate::Evaluator).
 
+pub mod bounds;
 pub mod check;
 pub mod circle;
 mod context;
 mod contrib;
 mod error;
-mod families;
+pub mod families;
 mod fold;
 mod fuse;
 mod halves;
