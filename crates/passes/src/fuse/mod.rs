@@ -5,7 +5,6 @@ mod affine;
 mod attention;
 mod attention_inputs;
 mod attention_mask;
-mod group_norm;
 mod layer_norm;
 mod rotary;
 mod statistics;
@@ -22,8 +21,7 @@ pub(crate) use attention_mask::{revive, revived, row_maximum_of, swallows, witho
 const SUGGESTED_OPSET: i64 = 23;
 
 fn rules() -> Vec<Rule> {
-    [layer_norm::RMS_RULES, group_norm::RULES, activations::RULES, rotary::RULES, attention::RULES]
-        .concat()
+    [layer_norm::RMS_RULES, activations::RULES, rotary::RULES, attention::RULES].concat()
 }
 
 pub(crate) fn passes() -> Vec<PassInfo> {
@@ -35,7 +33,7 @@ pub(crate) fn passes() -> Vec<PassInfo> {
         ),
         PassInfo::of_rules(
             "fuse",
-            "Fuses activations, RMS and group normalisation, rotary embeddings and attention.",
+            "Fuses activations, RMS normalisation, rotary embeddings and attention.",
             [&rules(), attention::PREPARATIONS, attention_inputs::RULES].concat(),
         ),
         PassInfo::new(

@@ -8,6 +8,9 @@ use crate::{Context, Error, contrib, fuse, opset, precision, sanitize, shapes, s
 
 type Builder = Box<dyn Fn(&Options) -> Result<Box<dyn Pass>, Error> + Send + Sync>;
 
+/// Rules of earlier releases, which scripts and saved plans may still skip.
+const RETIRED: [&str; 1] = ["group-norm"];
+
 /// How to make a pass, and what `graphlathe passes` says of it.
 #[derive(serde::Serialize)]
 pub struct PassInfo {
@@ -157,6 +160,7 @@ impl Registry {
                 Err(Error::Pipeline(format!("{name} cannot be skipped")))
             }
             Some(_) => Ok(()),
+            None if RETIRED.contains(&name) => Ok(()),
             None => Err(Error::Pipeline(format!("there is no pass or rule {name:?} to skip"))),
         }
     }
