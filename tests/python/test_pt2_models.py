@@ -90,7 +90,7 @@ def test_quantization_aware_modules_become_pairs_of_nodes():
     assert "disable_observer" in message
     fused = module[2].apply(disable_observer)
     model = pt2.convert(torch.export.export(fused, (x,)))
-    assert pt2.kinds(model) == ["QuantizeLinear", "DequantizeLinear"]
+    assert pt2.kinds(model)[-2:] == ["QuantizeLinear", "DequantizeLinear"]
     pt2.assert_agree(pt2.run(model, x), arrays(fused(x)))
 
 

@@ -14,6 +14,22 @@ pub struct Program {
     pub schema_version: SchemaVersion,
     #[serde(default)]
     pub torch_version: String,
+    /// The sizes that it was exported for, by symbol or by expression.
+    #[serde(default)]
+    range_constraints: FxHashMap<Name, SizeRange>,
+}
+
+#[derive(Deserialize)]
+struct SizeRange {
+    min_val: Option<f64>,
+}
+
+impl Program {
+    /// The least value of each symbolic size that has one.
+    pub fn minimums(&self) -> FxHashMap<Name, i64> {
+        let ranges = self.range_constraints.iter();
+        ranges.filter_map(|(symbol, range)| Some((symbol.clone(), range.min_val? as i64))).collect()
+    }
 }
 
 #[derive(Clone, Copy, Deserialize)]

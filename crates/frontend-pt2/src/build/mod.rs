@@ -4,6 +4,8 @@
 //! asks for it after each rule.
 
 mod shaping;
+mod sizes;
+mod tails;
 mod value;
 
 use std::cell::{Cell, RefCell};
@@ -11,10 +13,13 @@ use std::cell::{Cell, RefCell};
 use graphlathe_ir::dialect::{self, STANDARD, Schema};
 use graphlathe_ir::infer::infer_node;
 use graphlathe_ir::{
-    Attribute, BlockId, DType, Graph, NodeId, Op, Place, Tensor, Type, ValueId, attrs,
+    Attribute, BlockId, DType, Graph, Name, NodeId, Op, Place, Tensor, Type, ValueId, attrs,
 };
+use graphlathe_passes::bounds::BoundsTable;
+use rustc_hash::FxHashMap;
 
 use crate::call::is_among;
+use sizes::Sizes;
 pub use value::Val;
 
 /// ONNX or ONNX Runtime lacks these for bool and for some integers of under 32 bits.
@@ -29,6 +34,10 @@ pub struct Builder {
     block: Cell<BlockId>,
     failure: RefCell<Option<String>>,
     made: RefCell<Made>,
+    bounds: RefCell<BoundsTable>,
+    sizes: RefCell<Sizes>,
+    /// For each accurate form of a function, the short one that it can replace.
+    short_forms: RefCell<FxHashMap<ValueId, ValueId>>,
 }
 
 /// What has been added, and has no name yet.
@@ -65,9 +74,18 @@ macro_rules! op {
 pub(crate) use op;
 
 impl Builder {
-    pub fn new(opset: i64) -> Builder {
-        let (graph, failure, made) = Default::default();
-        Builder { graph, opset, block: Cell::new(Graph::MAIN), failure, made }
+    /// `minimums` has the least value of each symbolic size.
+    pub fn new(opset: i64, minimums: FxHashMap<Name, i64>) -> Builder {
+        Builder {
+            graph: RefCell::default(),
+            opset,
+            block: Cell::new(Graph::MAIN),
+            failure: RefCell::default(),
+            made: RefCell::default(),
+            bounds: RefCell::default(),
+            sizes: RefCell::new(Sizes::new(minimums)),
+            short_forms: RefCell::default(),
+        }
     }
 
     pub fn val(&self, id: ValueId) -> Val<'_> {

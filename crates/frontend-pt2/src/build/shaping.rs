@@ -44,6 +44,11 @@ impl<'a> Val<'a> {
         axes.into_iter().map(|axis| self.size(axis)).collect()
     }
 
+    /// Whether the program can run with one of these axes empty.
+    pub fn may_be_empty(self, axes: impl IntoIterator<Item = i64>) -> bool {
+        axes.into_iter().any(|axis| self.builder.may_be_zero(&self.dim(axis)))
+    }
+
     /// The number of elements.
     pub fn count(self) -> Val<'a> {
         self.builder.product(&self.sizes())

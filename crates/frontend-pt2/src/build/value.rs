@@ -3,6 +3,7 @@
 use std::ops::{Add, BitAnd, BitOr, Div, Mul, Neg, Not, Sub};
 
 use graphlathe_ir::{DType, Dim, Tensor, Type, ValueId};
+use graphlathe_passes::bounds::Bounds;
 
 use super::{Builder, Operand, op};
 
@@ -68,6 +69,11 @@ impl<'a> Val<'a> {
     /// The value of an integer scalar, if it is the same on every run.
     pub fn fixed(self) -> Option<i64> {
         self.symbolic().fixed()
+    }
+
+    /// What its elements can be when the model's inputs are finite.
+    pub fn bounds(self) -> Bounds {
+        self.builder.bounds.borrow_mut().of(&self.builder.graph.borrow(), self.id)
     }
 
     /// Takes on the sizes that PyTorch states, which rest on guards that inference does not know.

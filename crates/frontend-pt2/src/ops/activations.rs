@@ -2,7 +2,7 @@
 
 use graphlathe_ir::DType;
 
-use super::arithmetic::{clamp, unary};
+use super::arithmetic::{clamp, expm1, unary};
 use super::{Many, One, Rule, Sharing, many, one};
 use crate::build::{Val, op};
 use crate::call::{Call, Lowered, ensure};
@@ -25,12 +25,12 @@ pub const RULES: &[Rule] = &[
     one("prelu", prelu),
     one("_prelu_kernel", |c| Ok(op!(PRelu(c.typed(0)?, c.typed(1)?)))),
     one("elu", elu),
-    one("selu", |c| unary(c, "Selu")),
-    one("celu", |c| Ok(op!(Celu(c.val(0)?.widened(); alpha = c.or("alpha", 1.0)? as f32)))),
+    one("selu", selu),
+    one("celu", celu),
     one("gelu", |c| Ok(op!(Gelu(c.val(0)?; approximate = c.or("approximate", "none")?)))),
-    one("sigmoid special_expit", |c| unary(c, "Sigmoid")),
+    one("sigmoid special_expit", |c| c.typed(0).map(sigmoid)),
     one("tanh", |c| unary(c, "Tanh")),
-    one("silu", |c| c.val(0).map(|x| x * x.apply("Sigmoid"))),
+    one("silu", |c| c.val(0).map(|x| x * sigmoid(x))),
     one("mish", |c| unary(c, "Mish")),
     one("hardsigmoid", |c| Ok(op!(HardSigmoid(c.val(0)?; alpha = 1f32 / 6.0, beta = 0.5f32)))),
     one("hardswish", |c| unary(c, "HardSwish")),
@@ -73,10 +73,40 @@ fn prelu<'a>(c: &Call<'a>) -> One<'a> {
 fn elu<'a>(c: &Call<'a>) -> One<'a> {
     let (x, input_scale) = (c.val(0)?, c.or("input_scale", 1.0)?);
     let x = if input_scale == 1.0 { x } else { x.greater(0).choose(x, x * input_scale) };
-    let alpha = c.or("alpha", 1.0)? as f32;
+    let alpha = c.or("alpha", 1.0)?;
     // Elu's exponent sees the scaled input, which is negative only if the scale is positive.
     ensure(input_scale > 0.0, "its input scale is not positive")?;
-    Ok(op!(Elu(x; alpha = alpha)).scaled(c.or("scale", 1.0)?))
+    let plain = op!(Elu(x; alpha = alpha as f32));
+    Ok(plain.or_accurate(|| accurate_elu(x, alpha)).scaled(c.or("scale", 1.0)?))
+}
+
+fn selu<'a>(c: &Call<'a>) -> One<'a> {
+    const ALPHA: f64 = 1.6732632423543772;
+    const SCALE: f64 = 1.0507009873554805;
+    let x = c.typed(0)?;
+    Ok(x.apply("Selu").or_accurate(|| accurate_elu(x, ALPHA) * SCALE))
+}
+
+fn celu<'a>(c: &Call<'a>) -> One<'a> {
+    let (x, alpha) = (c.val(0)?.widened(), c.or("alpha", 1.0)?);
+    let accurate = || x.greater(0).choose(x, expm1(x / alpha) * alpha);
+    // Celu is another function for a negative alpha.
+    Ok(if alpha > 0.0 {
+        op!(Celu(x; alpha = alpha as f32)).or_accurate(accurate)
+    } else {
+        accurate()
+    })
+}
+
+/// Runtimes compute `exp(x) - 1`, which is 0 just below 0.
+fn accurate_elu(x: Val<'_>, alpha: f64) -> Val<'_> {
+    let x = x.widened();
+    x.greater(0).choose(x, expm1(x).scaled(alpha))
+}
+
+fn sigmoid(x: Val<'_>) -> Val<'_> {
+    // As a power, since with a division this would be fused into a Sigmoid again.
+    x.apply("Sigmoid").or_accurate(|| ((-x.widened()).apply("Exp") + 1).pow(-1.0))
 }
 
 fn softplus<'a>(c: &Call<'a>) -> One<'a> {
@@ -97,7 +127,7 @@ fn logit<'a>(c: &Call<'a>) -> One<'a> {
 
 fn glu<'a>(c: &Call<'a>) -> One<'a> {
     let halves = op!(2 of Split(c.val(0)?; axis = c.axis(-1)?, num_outputs = 2));
-    Ok(halves[0] * halves[1].apply("Sigmoid"))
+    Ok(halves[0] * sigmoid(halves[1]))
 }
 
 fn along_axis<'a>(c: &Call<'a>, apply: fn(Val<'a>, i64) -> Val<'a>) -> One<'a> {

@@ -4,6 +4,8 @@ use std::f64::consts::{LN_2, LN_10, PI};
 
 use graphlathe_ir::DType;
 
+use super::integers::power;
+use super::logic::{join, promoted};
 use super::{One, Rule, one};
 use crate::build::{Val, op};
 use crate::call::{Arg, Call, Lowered};
@@ -17,7 +19,8 @@ pub const RULES: &[Rule] = &[
     one("floor_divide _operator.floordiv", |c| operands(c).map(|(a, b)| floor_divide(a, b))),
     one("remainder _operator.mod", |c| operands(c).map(|(a, b)| remainder(a, b))),
     one("fmod", |c| operands(c).map(|(a, b)| fmod(a, b))),
-    one("pow float_power _operator.pow", |c| operands(c).map(|(a, b)| a.pow(b))),
+    one("pow float_power", |c| operands(c).map(|(a, b)| power(a, b))),
+    one("_operator.pow", |c| operands(c).map(|(a, b)| a.pow(b))),
     one("maximum torch.sym_max", |c| Ok(c.typed(0)?.max(c.typed(1)?))),
     one("minimum torch.sym_min", |c| Ok(c.typed(0)?.min(c.typed(1)?))),
     one("fmax", |c| operands(c).map(|(a, b)| (a.less(b) | !a.equal(a)).choose(b, a))),
@@ -26,9 +29,9 @@ pub const RULES: &[Rule] = &[
         operands(c).map(|(a, b)| a.apply("Abs") * is_negative(b).choose(a.like(-1.0), 1))
     }),
     one("clamp clip clamp_min clamp_max", |c| clamp(c, c.opt("min")?, c.opt("max")?)),
-    one("addcmul", |c| Ok(c.typed(0)? + times(c, c.typed(1)?, "value")? * c.typed(2)?)),
-    one("addcdiv", |c| Ok(c.typed(0)? + times(c, c.typed(1)?, "value")? / c.typed(2)?)),
-    one("lerp", |c| c.typed(0).and_then(|a| Ok(a + c.typed(2)? * (c.typed(1)? - a)))),
+    one("addcmul", |c| three_operands(c).and_then(|[x, a, b]| Ok(x + times(c, a, "value")? * b))),
+    one("addcdiv", |c| three_operands(c).and_then(|[x, a, b]| Ok(x + times(c, a, "value")? / b))),
+    one("lerp", lerp),
     one("atan2 arctan2", |c| operands(c).map(|(y, x)| atan2(y, x))),
     one("hypot", |c| operands(c).map(|(a, b)| hypot(a, b))),
     one("logaddexp", |c| operands(c).map(|(a, b)| log_add_exp(a, b))),
@@ -38,7 +41,7 @@ pub const RULES: &[Rule] = &[
     one("torch.sym_sum", |c| Ok(c.vals(0)?.into_iter().fold(c.scalar(0.0), |a, b| a + b))),
     one("abs absolute _operator.abs", |c| unary(c, "Abs")),
     one("neg negative _operator.neg", |c| unary(c, "Neg")),
-    one("sign sgn", |c| unary(c, "Sign")),
+    one("sign sgn", |c| c.typed(0).map(sign)),
     one("reciprocal", |c| unary(c, "Reciprocal")),
     one("sqrt torch._sym_sqrt", |c| unary(c, "Sqrt")),
     one("rsqrt", |c| Ok(unary(c, "Sqrt")?.apply("Reciprocal"))),
@@ -51,7 +54,7 @@ pub const RULES: &[Rule] = &[
     one("log10", |c| Ok(unary(c, "Log")? / LN_10)),
     one("log1p special_log1p", |c| c.typed(0).map(log1p)),
     one("erf special_erf", |c| unary(c, "Erf")),
-    one("erfc special_erfc", |c| Ok(c.scalar(1.0) - unary(c, "Erf")?)),
+    one("erfc special_erfc", |c| c.typed(0).map(erfc)),
     one("sin", |c| unary(c, "Sin")),
     one("cos", |c| unary(c, "Cos")),
     one("tan", |c| unary(c, "Tan")),
@@ -92,10 +95,33 @@ fn operands<'a>(c: &Call<'a>) -> Lowered<(Val<'a>, Val<'a>)> {
     let wide = c.dtype() == DType::F16 && (unfit(0) || unfit(1));
     let dtype = if wide { DType::F32 } else { c.dtype() };
     // An in-place operator computes in the promoted type too, and only then narrows.
-    let dtype = super::logic::promoted(c)
+    let dtype = promoted(c)
         .filter(|d| d.is_float() == dtype.is_float() && d.bits() > dtype.bits())
         .unwrap_or(dtype);
     Ok((c.val(0)?.cast(dtype), c.val(1)?.cast(dtype)))
+}
+
+/// The first three arguments, in the type that holds them all. An in-place operator narrows only
+/// its result, and a half type is computed in f32.
+fn three_operands<'a>(c: &Call<'a>) -> Lowered<[Val<'a>; 3]> {
+    let operands = [c.val(0)?, c.val(1)?, c.val(2)?];
+    let with_axes = operands.iter().filter(|x| x.rank() > 0).map(|x| x.dtype());
+    let dtype = with_axes.fold(c.dtype(), join);
+    Ok(operands.map(|x| x.cast(if dtype.is_half() { DType::F32 } else { dtype })))
+}
+
+/// Starts from the nearer end, so that a weight of 1 gives `end` whatever `start` is.
+fn lerp<'a>(c: &Call<'a>) -> One<'a> {
+    let [start, end, weight] = three_operands(c)?;
+    let span = end - start;
+    Ok(match weight.item() {
+        Some(-0.5..0.5) => start + weight * span,
+        Some(number) if weight.rank() == 0 => end + span * (number - 1.0),
+        _ => {
+            let is_near_start = weight.apply("Abs").less(0.5);
+            is_near_start.choose(start, end) + is_near_start.choose(weight, weight - 1) * span
+        }
+    })
 }
 
 /// `x` times an argument that is 1 by default.
@@ -190,8 +216,27 @@ fn round<'a>(c: &Call<'a>) -> One<'a> {
     })
 }
 
+/// To PyTorch the sign of NaN is 0.
+fn sign(x: Val<'_>) -> Val<'_> {
+    if x.bounds().nan { x.apply("IsNaN").choose(0, x.apply("Sign")) } else { x.apply("Sign") }
+}
+
+fn erfc(x: Val<'_>) -> Val<'_> {
+    // A least-squares fit of `erfc(x) * exp(x^2) / t` in `t = 1 / (x + 2)`, with the highest power
+    // first. It is right to 1e-7 from 1 to 10.5, where f32 ends.
+    const TAIL: [f64; 8] =
+        [25.170543, -30.685122, 6.2745774, 1.6424374, 2.9161091, 1.9699441, 1.1284774, 0.56418955];
+    (x.like(1.0) - x.apply("Erf")).or_accurate(|| {
+        let x = x.widened();
+        let t = (x.max(1) + 2).apply("Reciprocal");
+        let scaled =
+            TAIL[1..].iter().fold(t * TAIL[0], |sum, &coefficient| (sum + coefficient) * t);
+        x.greater(1).choose(scaled * (-(x * x)).apply("Exp"), x.like(1.0) - x.apply("Erf"))
+    })
+}
+
 /// Keeps its precision near 0, unlike `exp(x) - 1`.
-fn expm1(x: Val<'_>) -> Val<'_> {
+pub fn expm1(x: Val<'_>) -> Val<'_> {
     (x * 0.5).apply("Tanh") * (x.apply("Exp") + 1)
 }
 
@@ -210,7 +255,7 @@ fn log_add_exp<'a>(a: Val<'a>, b: Val<'a>) -> Val<'a> {
 }
 
 /// Squares only a ratio, which cannot overflow or vanish too early.
-fn hypot<'a>(a: Val<'a>, b: Val<'a>) -> Val<'a> {
+pub fn hypot<'a>(a: Val<'a>, b: Val<'a>) -> Val<'a> {
     let (a, b) = (a.widened().apply("Abs"), b.widened().apply("Abs"));
     let ratio = a.equal(b).choose(1, a.min(b) / a.max(b));
     let length = a.max(b) * (ratio * ratio + 1).apply("Sqrt");

@@ -1,11 +1,12 @@
 //! Scaled dot-product attention.
 
-use graphlathe_ir::{DType, attrs};
+use graphlathe_ir::{DType, Tensor, attrs};
+use itertools::Itertools;
 
 use super::activations::safe_softmax;
 use super::arithmetic::largest_float;
 use super::{One, Rule, one};
-use crate::build::{Val, op};
+use crate::build::{Operand, Val, op};
 use crate::call::{Call, ensure};
 
 pub const RULES: &[Rule] =
@@ -49,6 +50,22 @@ fn above_lowest(mask: Val<'_>) -> Val<'_> {
     mask.equal(-largest).choose(step - largest, mask)
 }
 
+fn is_padded(x: Val<'_>, axis: i64) -> bool {
+    x.builder.was_exported_for_zero(&x.dim(axis))
+}
+
+/// ONNX Runtime's Attention rejects an empty axis, so that gets one layer of zeros. For no keys the
+/// result is then zeros, as in PyTorch.
+fn never_empty(x: Val<'_>) -> Val<'_> {
+    let axes = (0..x.rank()).filter(|&axis| is_padded(x, axis)).collect_vec();
+    if axes.is_empty() {
+        return x;
+    }
+    let after = x.builder.vector(&x.sizes_of(axes.clone())).equal(0).cast(DType::I64);
+    let before = x.builder.constant(Tensor::vector(&vec![0i64; axes.len()]));
+    op!(Pad(x, x.builder.concat([before, after], 0), None, axes))
+}
+
 impl<'a> Attention<'a> {
     /// `None` where the operands broadcast, or Attention cannot take them for another reason.
     fn fused(&self) -> Option<Val<'a>> {
@@ -71,12 +88,23 @@ impl<'a> Attention<'a> {
         // Attention pads a mask whose last axis is short, where PyTorch broadcasts it.
         let mask = self.mask.map(|mask| {
             let lengths = [query.size(-2), key.size(-2)];
-            above_lowest(mask).expand(&[&mask.sizes_of(0..mask.rank() - 2), &lengths[..]].concat())
+            let sizes = [&mask.sizes_of(0..mask.rank() - 2), &lengths[..]].concat();
+            let mask = above_lowest(mask).expand(&sizes);
+            never_empty(mask)
         });
-        let [query, key, value] = [query, key, value].map(|x| x.framed(4 - rank, 0));
-        let inputs = vec![query.into(), key.into(), value.into(), mask.into()];
-        let result = query.builder.emit("Attention", inputs, attributes, 1)[0];
-        Some(if rank == 3 { result.squeeze(0) } else { result })
+        let operands = [query, key, value].map(|x| Some(never_empty(x).framed(4 - rank, 0)));
+        let inputs = operands.into_iter().chain([mask]).map(Operand::from).collect();
+        let mut result = query.builder.emit("Attention", inputs, attributes, 1)[0];
+        if rank == 3 {
+            result = result.squeeze(0);
+        }
+        for axis in 0..rank {
+            let source = if axis == rank - 1 { value } else { query };
+            if is_padded(source, axis) {
+                result = result.slice(axis, query.builder.int(0), source.size(axis));
+            }
+        }
+        Some(result)
     }
 
     fn spelled_out(&self) -> Val<'a> {

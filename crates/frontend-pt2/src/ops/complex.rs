@@ -5,7 +5,7 @@ use graphlathe_ir::DType;
 use itertools::Itertools;
 
 use super::Inverse::{Reshape, Scatter};
-use super::arithmetic::atan2;
+use super::arithmetic::{atan2, hypot};
 use super::{Many, One, Rule, Sharing, one};
 use crate::build::Val;
 use crate::call::{Arg, Call, Lowered, ensure, is_among};
@@ -36,7 +36,7 @@ const NUMBERS: &str = "self other value fill_value s";
 /// Applies a rule that is written for real numbers.
 pub fn apply<'a>(rule: &Rule, c: &Call<'a>) -> Many<'a> {
     match c.name {
-        "abs" => parts(c, 0).map(|(a, b)| vec![(a * a + b * b).apply("Sqrt")]),
+        "abs" => parts(c, 0).map(|(a, b)| vec![hypot(a, b)]),
         "exp" => parts(c, 0).map(|(a, b)| vec![polar(a.apply("Exp"), b)]),
         "div" => Ok(vec![divide(c)?]),
         name if is_among(BILINEAR, name) => bilinear(rule, c),
@@ -90,8 +90,11 @@ fn conjugate<'a>(c: &Call<'a>) -> One<'a> {
 
 fn divide<'a>(call: &Call<'a>) -> One<'a> {
     let ((a, b), (c, d)) = (typed_parts(call, 0)?, typed_parts(call, 1)?);
+    // The divisor is scaled to about 1, where its square neither overflows nor vanishes.
+    let scale = c.apply("Abs").max(d.apply("Abs"));
+    let (c, d) = (c / scale, d / scale);
     let square = c * c + d * d;
-    Ok(pack((a * c + b * d) / square, (b * c - a * d) / square))
+    Ok(pack((a * c + b * d) / square / scale, (b * c - a * d) / square / scale))
 }
 
 fn operands<'a, 'b>(c: &'b mut Call<'a>) -> impl Iterator<Item = &'b mut Arg<'a>> {

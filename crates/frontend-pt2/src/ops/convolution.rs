@@ -21,6 +21,14 @@ pub fn batched<'a>(x: Val<'a>, rank: i64, apply: impl FnOnce(Val<'a>) -> Val<'a>
     if x.rank() < rank { apply(x.unsqueeze(0)).squeeze(0) } else { apply(x) }
 }
 
+/// For an operator that rejects an argument or a result whose last `axes` hold no pixels.
+pub fn rule_out_empty_images(c: &Call<'_>, axes: i64) -> Lowered<()> {
+    for dims in [&c.val(0)?.dims(), c.dims()] {
+        c.builder.rule_out_zero(&dims[dims.len().saturating_sub(axes as usize)..]);
+    }
+    Ok(())
+}
+
 fn convolution<'a>(c: &Call<'a>, transposed: bool) -> One<'a> {
     let (x, weight, bias) = (c.typed(0)?, c.typed(1)?, c.opt_typed("bias")?);
     let axes = weight.rank() - 2;
@@ -43,6 +51,7 @@ fn convolution<'a>(c: &Call<'a>, transposed: bool) -> One<'a> {
     if transposed {
         attributes.extend(attrs![output_padding = extra]);
     }
+    rule_out_empty_images(c, axes)?;
     let name = if transposed { "ConvTranspose" } else { "Conv" };
     Ok(batched(x, weight.rank(), |x| {
         c.builder.emit(name, vec![x.into(), weight.into(), bias.into()], attributes, 1)[0]

@@ -25,7 +25,22 @@ fn grid_sample<'a>(c: &Call<'a>) -> One<'a> {
     let padding = choice("padding_mode", ["zeros", "border", "reflection"])?;
     let corners = i64::from(c.flag("align_corners")?);
     let (x, grid) = (c.typed(0)?, c.typed(1)?);
+    if mode == "nearest" && padding == "reflection" && corners == 0 {
+        let grid = nearest_reflected(x, grid.widened());
+        return Ok(op!(GridSample(x.widened(), grid; mode = mode, padding_mode = "border")));
+    }
     Ok(op!(GridSample(x, grid; align_corners = corners, mode = mode, padding_mode = padding)))
+}
+
+/// The centres of the pixels that PyTorch picks. It reflects and then rounds to even, and ONNX
+/// rounds first, which picks the other pixel at a tie.
+fn nearest_reflected<'a>(image: Val<'a>, grid: Val<'a>) -> Val<'a> {
+    let sides = image.builder.vector(&image.sizes_of((2..image.rank()).rev())).cast(grid.dtype());
+    let pixels = ((grid + 1) * sides - 1) / 2;
+    let period = sides * 2;
+    let from_edge = op!(Mod((pixels + 0.5).apply("Abs"), period; fmod = 1));
+    let nearest = (from_edge.min(period - from_edge) - 0.5).apply("Round");
+    (nearest * 2 + 1) / sides - 1
 }
 
 fn affine_grid<'a>(c: &Call<'a>) -> One<'a> {

@@ -142,7 +142,20 @@ fn pad<'a>(c: &Call<'a>, mode: &str) -> One<'a> {
         let part = |name| pads.iter().map(|amount| amount.combine(name, 0)).collect_vec();
         return Ok(op!(Pad(op!(Pad(x, part("Max"); mode = mode)), part("Min"))));
     }
+    // ONNX Runtime cannot wrap an empty batch.
+    if mode == "wrap" && x.dims().iter().any(|size| c.builder.was_exported_for_zero(size)) {
+        let padded = x.rank() - amounts.len() as i64 / 2..x.rank();
+        return Ok(padded.fold(x, |x, axis| wrapped(x, axis, amount(axis, 0), amount(axis, 1))));
+    }
     Ok(op!(Pad(x, pads, value; mode = mode)))
+}
+
+/// One axis, cropped by the negative amounts and then continued periodically by the others.
+fn wrapped<'a>(x: Val<'a>, axis: i64, before: Val<'a>, after: Val<'a>) -> Val<'a> {
+    let start = (-before).max(0);
+    let length = x.size(axis) - start + after.min(0);
+    let places = op!(Range(-before.max(0), length + after.max(0), 1));
+    x.gather(axis, remainder(places, length.max(1)) + start)
 }
 
 fn meshgrid<'a>(c: &Call<'a>) -> Many<'a> {

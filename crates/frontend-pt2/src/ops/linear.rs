@@ -4,6 +4,7 @@ use graphlathe_ir::{DType, attrs};
 use itertools::{Itertools, izip};
 
 use super::arithmetic::times;
+use super::integers::sum;
 use super::reductions::vector_norm;
 use super::{One, Rule, one};
 use crate::build::{Operand, Val, op};
@@ -71,10 +72,19 @@ fn einsum<'a>(c: &Call<'a>) -> One<'a> {
         Operand::from((0..missing).fold(x.cast(c.dtype()), |x, _| x.unsqueeze(axis)))
     };
     let operands = izip!(terms.split(','), &operands, hidden).map(aligned).collect();
-    let summed = longest.filter(|_| !result.contains("..."));
-    let equation = format!("{terms}->{}{result}", if summed.is_some() { "..." } else { "" });
+    // These axes are summed afterwards. ONNX Runtime's own sum of integers is not exact.
+    let ellipsis = if result.contains("...") { None } else { longest };
+    let mut letters = String::new();
+    if c.dtype().is_integer() {
+        let is_lone =
+            |&letter: &char| terms.split(',').filter(|term| term.contains(letter)).count() == 1;
+        let labels = terms.chars().filter(char::is_ascii_alphabetic).unique();
+        letters.extend(labels.filter(is_lone).filter(|&letter| !result.contains(letter)));
+    }
+    let equation =
+        format!("{terms}->{letters}{}{result}", if ellipsis.is_some() { "..." } else { "" });
     let product = c.builder.emit("Einsum", operands, attrs![equation = equation.as_str()], 1)[0];
-    Ok(product.reduce("ReduceSum", &(0..summed.unwrap_or(0)).collect_vec(), false))
+    Ok(sum(product, &(0..letters.len() as i64 + ellipsis.unwrap_or(0)).collect_vec(), false))
 }
 
 /// The ellipsis, and then the letters that occur once, in order.

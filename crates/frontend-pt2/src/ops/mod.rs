@@ -10,10 +10,12 @@ mod arithmetic;
 mod attention;
 mod complex;
 mod convolution;
+mod extremes;
 mod factories;
 mod fourier;
 mod images;
 mod indexing;
+mod integers;
 mod joining;
 mod linear;
 mod logic;
@@ -25,6 +27,7 @@ mod reductions;
 mod resizing;
 mod scatter;
 mod slices;
+mod ties;
 mod views;
 
 use std::sync::LazyLock;
@@ -40,6 +43,7 @@ const FAMILIES: &[&[Rule]] = &[
     attention::RULES,
     complex::RULES,
     convolution::RULES,
+    extremes::RULES,
     factories::RULES,
     fourier::RULES,
     images::RULES,

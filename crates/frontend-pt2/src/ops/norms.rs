@@ -46,19 +46,45 @@ fn epsilon(c: &Call<'_>) -> Lowered<f32> {
 }
 
 fn channel_norm<'a>(c: &Call<'a>, own_statistics: bool) -> One<'a> {
-    let (x, epsilon) = (input(c)?, epsilon(c)?);
-    let (weight, bias) = affine(c, x)?;
+    let (mut x, epsilon) = (input(c)?, epsilon(c)?);
     // It would update the running statistics.
     ensure(!(own_statistics && c.has("running_mean")), TRAINING)?;
     if own_statistics && c.name == "instance_norm" {
-        return Ok(op!(InstanceNormalization(x, weight, bias; epsilon = epsilon)));
+        let (weight, bias) = affine(c, x.widened())?;
+        return Ok(instance_norm(x.widened(), weight, bias, epsilon));
     }
-    let (mean, variance) = match own_statistics {
-        true => moments(x.widened(), &(0..x.rank()).filter(|&axis| axis != 1).collect_vec(), false),
-        false => (c.val("running_mean")?, c.val("running_var")?),
+    let (mean, variance) = if own_statistics {
+        let axes = (0..x.rank()).filter(|&axis| axis != 1).collect_vec();
+        x = centred(x.widened(), &axes);
+        moments(x, &axes, false)
+    } else {
+        (c.val("running_mean")?, c.val("running_var")?)
     };
+    let (weight, bias) = affine(c, x)?;
     let [mean, variance] = [mean, variance].map(|statistic| statistic.cast(x.dtype()));
     Ok(op!(BatchNormalization(x, weight, bias, mean, variance; epsilon = epsilon)))
+}
+
+/// `x` less its mean, which changes no normalisation over those axes. Runtimes sum an image in f32,
+/// and on a flat one the error of that mean would be normalised to 1. What is left here is so small
+/// that its own mean is right. One axis is averaged at a time, which keeps the sums short.
+fn centred<'a>(x: Val<'a>, axes: &[i64]) -> Val<'a> {
+    x - axes.iter().rev().fold(x, |means, &axis| means.reduce("ReduceMean", &[axis], true))
+}
+
+fn instance_norm<'a>(x: Val<'a>, weight: Val<'a>, bias: Val<'a>, epsilon: f32) -> Val<'a> {
+    let axes = (2..x.rank()).collect_vec();
+    let x = centred(x, &axes);
+    // ONNX Runtime lacks the operator for f64.
+    if x.dtype() == DType::F64 {
+        return over_root_mean_square(x, &axes, epsilon.into()) * weight.along(x, 1)
+            + bias.along(x, 1);
+    }
+    op!(InstanceNormalization(x, weight, bias; epsilon = epsilon))
+}
+
+fn over_root_mean_square<'a>(x: Val<'a>, axes: &[i64], epsilon: f64) -> Val<'a> {
+    x / ((x * x).reduce("ReduceMean", axes, true) + epsilon).apply("Sqrt")
 }
 
 /// The input, its weight, and the first normalised axis, counted from the back.
@@ -70,27 +96,47 @@ fn trailing<'a>(c: &Call<'a>) -> Lowered<(Val<'a>, Val<'a>, i64)> {
 fn layer_norm<'a>(c: &Call<'a>) -> One<'a> {
     let (x, weight, axis) = trailing(c)?;
     let bias = c.opt::<Val>("bias")?.map(|bias| bias.cast(x.dtype()));
-    Ok(op!(LayerNormalization(x, weight, bias; axis = axis, epsilon = epsilon(c)?)))
+    let epsilon = epsilon(c)?;
+    // ONNX Runtime's fused norms reject an empty axis.
+    if !x.may_be_empty(axis..0) {
+        return Ok(op!(LayerNormalization(x, weight, bias; axis = axis, epsilon = epsilon)));
+    }
+    let axes = (axis..0).collect_vec();
+    let deviations = centred(centred(x.widened(), &axes), &axes);
+    let normalised = over_root_mean_square(deviations, &axes, epsilon.into());
+    Ok((normalised.cast(x.dtype()) * weight).plus(bias))
 }
 
 fn rms_norm<'a>(c: &Call<'a>) -> One<'a> {
     let (x, weight, axis) = trailing(c)?;
     let is_double = x.dtype() == DType::F64;
     let epsilon = c.or("eps", if is_double { f64::EPSILON } else { f32::EPSILON.into() })?;
-    if c.builder.opset >= 23 && !is_double {
+    if c.builder.opset >= 23 && !is_double && !x.may_be_empty(axis..0) {
         return Ok(op!(RMSNormalization(x, weight; axis = axis, epsilon = epsilon as f32)));
     }
-    let wide = x.widened();
-    let power = (wide * wide).reduce("ReduceMean", &(axis..0).collect_vec(), true);
-    Ok((wide / (power + epsilon).apply("Sqrt")).cast(x.dtype()) * weight)
+    let normalised = over_root_mean_square(x.widened(), &(axis..0).collect_vec(), epsilon);
+    Ok(normalised.cast(x.dtype()) * weight)
 }
 
+/// An instance norm of the groups. GroupNormalization is defined to take the variance as a
+/// difference of squares, which loses every digit on a flat image.
 fn group_norm<'a>(c: &Call<'a>) -> One<'a> {
     c.ignore("N C HxW");
-    let x = input(c)?;
-    let (weight, bias) = affine(c, x)?;
+    let x = input(c)?.widened();
     let groups: i64 = c.get(if c.has("group") { "group" } else { "num_groups" })?;
-    Ok(op!(GroupNormalization(x, weight, bias; epsilon = epsilon(c)?, num_groups = groups)))
+    ensure(groups > 0, "it has no groups")?;
+    let groups = c.builder.int(groups);
+    let members = [vec![(x.size(1) / groups).settled()], x.sizes_of(2..x.rank())].concat();
+    // The rows of an image stay apart, for `centred`.
+    let (rows, width) = members.split_at(members.len() - usize::from(x.rank() > 3));
+    let grouped = x.reshape(&[&[x.size(0), groups, c.builder.product(rows)], width].concat());
+    let [ones, zeros] = [1.0, 0.0].map(|number| x.like(number).fill(&[groups]));
+    let normalised = instance_norm(grouped, ones, zeros, epsilon(c)?).reshape(&x.sizes());
+    let by_channel = |name| -> Lowered<_> {
+        Ok(c.opt::<Val>(name)?.map(|vector| vector.cast(x.dtype()).along(x, 1)))
+    };
+    let scaled = by_channel("weight")?.map_or(normalised, |weight| normalised * weight);
+    Ok(scaled.plus(by_channel("bias")?))
 }
 
 /// A `dim` of -1 stands for a norm over all axes.

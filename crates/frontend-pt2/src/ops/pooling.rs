@@ -1,9 +1,11 @@
 //! Pooling.
 
-use graphlathe_ir::{Attribute, attrs};
+use graphlathe_ir::{Attribute, DType, attrs};
 use itertools::Itertools;
 
-use super::convolution::batched;
+use super::convolution::{batched, rule_out_empty_images};
+use super::extremes::extreme;
+use super::reductions::mean;
 use super::{Many, One, Rule, many, one};
 use crate::build::{Val, op};
 use crate::call::{Call, Lowered, ensure};
@@ -31,6 +33,7 @@ pub fn spatial_axes(c: &Call<'_>) -> i64 {
 
 fn window(c: &Call<'_>) -> Lowered<Vec<Attribute>> {
     let axes = spatial_axes(c);
+    rule_out_empty_images(c, axes)?;
     let kernel = c.per_axis("kernel_size", axes, 1)?;
     let strides = c.per_axis("stride", axes, 0)?;
     let strides = if strides.contains(&0) { kernel.clone() } else { strides };
@@ -45,13 +48,47 @@ fn pool<'a>(x: Val<'a>, name: &str, attributes: Vec<Attribute>) -> Val<'a> {
 fn max_pool<'a>(c: &Call<'a>) -> Many<'a> {
     let (x, axes) = (c.val(0)?, spatial_axes(c));
     let attributes = [window(c)?, attrs![dilations = c.per_axis("dilation", axes, 1)?]].concat();
-    let values = batched(x, axes + 2, |x| pool(x, "MaxPool", attributes.clone()));
+    let values = batched(x, axes + 2, |x| maxima(x, |x| pool(x, "MaxPool", attributes.clone())));
     // The indices have a node of their own, which is dropped if they are unused.
     let indices = batched(x, axes + 2, |x| {
-        let in_tensor = c.builder.emit("MaxPool", vec![x.into()], attributes, 2)[1];
+        let in_tensor = places_of_maxima(x, attributes);
         in_tensor.combine("Mod", c.builder.product(&x.sizes_of(2..axes + 2)))
     });
     Ok(vec![values, indices])
+}
+
+/// Whether `x` may hold what ONNX Runtime's max pools skip: NaN, or minus infinity.
+fn may_be_skipped(x: Val<'_>) -> bool {
+    x.bounds().nan || x.bounds().low == f64::NEG_INFINITY
+}
+
+/// 0 for minus infinity, 1 for what is above it, and `nan`, which is more, for NaN.
+fn precedence<'a>(x: Val<'a>, nan: Val<'a>) -> Val<'a> {
+    let of_numbers = x.greater(f64::NEG_INFINITY).cast(DType::F32);
+    if x.bounds().nan { x.apply("IsNaN").choose(nan, of_numbers) } else { of_numbers }
+}
+
+/// What `pool` gives, but NaN for a window that has one, and minus infinity for one with nothing else.
+fn maxima<'a>(x: Val<'a>, pool: impl Fn(Val<'a>) -> Val<'a>) -> Val<'a> {
+    if !may_be_skipped(x) {
+        return pool(x);
+    }
+    let highest = pool(precedence(x, x.builder.scalar(DType::F32, 2.0)));
+    let numbers = highest.equal(0).choose(f64::NEG_INFINITY, pool(x));
+    if x.bounds().nan { highest.equal(2).choose(f64::NAN, numbers) } else { numbers }
+}
+
+/// As PyTorch, this takes the last NaN of a window, and the first of its equal numbers.
+fn places_of_maxima<'a>(x: Val<'a>, attributes: Vec<Attribute>) -> Val<'a> {
+    let pool = |x: Val<'a>| x.builder.emit("MaxPool", vec![x.into()], attributes.clone(), 2);
+    let plain = pool(x)[1];
+    if !may_be_skipped(x) {
+        return plain;
+    }
+    let in_image = x.builder.product(&x.sizes_of(2..x.rank())).range();
+    let rising = in_image.reshape(&x.sizes_of(2..x.rank())).cast(DType::F32) + 2;
+    let highest = pool(precedence(x, rising));
+    highest[0].equal(1).choose(plain, highest[1])
 }
 
 fn unpool<'a>(c: &Call<'a>) -> One<'a> {
@@ -85,16 +122,26 @@ fn adaptive_pool<'a>(c: &Call<'a>, kind: &str) -> One<'a> {
         let targets = (2..).zip(sizes).collect_vec();
         let even =
             |&(axis, size): &(i64, Val<'a>)| x.dim(axis).exact_div(&size.symbolic())?.fixed();
-        match targets.iter().map(even).collect::<Option<Vec<_>>>() {
-            _ if targets.iter().all(|(_, size)| size.fixed() == Some(1)) => {
-                x.apply(&format!("Global{kind}Pool"))
-            }
-            Some(kernel) => pool(
+        let is_global = targets.iter().all(|(_, size)| size.fixed() == Some(1));
+        let kernel = targets.iter().map(even).collect::<Option<Vec<_>>>();
+        let by_operator = |x: Val<'a>| match kernel.clone() {
+            Some(kernel) if !is_global => pool(
                 x,
                 &format!("{kind}Pool"),
                 attrs![kernel_shape = kernel.clone(), strides = kernel],
             ),
-            None => targets.into_iter().fold(x, |x, (axis, size)| uneven_pool(x, axis, size, kind)),
+            _ => x.apply(&format!("Global{kind}Pool")),
+        };
+        match kind {
+            _ if !is_global && kernel.is_none() => {
+                targets.into_iter().fold(x, |x, (axis, size)| uneven_pool(x, axis, size, kind))
+            }
+            "Max" => maxima(x, by_operator),
+            // Only to one pixel does PyTorch pool an empty image.
+            _ if is_global && x.may_be_empty(2..x.rank()) => {
+                mean(x, &(2..x.rank()).collect_vec(), true)
+            }
+            _ => by_operator(x),
         }
     }))
 }
@@ -109,7 +156,7 @@ fn uneven_pool<'a>(x: Val<'a>, axis: i64, count: Val<'a>, kind: &str) -> Val<'a>
     // A short window repeats its last element, which a sum must then leave out.
     let picked = x.gather(axis, places.min(ends - 1));
     if kind == "Max" {
-        return picked.reduce("ReduceMax", &[axis + 1], false);
+        return extreme(picked, "Max", &[axis + 1], false);
     }
     let inside = places.less(ends).along(picked, axis + 1);
     let lengths = (ends - starts).cast(x.dtype()).along(picked, axis + 1);

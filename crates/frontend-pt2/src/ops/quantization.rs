@@ -1,7 +1,8 @@
 //! Quantization, as QuantizeLinear and DequantizeLinear.
 
-use graphlathe_ir::{DType, attrs};
+use graphlathe_ir::{DType, Tensor, attrs};
 
+use super::ties;
 use super::{One, Rule, one};
 use crate::build::{Val, op};
 use crate::call::{Call, Lowered, ensure};
@@ -27,6 +28,8 @@ pub const RULES: &[Rule] = &[
 /// The real numbers that the integers from `low` to `high` stand for.
 struct Grid<'a> {
     scale: Val<'a>,
+    /// What PyTorch multiplies by, in the type of the product.
+    reciprocal: Val<'a>,
     zero_point: Val<'a>,
     /// `None` if one scale serves the whole tensor.
     axis: Option<i64>,
@@ -65,9 +68,11 @@ impl<'a> Grid<'a> {
         let zero_point = c.opt::<Val>(zero_point)?;
         ensure(zero_point.is_none_or(is_whole), "its zero point is not an integer")?;
         let shaped = |x: Val<'a>, dtype| parameter(x.cast_now(dtype), axis.is_some());
+        let reciprocal = parameter(reciprocal(c, scale), axis.is_some());
         let scale = shaped(scale, DType::F32);
         Ok(Grid {
             scale,
+            reciprocal,
             zero_point: zero_point
                 .map_or_else(|| zeros_like(scale, dtype), |given| shaped(given, dtype)),
             axis,
@@ -81,18 +86,37 @@ impl<'a> Grid<'a> {
         let (x, dtype) = (x.cast(DType::F32), self.zero_point.dtype());
         if dtype.bits() > 16 {
             // QuantizeLinear has no such type, and an f32 does not hold its ends.
-            let [scale, zero_point] =
-                [self.scale, self.zero_point].map(|part| self.spread(part, x));
-            let steps = (x / scale).apply("Round").cast(DType::F64) + zero_point.cast(DType::F64);
+            let zero_point = self.spread(self.zero_point, x).cast(DType::F64);
+            let steps = self.steps(x).cast(DType::F64) + zero_point;
             return op!(Clip(steps, self.low.cast(DType::F64), self.high.cast(DType::F64)))
                 .cast(dtype);
         }
-        let steps = self.linear("QuantizeLinear", x);
+        let steps = self.linear("QuantizeLinear", self.without_ties(x));
         if self.narrow {
             op!(Clip(steps, self.low.cast(dtype), self.high.cast(dtype)))
         } else {
             steps
         }
+    }
+
+    /// How many steps `x` is from 0, as PyTorch rounds that.
+    fn steps(&self, x: Val<'a>) -> Val<'a> {
+        (x.cast(self.reciprocal.dtype()) * self.spread(self.reciprocal, x)).apply("Round")
+    }
+
+    /// `x`, on the grid already if QuantizeLinear could round it otherwise than PyTorch.
+    fn without_ties(&self, x: Val<'a>) -> Val<'a> {
+        let Some(rounding) = ties::Rounding::of(self.scale, self.reciprocal) else {
+            return if ties::is_reproducible(x) { self.snapped(x) } else { x };
+        };
+        if let Some(weight) = rounding.mended_weight(x, self.axis) {
+            return weight;
+        }
+        if rounding.may_differ_on(x) { self.snapped(x) } else { x }
+    }
+
+    fn snapped(&self, x: Val<'a>) -> Val<'a> {
+        self.steps(x).cast(DType::F32) * self.spread(self.scale, x)
     }
 
     fn dequantize(&self, steps: Val<'a>) -> Val<'a> {
@@ -121,6 +145,19 @@ impl<'a> Grid<'a> {
     }
 }
 
+/// The fake quantizers invert an f32. The others invert a Python number or an f64 as it is, and
+/// multiply in f64 by a vector of those.
+fn reciprocal<'a>(c: &Call<'a>, scale: Val<'a>) -> Val<'a> {
+    let stays_wide = c.name.starts_with("quantized_decomposed") && scale.dtype() == DType::F64;
+    let scale = if stays_wide { scale } else { scale.cast_now(DType::F32) };
+    let inverted = scale.constant().and_then(|scales| {
+        let reciprocals = scales.to_f64s()?.into_iter().map(f64::recip);
+        Tensor::from_f64s(scales.dtype(), scales.shape(), reciprocals)
+    });
+    let inverted = inverted.map_or_else(|| scale.apply("Reciprocal"), |x| c.builder.constant(x));
+    if c.has("scales") { inverted } else { inverted.cast_now(DType::F32) }
+}
+
 fn is_whole(x: Val<'_>) -> bool {
     let numbers = || x.constant()?.to_f64s();
     !x.dtype().is_float()
@@ -138,7 +175,7 @@ fn parameter(x: Val<'_>, per_axis: bool) -> Val<'_> {
 
 fn zeros_like(scale: Val<'_>, dtype: DType) -> Val<'_> {
     let zeros = scale.constant().and_then(|like| {
-        graphlathe_ir::Tensor::from_i64s(dtype, like.shape(), std::iter::repeat_n(0, like.len()))
+        Tensor::from_i64s(dtype, like.shape(), std::iter::repeat_n(0, like.len()))
     });
     zeros.map_or_else(
         || scale.builder.scalar(dtype, 0.0).fill(&scale.sizes()),

@@ -1,23 +1,20 @@
 //! Reductions, running sums and sorting.
 
-use graphlathe_ir::{DType, attrs};
+use graphlathe_ir::DType;
 
+use super::extremes::extreme;
+use super::integers::{product, sum};
 use super::{Many, One, Rule, many, one};
 use crate::build::{Val, op};
 use crate::call::{Call, Lowered};
 
 pub const RULES: &[Rule] = &[
-    one("sum", |c| reduce(c, "ReduceSum")),
-    one("mean", |c| reduce(c, "ReduceMean")),
-    one("prod", |c| reduce(c, "ReduceProd")),
-    one("amax", |c| reduce(c, "ReduceMax")),
-    one("amin", |c| reduce(c, "ReduceMin")),
-    many("aminmax", |c| Ok(vec![reduce(c, "ReduceMin")?, reduce(c, "ReduceMax")?])),
-    one("logsumexp special_logsumexp", |c| reduce(c, "ReduceLogSumExp")),
-    many("max", |c| extreme(c, "Max")),
-    many("min", |c| extreme(c, "Min")),
-    one("argmax", |c| position(c, "ArgMax")),
-    one("argmin", |c| position(c, "ArgMin")),
+    one("sum", |c| Ok(sum(c.typed(0)?, &axes(c)?, c.flag("keepdim")?))),
+    one("mean", |c| Ok(mean(c.typed(0)?, &axes(c)?, c.flag("keepdim")?))),
+    one("prod", |c| Ok(product(c.typed(0)?, &axes(c)?, c.flag("keepdim")?))),
+    one("logsumexp special_logsumexp", |c| {
+        Ok(c.typed(0)?.reduce("ReduceLogSumExp", &axes(c)?, c.flag("keepdim")?))
+    }),
     one("any", |c| Ok(any(c.val(0)?, &listed_axes(c)?, c.flag("keepdim")?))),
     one("all", |c| Ok(!any(!c.val(0)?.cast(DType::Bool), &listed_axes(c)?, c.flag("keepdim")?))),
     one("count_nonzero", |c| {
@@ -29,7 +26,7 @@ pub const RULES: &[Rule] = &[
     one("norm frobenius_norm", |c| norm(c, "p")),
     one("linalg_norm", linalg_norm),
     one("cumsum", cumsum),
-    one("cumprod", cumprod),
+    one("cumprod", |c| Ok(running_product(c.typed(0)?.widened(), c.axis(0)?))),
     many("topk", |c| top(c, Some(c.val("k")?), c.or("largest", true)?)),
     many("sort", |c| top(c, None, c.flag("descending")?)),
     one("argsort", |c| Ok(top(c, None, c.flag("descending")?)?[1])),
@@ -38,7 +35,7 @@ pub const RULES: &[Rule] = &[
 ];
 
 /// No list, or an empty one, means all axes.
-fn axes(c: &Call<'_>) -> Lowered<Vec<i64>> {
+pub fn axes(c: &Call<'_>) -> Lowered<Vec<i64>> {
     let (listed, rank) = (c.axes("dim")?, c.val(0)?.rank());
     Ok(if listed.is_empty() || rank == 0 { (0..rank).collect() } else { listed })
 }
@@ -48,8 +45,13 @@ fn listed_axes(c: &Call<'_>) -> Lowered<Vec<i64>> {
     if c.has("dim") && c.axes("dim")?.is_empty() { Ok(Vec::new()) } else { axes(c) }
 }
 
-fn reduce<'a>(c: &Call<'a>, name: &str) -> One<'a> {
-    Ok(c.typed(0)?.reduce(name, &axes(c)?, c.flag("keepdim")?))
+/// The mean of nothing is NaN, where ONNX Runtime's ReduceMean gives 0.
+pub fn mean<'a>(x: Val<'a>, axes: &[i64], keep: bool) -> Val<'a> {
+    if !x.may_be_empty(axes.iter().copied()) {
+        return x.reduce("ReduceMean", axes, keep);
+    }
+    let total = x.widened().reduce("ReduceSum", axes, keep);
+    total / x.builder.product(&x.sizes_of(axes.iter().copied())).cast(total.dtype())
 }
 
 pub fn any<'a>(x: Val<'a>, axes: &[i64], keep: bool) -> Val<'a> {
@@ -57,29 +59,10 @@ pub fn any<'a>(x: Val<'a>, axes: &[i64], keep: bool) -> Val<'a> {
     x.cast(DType::Bool).cast(DType::I32).reduce("ReduceMax", axes, keep).greater(0)
 }
 
-/// Of two tensors, of all elements, or along an axis with the positions.
-fn extreme<'a>(c: &Call<'a>, name: &str) -> Many<'a> {
-    if let Some(other) = c.opt_typed("other")? {
-        return Ok(vec![c.typed(0)?.combine(name, other)]);
-    }
-    Ok(vec![reduce(c, &format!("Reduce{name}"))?, position(c, &format!("Arg{name}"))?])
-}
-
-fn position<'a>(c: &Call<'a>, name: &str) -> One<'a> {
-    let (x, axis, keep) = (c.val(0)?, c.axis(0)?, c.flag("keepdim")?);
-    let along = |x: Val<'a>, axis: i64, keep: bool| {
-        c.builder.emit(name, vec![x.into()], attrs![axis = axis, keepdims = i64::from(keep)], 1)[0]
-    };
-    Ok(match c.has("dim") && x.rank() > 0 {
-        true => along(x, axis, keep),
-        false => along(x.flat(), 0, false).framed(if keep { x.rank() } else { 0 }, 0),
-    })
-}
-
 /// The mean and the uncorrected variance.
 pub fn moments<'a>(x: Val<'a>, axes: &[i64], keep: bool) -> (Val<'a>, Val<'a>) {
     let deviation = x - x.reduce("ReduceMean", axes, true);
-    (x.reduce("ReduceMean", axes, keep), (deviation * deviation).reduce("ReduceMean", axes, keep))
+    (mean(x, axes, keep), mean(deviation * deviation, axes, keep))
 }
 
 fn variance<'a>(c: &Call<'a>) -> Many<'a> {
@@ -100,8 +83,8 @@ pub fn vector_norm<'a>(x: Val<'a>, order: f64, axes: &[i64], keep: bool) -> Val<
         _ if axes.is_empty() => size,
         1.0 => reduce(x, "ReduceL1"),
         2.0 => reduce(x, "ReduceL2"),
-        f64::INFINITY => reduce(size, "ReduceMax"),
-        f64::NEG_INFINITY => reduce(size, "ReduceMin"),
+        f64::INFINITY => extreme(size, "Max", axes, keep),
+        f64::NEG_INFINITY => extreme(size, "Min", axes, keep),
         _ => reduce(size.pow(order), "ReduceSum").pow(1.0 / order),
     }
 }
@@ -127,15 +110,14 @@ fn cumsum<'a>(c: &Call<'a>) -> One<'a> {
 }
 
 /// Each step doubles the run of elements that every product covers.
-fn cumprod<'a>(c: &Call<'a>) -> One<'a> {
-    let (x, axis) = (c.typed(0)?.widened(), c.axis(0)?);
+pub fn running_product<'a>(x: Val<'a>, axis: i64) -> Val<'a> {
     let length = if x.rank() == 0 { 1 } else { x.dim(axis).fixed().unwrap_or(1 << 31) };
     let step = |x: Val<'a>, run: i64| {
         let longer = x.narrow(axis, run, i64::MAX) * x.narrow(axis, 0, -run);
-        c.builder.concat([x.narrow(axis, 0, run), longer], axis)
+        x.builder.concat([x.narrow(axis, 0, run), longer], axis)
     };
     let runs = (0..63).map(|power| 1 << power).take_while(|&run| run < length);
-    Ok(runs.fold(x, step).reshape(&x.sizes()))
+    runs.fold(x, step).reshape(&x.sizes())
 }
 
 /// The first `count` elements in order, or all. TopK is stable.

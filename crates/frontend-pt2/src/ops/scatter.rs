@@ -84,6 +84,11 @@ pub fn reduce_rows<'a>(
     };
     let start = if keeps_old { x } else { put(x, neutral, "none") };
     let reduced = put(start.widened(), values.widened(), reduction);
+    // ONNX Runtime skips a NaN among the new values.
+    if matches!(reduction, "max" | "min") && values.bounds().nan {
+        let nans = values.apply("IsNaN").choose(values, 0).widened();
+        return Ok(put(reduced, nans, "add"));
+    }
     if mode != "mean" {
         return Ok(reduced);
     }

@@ -4,6 +4,7 @@ use graphlathe_ir::{DType, Dim};
 use itertools::Itertools;
 
 use super::Inverse::{By, Scatter};
+use super::integers::sum;
 use super::{Many, One, Rule, many, one};
 use crate::build::{Val, op};
 use crate::call::{Arg, Call, Lowered, ensure};
@@ -28,7 +29,7 @@ pub const RULES: &[Rule] = &[
     one("diagonal_scatter", |c| {
         c.val(0).and_then(|x| Ok(x.put(diagonal(c, x.positions())?, c.typed(1)?, "none")))
     }),
-    one("trace", |c| Ok(diagonal(c, c.typed(0)?)?.reduce("ReduceSum", &[0], false))),
+    one("trace", |c| Ok(sum(diagonal(c, c.typed(0)?)?, &[0], false))),
     one("diag", |c| if c.val(0)?.rank() == 1 { embed_diagonal(c) } else { diagonal(c, c.val(0)?) }),
     one("diag_embed", embed_diagonal),
     one("unfold", unfold).view(Scatter),

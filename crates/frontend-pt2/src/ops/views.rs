@@ -65,12 +65,18 @@ fn reshape<'a>(c: &Call<'a>) -> One<'a> {
         return ensure(dtype == x.dtype() && !c.is_complex(), "it reads the bits as another type")
             .map(|()| x);
     }
+    let given = c.vals(1)?;
+    // Beside a size of 0, -1 could stand for anything.
+    if given.iter().any(|size| size.fixed() == Some(-1)) {
+        let others = given.iter().zip(c.dims()).filter(|(size, _)| size.fixed() != Some(-1));
+        c.builder.rule_out_zero(&others.map(|(_, dim)| dim.clone()).collect_vec());
+    }
     // PyTorch has worked out what -1 stands for, which inference cannot always do.
     let size = |(axis, given): (usize, Val<'a>)| match c.dims().get(axis) {
         Some(&Dim::Fixed(size)) if given.fixed() == Some(-1) => c.builder.int(size),
         _ => given,
     };
-    Ok(x.reshape(&c.vals(1)?.into_iter().enumerate().map(size).collect_vec()))
+    Ok(x.reshape(&given.into_iter().enumerate().map(size).collect_vec()))
 }
 
 fn flatten<'a>(c: &Call<'a>) -> One<'a> {

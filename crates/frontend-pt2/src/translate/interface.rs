@@ -28,7 +28,7 @@ pub fn model(program: &Program, weights: &Weights) -> Result<Model, Error> {
     let module = &program.graph_module;
     let (opset, ir_version) = if needs_older_opset(&module.graph) { OLDER } else { USUAL };
     let translate = |state: &FxHashSet<Name>| -> Result<_, Error> {
-        let builder = Builder::new(opset);
+        let builder = Builder::new(opset, program.minimums());
         let written = Translator::new(&builder).main(module, weights, state)?;
         Ok((builder.graph.into_inner(), written))
     };
@@ -80,6 +80,7 @@ impl<'a> Translator<'a> {
         self.run(&mut scope);
         let written = self.outputs(&scope, &signature.output_specs, &lasting);
         self.builder.graph.borrow_mut()[Graph::MAIN].name = "main".into();
+        self.builder.choose_forms();
         remove_unused(&mut self.builder.graph.borrow_mut());
         for (value, node, index) in std::mem::take(&mut self.omitted) {
             if !self.builder.graph.borrow()[value].uses().is_empty() {
