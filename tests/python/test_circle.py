@@ -96,7 +96,8 @@ def test_fake_quantized_cnn(limits):
 WEIGHTS = """float[8,8,3,3] w, float[8,4,1,1] narrow, float[8,16,1,1] wide, float[8,8,1,1] point,
     float[8,8,2,2] up, float[8] gain, float[8,1,1] slope, float[4] scales = {1,1,2,2},
     int64[5] split = {1,2,4,6,6}, int64[4] whole = {1,8,6,6}, int64[3] tokens = {1,8,36},
-    int64[8] pads = {0,0,1,2,0,0,2,1}, int64[1] one = {1}, int64[1] five = {5}"""
+    int64[8] pads = {0,0,1,2,0,0,2,1}, int64[1] one = {1}, int64[1] five = {5},
+    int64[3] groups = {1,2,144}, float[2] pair"""
 BETWEEN_CONVOLUTIONS = {
     "residual": "r = Relu(a) c = Conv<pads=[1,1,1,1]>(r, w) s = Add(c, a) b = Mul(s, r)",
     "excitation": "m = GlobalAveragePool(a) c = Conv(m, point) g = Sigmoid(c) b = Mul(a, g)",
@@ -108,6 +109,8 @@ BETWEEN_CONVOLUTIONS = {
     "bilinear": 'b = Resize<mode="linear">(a, "", scales)',
     "shuffle": "c = Reshape(a, split) t = Transpose<perm=[0,2,1,3,4]>(c) b = Reshape(t, whole)",
     "norms": "c = GroupNormalization<num_groups=2>(a, gain, gain) b = PRelu(c, slope)",
+    "reshaped norm": """r = Reshape(a, groups) n = InstanceNormalization(r, pair, pair)
+        c = Reshape(n, whole) b = Mul(c, slope)""",
     "spatial attention": "m = ReduceMax(a, one) s = Softmax<axis=1>(a) b = Mul(s, m)",
     "upsampling": "c = ConvTranspose<strides=[2,2]>(a, up) b = HardSwish(c)",
     "tokens": """r = Tanh(a) c = Reshape(r, tokens) t = Transpose<perm=[0,2,1]>(c)
@@ -120,6 +123,21 @@ BETWEEN_CONVOLUTIONS = {
 def test_only_the_ends_are_transposed(name):
     nodes = f"a = Conv(x, w) {BETWEEN_CONVOLUTIONS[name]} y = Conv(b, w)"
     assert check(sketch(21, "float[1,8,8,8] x", nodes, WEIGHTS)).operators()["TRANSPOSE"] == 2
+
+
+def test_group_norms_from_pytorch_stay_channels_last_and_take_a_flat_image():
+    torch.manual_seed(0)
+    norm = nn.GroupNorm(2, 8)
+    nn.init.normal_(norm.weight), nn.init.normal_(norm.bias)
+    layers = [nn.Conv2d(3, 8, 1), norm, nn.SiLU(), nn.Conv2d(8, 8, 3), nn.InstanceNorm2d(8)]
+    module, x = nn.Sequential(*layers, nn.Conv2d(8, 2, 94)).eval(), torch.randn(1, 3, 96, 96)
+    converted = convert(saved(torch.export.export(module, (x,))))
+    assert converted.operators()["TRANSPOSE"] == 1
+    assert converted.check([x.numpy()], torch_models.arrays(module(x))) == EVERYWHERE
+
+    flat = torch.full((1, 8, 96, 96), 200.7)
+    converted = convert(saved(torch.export.export(norm, (flat,))))
+    assert converted.check([flat.numpy()], torch_models.arrays(norm(flat)), 1e-2) == EVERYWHERE
 
 
 def test_inputs_and_outputs_keep_their_names_order_and_layout():
@@ -211,6 +229,69 @@ def test_an_infinite_result_is_found_and_the_largest_number_is_not(op, test):
     numbers = np.array([0, 0.5, 1, -1, 3e30, -3e30, largest, -largest, np.inf, -np.inf], np.float32)
     inputs = [numbers[:, None], numbers]
     assert convert(model).check(inputs, reference(model, inputs)) == EVERYWHERE
+
+
+POLES = [
+    "y = Reciprocal(x)",
+    "l = Log(x) y = Mul(l, half)",
+    "l = Log(x) s = Sub(l, l) y = IsNaN(s)",
+    "e = Exp(x) s = Add(e, half) y = Log(s)",
+    "y = Pow(x, minus)",
+    "y = Atanh(x)",
+    "y = Cosh(x)",
+    "l = Log(x) y = Min(l, x)",
+    "r = Sqrt(x) y = Clip(r, minus, half)",
+    "r = Sqrt(x) y = Exp(r)",
+    "a = Abs(x) l = Log(a) s = Add(l, half) p = Softmax(s) y = IsNaN(p)",
+]
+
+
+@pytest.mark.parametrize("nodes", POLES)
+def test_infinities_and_nans_that_finite_inputs_make(nodes):
+    model = sketch(21, "float[3,3] x", nodes, "float half = {0.5}, float minus = {-3}")
+    x = np.array([[0, 0, 0], [1, -1, 0.25], [89, 100, -100]], np.float32)
+    [wanted] = reference(model, [x])
+    for runtime, [found] in convert(model).results([x]).items():
+        np.testing.assert_allclose(found, wanted, rtol=1e-5, err_msg=runtime)
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "n = Neg(x) e = Exp(n) a = Add(e, one) y = Div(x, a)",
+        "s = Mul(x, x) a = Add(s, one) r = Sqrt(a) y = Div(x, r)",
+        "s = Add(x, mask) y = Softmax(s)",
+        "d = Div(one, x) y = Tanh(d)",
+    ],
+)
+def test_an_infinity_that_cannot_show_takes_no_operators(nodes):
+    model = sketch(21, "float[2,2] x", nodes, "float one = {1}, float[2,2] mask = {0, -inf, 0, 0}")
+    assert "SELECT_V2" not in check(model).operators()
+
+
+def test_attention_selects_only_for_its_mask_and_its_dead_rows():
+    model = sketch(23, "float[1,2,4,8] q, bool[4,4] m", "y = Attention(q, q, q, m)")
+    assert check(model).operators()["SELECT_V2"] == 2
+
+
+def test_a_layer_that_may_meet_an_infinity_is_named():
+    nodes = "a = Abs(x) s = Add(a, floor) l = Log(s) y = Conv(l, w)"
+    for floor, is_named in ((0, True), (1e-6, False)):
+        model = sketch(21, "float[1,8,8,8] x", nodes, f"{WEIGHTS}, float floor = {{{floor}}}")
+        assert ("cannot carry an infinity" in convert(model).message) == is_named
+
+
+def test_erf_keeps_its_digits_near_0():
+    x = np.concatenate([np.geomspace(1e-30, 1e3, 500), np.linspace(-5, 5, 500)]).astype(np.float32)
+    model = sketch(21, "float[1000] x", "y = Erf(x)")
+    for runtime, [found] in convert(model).results([x]).items():
+        np.testing.assert_allclose(found, reference(model, [x])[0], rtol=1e-6, err_msg=runtime)
+
+
+def test_an_input_that_became_a_constant_is_named():
+    text = "(float[3] x, float[3] shift) => (float[3] y) { y = Add(x, shift) }"
+    model = parse(17, text, shift=np.ones(3, np.float32))
+    assert 'cannot be given a value: "shift"' in convert(model).message
 
 
 def test_the_same_bytes_every_time():

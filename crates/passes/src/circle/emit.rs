@@ -4,6 +4,7 @@ use graphlathe_ir::{DType, Graph, NodeId, Tensor, ValueId, attrs};
 use itertools::Itertools;
 use rustc_hash::FxHashSet;
 
+pub use crate::bounds::is_weight;
 use crate::op;
 use crate::rewrite::{Matching, Operand, OrDecline, Patch, Rewrite, ensure};
 use crate::simplify::layout::{compose, transposed};
@@ -149,17 +150,6 @@ pub fn pads_on(axis: usize, rank: usize, pads: [i64; 2]) -> Vec<[i64; 2]> {
 
 pub fn sum(patch: &mut Patch<'_>, terms: Vec<ValueId>) -> Rewrite<ValueId> {
     terms.into_iter().reduce(|a, b| op!(patch, Add(a, b))).or_no_match()
-}
-
-/// Whether `value` is a constant, but for being quantized or rearranged.
-pub fn is_weight(graph: &Graph, value: ValueId) -> bool {
-    let source = |&value: &ValueId| {
-        let node = &graph[graph.producer(value)?];
-        let kinds = ["DequantizeLinear", "QuantizeLinear", "Reshape", "Transpose"];
-        node.input(0).filter(|_| kinds.contains(&node.kind()))
-    };
-    let mut chain = std::iter::successors(Some(value), source).take(8);
-    chain.any(|value| graph.constant(value).is_some())
 }
 
 pub fn is_f32(graph: &Graph, value: ValueId) -> bool {

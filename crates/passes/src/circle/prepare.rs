@@ -7,6 +7,9 @@ use itertools::Itertools;
 use super::kernels::{DTYPES, target};
 use crate::{Context, Error, halves, opset};
 
+/// Some exporters list every weight as an input.
+const MAX_NAMED: usize = 10;
+
 pub fn run(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
     context.target = target();
     freeze_defaults(model, context);
@@ -23,14 +26,22 @@ pub fn run(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
 /// An input of a Circle model has no default.
 fn freeze_defaults(model: &mut Model, context: &mut Context<'_>) {
     let graph = &mut model.graph;
-    let before = graph.inputs().len();
+    let inputs = graph.inputs().iter().map(|port| &graph[port.value()]);
+    let with_default = inputs.filter(|input| input.weight.is_some());
+    let frozen = with_default.map(|input| format!("{:?}", input.name)).collect_vec();
     graph.retain_inputs(Graph::MAIN, |_, input| input.weight.is_none());
-    let frozen = before - graph.inputs().len();
-    context.count("freeze-defaults", frozen);
+    context.count("freeze-defaults", frozen.len());
     // Before IR version 4, every weight had to be listed as an input.
-    if frozen > 0 && model.info.ir_version >= 4 {
-        context.note(format!("inputs with a default became constants: {frozen}"));
+    if frozen.is_empty() || model.info.ir_version < 4 {
+        return;
     }
+    let mut names = frozen.iter().take(MAX_NAMED).join(", ");
+    if frozen.len() > MAX_NAMED {
+        names += &format!(" and {} more", frozen.len() - MAX_NAMED);
+    }
+    context.note(format!(
+        "inputs with a default became constants, and cannot be given a value: {names}"
+    ));
 }
 
 fn check_inputs(graph: &Graph) -> Result<(), Error> {

@@ -1,6 +1,8 @@
 //! Elementwise functions in terms of the few that both runtimes have.
 
-use graphlathe_ir::{Node, NodeId, ValueId};
+use std::f64::consts::LN_2;
+
+use graphlathe_ir::{DType, Node, NodeId, ValueId};
 use itertools::Itertools;
 
 use crate::circle::emit::{is_f32, sizes};
@@ -14,10 +16,19 @@ pub const RULES: &[Rule] = &[
     Rule { name: "power", roots: &["Pow"], rewrite: power },
 ];
 
-/// Abramowitz and Stegun, formula 7.1.26, whose error is below 1.5e-7. The highest power is first.
-const ERF_SCALE: f64 = 0.3275911;
-const ERF_POLYNOMIAL: [f64; 5] =
-    [1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592];
+/// `erf(x)` is `tanh(x * p(x^2))` to 1e-7 of its value, also near 0. These are the coefficients of a
+/// minimax fit of `p` up to [`ERF_LIMIT`], with the highest power first.
+const ERF_POLYNOMIAL: [f64; 7] = [
+    1.41896928e-7,
+    -5.66907782e-6,
+    8.76401276e-5,
+    -6.19790122e-4,
+    -1.91826471e-4,
+    0.102769055,
+    1.12837927,
+];
+/// From here on `erf` is 1 in f32.
+const ERF_LIMIT: f64 = 4.0;
 
 fn elementwise(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
     let ([x], kind) = (patch.operands(id)?, patch[id].kind());
@@ -85,8 +96,9 @@ fn function(patch: &mut Patch<'_>, node: &Node, x: ValueId) -> Option<ValueId> {
             op!(patch, Mul(half, op!(patch, Add(op!(patch, Exp(x)), 1.0))))
         }
         "Cosh" => {
-            let sum = op!(patch, Add(op!(patch, Exp(x)), op!(patch, Exp(op!(patch, Neg(x))))));
-            op!(patch, Mul(sum, 0.5))
+            // Halved in the exponent, since `exp(x)` overflows before `cosh(x)` does.
+            let half = op!(patch, Exp(op!(patch, Sub(op!(patch, Abs(x)), LN_2))));
+            op!(patch, Add(half, op!(patch, Div(0.25, half))))
         }
         "Sinh" => op!(patch, Mul(op!(patch, Tanh(x)), op!(patch, Cosh(x)))),
         "Atanh" => {
@@ -107,14 +119,13 @@ fn log1p(patch: &mut Patch<'_>, x: ValueId) -> ValueId {
 }
 
 fn erf(patch: &mut Patch<'_>, x: ValueId) -> ValueId {
-    let t =
-        op!(patch, Div(1.0, op!(patch, Add(op!(patch, Mul(op!(patch, Abs(x)), ERF_SCALE)), 1.0))));
-    let highest = op!(patch, Mul(t, ERF_POLYNOMIAL[0]));
-    let step = |sum, &coefficient| op!(patch, Mul(op!(patch, Add(sum, coefficient)), t));
-    let polynomial = ERF_POLYNOMIAL[1..].iter().fold(highest, step);
-    let bell = op!(patch, Exp(op!(patch, Neg(op!(patch, Mul(x, x))))));
-    let magnitude = op!(patch, Sub(1.0, op!(patch, Mul(polynomial, bell))));
-    op!(patch, Mul(magnitude, op!(patch, Sign(x))))
+    let x = op!(patch, Clip(x, -ERF_LIMIT, ERF_LIMIT));
+    let square = op!(patch, Mul(x, x));
+    let mut polynomial = patch.number(Some(DType::F32), ERF_POLYNOMIAL[0]);
+    for &coefficient in &ERF_POLYNOMIAL[1..] {
+        polynomial = op!(patch, Add(op!(patch, Mul(polynomial, square)), coefficient));
+    }
+    op!(patch, Tanh(op!(patch, Mul(x, polynomial))))
 }
 
 fn variadic(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {

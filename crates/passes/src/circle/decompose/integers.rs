@@ -3,10 +3,11 @@
 
 use graphlathe_ir::{DType, Graph, NodeId, ValueId};
 
+use crate::bounds::BoundsTable;
 use crate::circle::emit::sizes;
 use crate::circle::kernels::DTYPES;
+use crate::op;
 use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, ensure, matches};
-use crate::{families, op};
 
 pub const RULES: &[Rule] = &[
     Rule { name: "integer-arithmetic", roots: &["Abs", "Div", "Mod", "Pow"], rewrite: arithmetic },
@@ -20,40 +21,10 @@ pub const RULES: &[Rule] = &[
     Rule { name: "cast-by-dequantizing", roots: &["Cast"], rewrite: cast_bytes },
 ];
 
-/// How far back a value's range is traced.
-const MAX_DEPTH: usize = 6;
-/// Larger constants are not searched for their range.
-const MAX_CONSTANT: usize = 1 << 20;
-
-/// A bound on the magnitude of an integer value.
-fn magnitude(graph: &Graph, value: ValueId, depth: usize) -> Option<i128> {
-    let of_type = match graph[value].ty.dtype()? {
-        DType::Bool => Some(1),
-        dtype => dtype.integer_range().map(|(_, highest)| highest),
-    };
-    let traced = || {
-        if let Some(tensor) = graph.constant(value).filter(|x| x.len() <= MAX_CONSTANT) {
-            return tensor.to_i64s()?.into_iter().map(|x| i128::from(x).abs()).max();
-        }
-        let node = &graph[graph.producer(value).filter(|_| depth > 0)?];
-        let operand = |index: usize| magnitude(graph, node.input(index)?, depth - 1);
-        match node.kind() {
-            "ArgMax" | "ArgMin" => {
-                sizes(graph, node.input(0)?).ok()?.into_iter().max().map(i128::from)
-            }
-            "Add" | "Sub" => operand(0)?.checked_add(operand(1)?),
-            "Mul" => operand(0)?.checked_mul(operand(1)?),
-            "Concat" | "Max" | "Min" | "Pad" | "TopK" | "Where" => None,
-            kind if kind == "Cast" || families::selects(kind) => operand(0),
-            _ => None,
-        }
-    };
-    traced().into_iter().chain(of_type).min()
-}
-
+/// Whether an integer value, times `factor`, provably fits.
 fn fits_i32(graph: &Graph, value: ValueId, factor: i64) -> bool {
-    let bound = magnitude(graph, value, MAX_DEPTH);
-    bound.is_some_and(|bound| bound * i128::from(factor) <= i32::MAX.into())
+    let (own, factor) = (BoundsTable::nearby(graph, value), factor as f64);
+    own.low * factor >= i32::MIN.into() && own.high * factor <= i32::MAX.into()
 }
 
 /// An integer as i32, for a kernel that no runtime has in 64 bits. Other types stay.
