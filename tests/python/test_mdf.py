@@ -134,9 +134,30 @@ def test_recurrent_layer_with_a_state(gates, call, direction):
     assert_runs_alike(sketch(17, inputs, body, weights))
 
 
-def test_what_the_engine_does_less_well_is_noted():
-    doubles, search = mdf.export(sketch(17, "double[3] x", "y = NonZero(x)"))
-    assert "f64" in doubles and "NonZero" in search
+def test_nodes_that_need_f64_are_named():
+    nodes = "d = Cast<to=11>(x)  s = Add(d, tiny)  y = Sub(s, d)"
+    [note] = mdf.unrunnable(mdf.export(sketch(17, X, nodes, "double tiny = {1e-12}")))
+    assert "Add" in note and "Sub" in note and "f64" in note and "Cast" not in note
+    assert_runs_alike(sketch(17, X, "y = Cast<to=11>(x)"))
+
+
+def test_inputs_on_which_the_engine_stops_are_named():
+    [search] = mdf.export(sketch(17, "float[3] x", "y = NonZero(x)"))
+    assert "NonZero" in search and "finds nothing" in search
+    [empty] = mdf.export(sketch(17, "float[2,n] x", "y = Relu(x)"))
+    assert "Relu" in empty and "empty" in empty
+    with pytest.raises(Exception, match="(?i)dimension|shape"):
+        mdf.evaluate(JSON, {"x": np.zeros((2, 0), np.float32)})
+
+
+def test_i32_wraps():
+    nodes = "m = Mul(x, x)  y = Less(m, x)  s = Add(x, x)  z = Cast<to=1>(s)  n = Neg(x)"
+    model = sketch(17, "int32[4] x", nodes)
+    assert not mdf.export(model)
+    feeds = {"x": np.array([2**31 - 1, -(2**31), 65536, 3], np.int32)}
+    wanted = plain_session(model, threads=1).run(None, feeds)
+    for got, want in zip(mdf.evaluate(JSON, feeds), wanted, strict=True):
+        np.testing.assert_array_equal(got, want)
 
 
 def test_resnet18_from_pt2():
@@ -295,7 +316,7 @@ def outcome(case: conformance.Case) -> str:
     feeds = {value.name: case.feeds()[value.name] for value in model.graph.input}
     feeds = {k: x.astype(np.float32) if x.dtype == np.float16 else x for k, x in feeds.items()}
     for got, want in zip(mdf.evaluate(JSON, feeds), case.outputs, strict=True):
-        # The engine gives f64 for floats and i64 for i32.
+        # The engine gives f64 for floats.
         assert (got.dtype.kind == "f") == (want.dtype.kind == "f"), f"gave {got.dtype}"
         assert conformance.same(got.astype(want.dtype), want), "results differ"
     return "good"

@@ -131,7 +131,7 @@ impl<'a> Writer<'a> {
         draft.parameters.insert(operator::call_id(node).as_str().into(), call.into());
         for (index, value) in node.outputs().iter().enumerate() {
             if let Some(value) = *value {
-                self.give(&mut draft, value, &operator::result(node, index));
+                self.give(&mut draft, value, &operator::result(node, index, &graph[value].ty));
                 self.current.senders.insert(value, draft.id.clone());
             }
         }

@@ -1,7 +1,7 @@
 //! How a node calls its operator.
 
 use graphlathe_ir::dialect::{STANDARD, Schema};
-use graphlathe_ir::{AttrValue, Attribute, Name, Node, name};
+use graphlathe_ir::{AttrValue, Attribute, DType, Name, Node, Type, name};
 
 /// Not an expression, so the engine stops at it. The real name is in the node's metadata.
 const FOREIGN: &str = "foreign::Operator";
@@ -39,12 +39,14 @@ pub(crate) fn slot(node: &Node, index: usize) -> Slot {
 }
 
 /// The expression for one of the results. The engine asks for all that the schema has.
-pub(crate) fn result(node: &Node, index: usize) -> String {
+pub(crate) fn result(node: &Node, index: usize, ty: &Type) -> String {
     let single = schema(node).is_some_and(|schema| match schema.outputs.as_slice() {
         [only] => !only.repeats(),
         _ => false,
     });
-    if single { call_id(node).into() } else { format!("{}[{index}]", call_id(node)) }
+    let result = if single { call_id(node).into() } else { format!("{}[{index}]", call_id(node)) };
+    // The engine computes i32 in i64, where nothing wraps.
+    if ty.dtype() == Some(DType::I32) { format!("{result}.astype('int32')") } else { result }
 }
 
 /// The attributes to write: those given, less text that is the default.

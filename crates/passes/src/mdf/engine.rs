@@ -40,19 +40,44 @@ pub fn obstacle(graph: &Graph, id: NodeId) -> Option<String> {
     if let Some(dtype) = results.find(|dtype| !RESULTS.contains(dtype)) {
         return Some(format!("it cannot give {dtype}"));
     }
+    if needs_doubles(graph, id) {
+        return Some("it computes f64 in f32".into());
+    }
     let mut inputs = node.inputs().iter().enumerate();
     inputs.find_map(|(index, input)| refused_input(schema.input(index)?, &graph[(*input)?]))
 }
 
-/// Where the engine runs the graph, but less well than a runtime would, as phrases.
-pub fn caveats(graph: &Graph) -> Vec<&'static str> {
-    let has_doubles = graph.values().any(|value| graph[value].ty.dtype() == Some(DType::F64));
-    let searches = graph.walk().iter().any(|&node| graph[node].op.standard_name() == "NonZero");
-    let caveats = [
-        (has_doubles, "computes f64 values in f32"),
-        (searches, "stops on inputs for which a NonZero finds nothing"),
-    ];
-    caveats.into_iter().filter_map(|(applies, phrase)| applies.then_some(phrase)).collect()
+/// Whether a node reads or gives an f64 that an f32 may not hold. The engine narrows every operand.
+fn needs_doubles(graph: &Graph, id: NodeId) -> bool {
+    let node = &graph[id];
+    let has_type = |value: ValueId, dtype: DType| graph[value].ty.dtype() == Some(dtype);
+    let keeps_singles = node.op.standard_name() == "Cast"
+        && node.operands().chain(node.results()).any(|value| has_type(value, DType::F32));
+    !keeps_singles && node.operands().chain(node.results()).any(|value| has_type(value, DType::F64))
+}
+
+/// The inputs on which the engine stops though it runs every node, as phrases.
+pub fn caveats(graph: &Graph) -> Vec<String> {
+    let nodes = graph.walk();
+    let search = nodes.iter().find(|&&node| graph[node].op.standard_name() == "NonZero");
+    let has_open_axis = |value: ValueId| {
+        graph[value]
+            .ty
+            .leaf_dims()
+            .iter()
+            .skip(1)
+            .any(|size| size.fixed().is_none() && size.bounds().0 < 1)
+    };
+    let reader = nodes.iter().find(|&&node| graph[node].operands().any(has_open_axis));
+    let mut caveats = Vec::new();
+    if let Some(&search) = search {
+        caveats.push(format!("stops on inputs for which {} finds nothing", graph.describe(search)));
+    }
+    if let Some(&reader) = reader {
+        let reader = graph.describe(reader);
+        caveats.push(format!("stops at {reader} if an axis other than the first is empty"));
+    }
+    caveats
 }
 
 fn refused_input(formal: &Formal, value: &Value) -> Option<String> {
