@@ -103,6 +103,7 @@ def settings(
     max_ir_version: int | None = None,
     input_shapes: Shapes | None = None,
     dims: Dims | None = None,
+    freeze_weights: bool = False,
     verify: bool = False,
     skip: Names = (),
 ) -> dict[str, Any]:
@@ -113,6 +114,7 @@ def settings(
         "max_ir_version": max_ir_version,
         "input_shapes": [f"{name}={','.join(map(str, sizes))}" for name, sizes in shapes],
         "dims": [f"{name}={size}" for name, size in (dims or {}).items()],
+        "freeze_weights": freeze_weights,
         "verify": verify,
         "skip": names(skip),
     }

@@ -28,6 +28,8 @@ class Options(TypedDict, total=False):
     """Fixes the shapes of inputs: `{"images": [1, 3, 224, 224]}`."""
     dims: Dims | None
     """Fixes or renames named dimensions: `{"batch": 1}`."""
+    freeze_weights: bool
+    """Makes constants of the weights that are also listed as inputs."""
     max_ir_version: int | None
     """The highest IR version of the result."""
     skip: Names
@@ -80,7 +82,7 @@ def optimize(
     pairs = [(key, value) for key, values in lists.items() for value in values]
     if not precision and (pairs or save_plan):
         raise OptionError("the options for a change of precision need `precision`")
-    settled = ("opset", "target", "input_shapes", "dims", "max_ir_version", "skip")
+    settled = ("opset", "target", "input_shapes", "dims", "freeze_weights", "max_ir_version", "skip")
     if plan and (precision or any(options.get(key) for key in settled)):
         raise OptionError(f"a plan settles `precision` and {', '.join(settled)}")
     return run(model, output, options, optimize=pairs, plan=plan, save_plan=save_plan)

@@ -147,6 +147,9 @@ pub struct Common {
     opset: Option<i64>,
     #[command(flatten)]
     shapes: ShapeArgs,
+    /// Make constants of the weights that are also listed as inputs, so that they can be folded
+    #[arg(long)]
+    freeze_weights: bool,
     /// The highest IR version that the result may have
     #[arg(long, value_name = "N")]
     max_ir_version: Option<i64>,
@@ -219,7 +222,7 @@ pub struct PrecisionArgs {
     #[arg(long, value_name = "FILE", requires = "precision")]
     pub save_plan: Option<PathBuf>,
     /// Repeat the run that saved this plan, with its precisions; needs no runtime
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["precision", "opset", "target", "input_shape", "dim", "max_ir_version", "skip", "stop_after"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["precision", "opset", "target", "input_shape", "dim", "freeze_weights", "max_ir_version", "skip", "stop_after"])]
     pub plan: Option<PathBuf>,
     /// Keep an operator type, or nodes whose names start with a regular expression, in fp32
     #[arg(long, value_name = "TYPE|PATTERN", requires = "precision")]
@@ -288,6 +291,7 @@ impl Common {
             target: self.target,
             opset: self.opset,
             max_ir_version: self.max_ir_version,
+            freeze_weights: self.freeze_weights,
             verify: self.verify,
             verify_each: self.debug.verify_each,
             stop_after: self.debug.stop_after,

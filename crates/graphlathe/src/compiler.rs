@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use graphlathe_ir::Model;
 use graphlathe_ir::evaluate::{Evaluator, NoEvaluator, Samples};
-use graphlathe_passes::check::{Checker, Tolerances, generate_inputs};
+use graphlathe_passes::check::{Checker, Tolerances, with_generated_inputs};
 use graphlathe_passes::manager::{
     Hook, PassManager, PassRecord, Pipeline, Registry, Size, announce,
 };
@@ -125,17 +125,20 @@ impl<'a> Compiler<'a> {
             .transpose()?;
         let runs = self.settings.verify
             || (precision.is_some() && (plan.is_none() || self.samples.is_some()));
-        let generate =
-            || Ok::<_, Error>(generate_inputs(&self.settings.with_fixed_shapes(&model)?.graph)?);
-        let generated = (runs && self.samples.is_none()).then(generate).transpose()?;
-        let samples = self
-            .samples
-            .or(generated.as_ref().map(|inputs| inputs as &dyn Samples))
-            .filter(|_| runs);
-        let checker = samples.map(|samples| Checker::new(self.evaluator, &model, samples));
-        let job = &mut Job { pipeline, precision, plan, checker };
-        self.run_and_repair(model, job).map_err(|error| match error {
-            PassError::Evaluation { .. } if generated.is_some() => PassError::Refused(format!(
+        let given = self.samples;
+        let shaped = (runs && given.is_none()).then(|| self.settings.with_fixed_shapes(&model));
+        let shaped = shaped.transpose()?.map(|shaped| shaped.graph.clone());
+        let mut compile = |model: Model, samples: Option<&dyn Samples>| {
+            let checker = samples.map(|samples| Checker::new(self.evaluator, &model, samples));
+            let (pipeline, precision) = (pipeline.clone(), precision.clone());
+            self.run_and_repair(model, &mut Job { pipeline, precision, plan, checker })
+        };
+        let Some(shaped) = shaped else {
+            return Ok(compile(model, if runs { given } else { None })?);
+        };
+        let outcome = with_generated_inputs(&shaped, |inputs| compile(model.clone(), Some(inputs)));
+        outcome.map_err(|error| match error {
+            PassError::Evaluation { .. } => PassError::Refused(format!(
                 "{error}\nThe inputs were generated. Give real ones with --calibration."
             ))
             .into(),

@@ -15,7 +15,7 @@ pub(crate) const CLEAN: &str = "canonicalize,remove-dead,standardize-contrib,\
     fixpoint(fold-linear,move-transposes,simplify,share),remove-dead,suggest-opset";
 const LOWER: &str = "pack-projections,branch-on-mask,fixpoint(simplify,resolve-control-flow),\
     lower-to-target,share,remove-dead";
-const FINISH: &str = "legalize,report-custom-ops,unique-names";
+const FINISH: &str = "legalize,report-custom-ops,suggest-freezing,unique-names";
 
 /// The choices that all pipelines share.
 #[derive(Clone, Debug, Default)]
@@ -33,6 +33,8 @@ pub struct Settings {
     pub input_shapes: Vec<String>,
     /// `batch=1` or `batch=N` for each dimension that is fixed or renamed.
     pub dims: Vec<String>,
+    /// Makes constants of the weights that are also listed as inputs, which callers can then no longer override.
+    pub freeze_weights: bool,
     /// Runs the result against the original even if the precision stays.
     pub verify: bool,
     /// Runs the verifier after every pass.
@@ -71,6 +73,7 @@ impl Settings {
         self.target = target.map_err(|error| unreadable("target", &error))?;
         (self.opset, self.max_ir_version) = (plan.opset, plan.max_ir_version);
         (self.skip, self.stop_after) = (plan.skip.clone(), plan.stop_after);
+        self.freeze_weights = pipeline.find("freeze-weights").is_some();
         if let Some(call) = pipeline.find("fix-shapes") {
             (self.input_shapes, self.dims) = (call.options.all("input")?, call.options.all("dim")?);
         }
@@ -100,8 +103,12 @@ impl Settings {
         Ok(model)
     }
 
+    /// The passes that change the inputs as the settings ask.
     pub(crate) fn fix_shapes(&self) -> Pipeline {
         let mut pipeline = Pipeline::default();
+        if self.freeze_weights {
+            pipeline.push("freeze-weights", Options::default());
+        }
         if !self.input_shapes.is_empty() || !self.dims.is_empty() {
             pipeline.push(
                 "fix-shapes",

@@ -128,6 +128,11 @@ impl Report {
                     .filter(|rows| !rows.is_empty())
                     .for_each(|rows| row(lines, "", rows));
             }
+            None if self.findings.plan_was_fitted => row(
+                lines,
+                "checked",
+                "NOT RUN: the plan was made under other rules, and has been fitted to today's nodes; add --calibration to check it",
+            ),
             None if self.plan_is_unedited == Some(true) => {
                 row(lines, "checked", "when the plan was saved, on a model with this one's hash")
             }

@@ -47,6 +47,8 @@ pub struct Findings {
     pub trace: Vec<String>,
     /// Why the opset is higher than it was, if nobody asked for that.
     pub opset_raised_for: Option<String>,
+    /// Whether a plan was made under rules that gave other nodes, and had to be fitted to these.
+    pub plan_was_fitted: bool,
     /// `None` unless the pipeline changed the precision.
     pub precision: Option<PrecisionReport>,
 }

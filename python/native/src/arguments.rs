@@ -112,6 +112,7 @@ pub struct SettingsArgs {
     max_ir_version: Option<i64>,
     input_shapes: Vec<String>,
     dims: Vec<String>,
+    freeze_weights: bool,
     verify: bool,
     skip: Vec<String>,
 }
@@ -124,6 +125,7 @@ impl SettingsArgs {
             max_ir_version: self.max_ir_version,
             input_shapes: self.input_shapes.clone(),
             dims: self.dims.clone(),
+            freeze_weights: self.freeze_weights,
             verify: self.verify,
             skip: self.skip.clone(),
             ..Settings::default()

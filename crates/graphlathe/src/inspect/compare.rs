@@ -8,7 +8,9 @@ use graphlathe_inspect::sbs::{self, Criterion, SideBySide};
 use graphlathe_ir::evaluate::{Evaluator, Samples};
 use graphlathe_ir::{Graph, Model, Opsets};
 use graphlathe_passes::Error as PassError;
-use graphlathe_passes::check::{Checker, Comparison, Tolerance, Tolerances, generate_inputs};
+use graphlathe_passes::check::{
+    Checker, Comparison, Tolerance, Tolerances, generate_inputs, with_generated_inputs,
+};
 use graphlathe_passes::manager::run;
 
 use crate::compiler::EXACT_TOLERANCE;
@@ -113,9 +115,14 @@ pub fn validate(
             graph.outputs().iter().any(|port| graph[port.value()].name == recorded.name)
         });
     }
-    with_samples((reference, candidate), samples, |samples| {
-        Ok(Checker::new(evaluator, &wanted, samples).compare(candidate, &tolerances)?)
-    })
+    let compare = |samples: &dyn Samples| {
+        Checker::new(evaluator, &wanted, samples).compare(candidate, &tolerances)
+    };
+    if samples.is_none() && !is_recording(reference) {
+        let graph = &stricter(reference, candidate).graph;
+        return Ok(with_generated_inputs(graph, |inputs| compare(inputs))?);
+    }
+    with_samples((reference, candidate), samples, |samples| Ok(compare(samples)?))
 }
 
 /// Runs two models on one batch, compares the values that they share, and finds the node at which they part.

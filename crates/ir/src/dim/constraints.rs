@@ -20,6 +20,9 @@ const MAX_DEPTH: usize = 8;
 /// How many exact divisions are remembered, since each is compared with all others.
 const MAX_DIVISIONS: usize = 64;
 
+/// Likewise for pairs of sizes that are usually equal.
+const MAX_ALIKE: usize = 1024;
+
 /// Something without which a node fails.
 pub(crate) enum Requirement {
     Equal(Dim, Dim),
@@ -27,6 +30,8 @@ pub(crate) enum Requirement {
     /// The standard demands a positive size, but ONNX Runtime also takes 0. The size may then cancel
     /// in an equation, and still nothing is folded or rewritten as if it could not be 0.
     PositiveByStandard(Dim),
+    /// They are equal on ordinary inputs, though one may also be 1 or belong to an empty tensor.
+    Alike(Dim, Dim),
     Divisible {
         dividend: Dim,
         divisor: Dim,
@@ -45,6 +50,7 @@ pub struct Constraints {
     positive: FxHashSet<Dim>,
     /// Dividends and divisors that leave no remainder.
     divisions: Vec<(Dim, Dim)>,
+    alike: Vec<(Dim, Dim)>,
     learnt: usize,
     /// How much of that was learnt in the block around this one.
     inherited: usize,
@@ -88,6 +94,21 @@ impl Constraints {
         let mut follows = size.is_known();
         size.for_each_symbol(&mut |name| follows &= self.axes.contains_key(name));
         follows
+    }
+
+    /// Pairs of sizes that nodes broadcast together or join side by side. This proves nothing, but
+    /// inputs on which they are equal are the likeliest to run.
+    pub fn alike(&self) -> impl Iterator<Item = (Dim, Dim)> {
+        // What a broadcast has absorbed must not be simplified away here.
+        let solved =
+            |size: &Dim| size.substitute(&|name| Some(self.simplify(&Dim::symbol(name.clone()))));
+        self.alike.iter().map(move |(a, b)| (solved(a), solved(b)))
+    }
+
+    /// Whether these are the constraints of a graph with just these axes.
+    pub(crate) fn has_axes<'a>(&self, names: impl Iterator<Item = &'a Name> + Clone) -> bool {
+        names.clone().count() == self.axes.len()
+            && names.into_iter().all(|name| self.axes.contains_key(name))
     }
 
     /// Whether `size` is 1 or more on every run that the standard allows.
@@ -172,6 +193,13 @@ impl Constraints {
             Requirement::Equal(a, b) => self.require_equal(a, b),
             Requirement::Positive(size) => self.require_positive(size),
             Requirement::PositiveByStandard(size) => self.require_by_standard(&self.simplify(size)),
+            Requirement::Alike(a, b) => {
+                let pair = (a.clone(), b.clone());
+                let is_of_inputs = self.follows_from_inputs(a) && self.follows_from_inputs(b);
+                if is_of_inputs && self.alike.len() < MAX_ALIKE && !self.alike.contains(&pair) {
+                    self.alike.push(pair);
+                }
+            }
             Requirement::Divisible { dividend, divisor } => {
                 self.require_divisible(self.simplify(dividend), self.simplify(divisor))
             }

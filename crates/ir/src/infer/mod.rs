@@ -40,9 +40,7 @@ const MAX_ROUNDS: usize = 6;
 /// Fails with the nodes of the main block that can never run. Such a node in a subgraph only leaves
 /// its results unknown, since exporters do write branches that are never taken.
 pub fn infer(model: &mut Model) -> Result<(), Diagnostics> {
-    for block in model.graph.blocks() {
-        model.graph[block].constraints = None;
-    }
+    forget_constraints(&mut model.graph);
     infer_again(model)
 }
 
@@ -53,7 +51,10 @@ pub fn infer_again(model: &mut Model) -> Result<(), Diagnostics> {
     graph.fresh_symbols = first_free_symbol(graph);
     let inputs = labels::input_types(graph, info.ir_version);
     let axes = inputs.iter().flat_map(Type::leaf_dims).filter_map(Dim::as_symbol);
-    graph[Graph::MAIN].constraints.get_or_insert_with(|| Arc::new(Constraints::of_axes(axes)));
+    if !graph[Graph::MAIN].constraints.as_ref().is_some_and(|known| known.has_axes(axes.clone())) {
+        forget_constraints(graph);
+        graph[Graph::MAIN].constraints = Some(Arc::new(Constraints::of_axes(axes)));
+    }
     let mut inference = Inference {
         functions: functions.iter().map(|function| (&function.op, function)).collect(),
         errors: Vec::new(),
@@ -151,6 +152,12 @@ impl Inference<'_> {
             Err(Stop::Invalid(message)) => Err(message),
             _ => Ok(()),
         }
+    }
+}
+
+fn forget_constraints(graph: &mut Graph) {
+    for block in graph.blocks() {
+        graph[block].constraints = None;
     }
 }
 

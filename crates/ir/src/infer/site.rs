@@ -134,6 +134,13 @@ impl<'a> Site<'a> {
         }
     }
 
+    /// Says that two sizes are equal on ordinary inputs.
+    pub(super) fn expect_alike(&self, a: &Dim, b: &Dim) {
+        if a != b {
+            self.requirements.borrow_mut().push(Requirement::Alike(a.clone(), b.clone()));
+        }
+    }
+
     /// Whether `size` is 1 or more on every run that the standard allows.
     pub(super) fn is_positive(&self, size: &Dim) -> bool {
         self.graph.constraints(self.node.block()).is_positive(size)
@@ -156,8 +163,13 @@ impl<'a> Site<'a> {
         for (x, y) in shared.iter().zip(short) {
             let mismatch = || Stop::Invalid(format!("the shapes {a:?} and {b:?} do not broadcast"));
             shape.push(x.broadcast(y).ok_or_else(mismatch)?);
-            if x != y && x.is_known() && y.is_known() && x.broadcasts_only_if_equal(y) {
+            if x == y || x.is(1) || y.is(1) || !x.is_known() || !y.is_known() {
+                continue;
+            }
+            if x.broadcasts_only_if_equal(y) {
                 self.require_equal(x, y, "")?;
+            } else {
+                self.expect_alike(x, y);
             }
         }
         Ok(shape)

@@ -1,16 +1,18 @@
 //! Inputs for a check: made-up ones, and given ones in a model's own types.
 
 use fastrand::Rng;
-use graphlathe_ir::evaluate::{Batches, Feeds, Samples};
-use graphlathe_ir::{DType, Dim, Graph, Name, NodeId, Tensor, ValueId};
+use graphlathe_ir::evaluate::{Batches, EvalError, Feeds, Samples};
+use graphlathe_ir::{DType, Graph, Name, NodeId, Port, Tensor, ValueId};
 
+use super::ORIGINAL;
+use super::sizes::{Aim, Axes};
 use crate::rewrite::Matching;
 use crate::{Error, families};
 
 /// The most elements of a generated input.
 const MAX_ELEMENTS: usize = 1 << 28;
-/// For each batch: the size of the first dynamic axis, that of the others, and the spread of floats.
-const BATCHES: [(usize, usize, f64); 2] = [(3, 64, 1.0), (1, 32, 3.0)];
+/// For each batch: the size of an axis that counts samples, that of the others, and the spread of floats.
+const BATCHES: [(i64, i64, f64); 2] = [(3, 64, 1.0), (1, 32, 3.0)];
 /// Tables keep their special entries, such as the end of a text, among the first and the last rows.
 const EDGE: i64 = 4;
 
@@ -43,58 +45,69 @@ enum Domain {
 /// Makes up two batches, guessing from each input's name and uses what it is for. Fails for an
 /// input that is too large, or is no numeric tensor of known rank.
 pub fn generate_inputs(graph: &Graph) -> Result<GeneratedInputs, Error> {
+    generate(graph, &Axes::of(graph), false)
+}
+
+/// Calls `check` with generated inputs, in whose last batch axes differ wherever the graph seems to
+/// allow that. If the original cannot run those, it is called again with alike axes.
+pub fn with_generated_inputs<T>(
+    graph: &Graph,
+    mut check: impl FnMut(&GeneratedInputs) -> Result<T, Error>,
+) -> Result<T, Error> {
+    let axes = Axes::of(graph);
+    if let Ok(varied) = generate(graph, &axes, true) {
+        match check(&varied) {
+            Err(Error::Evaluation { model: ORIGINAL, error: EvalError::Run(_) }) => {}
+            outcome => return outcome,
+        }
+    }
+    check(&generate(graph, &axes, false)?)
+}
+
+fn generate(graph: &Graph, axes: &Axes, varies: bool) -> Result<GeneratedInputs, Error> {
     let mut random = Rng::with_seed(0);
-    let inputs = graph.inputs().iter().filter(|port| graph[port.value()].weight.is_none());
-    let batch_axis = inputs
-        .clone()
-        .flat_map(|port| port.declared.leaf_dims().first())
-        .find(|dim| dim.as_symbol().is_some());
     let mut batches = Vec::new();
-    for (rows, length, spread) in BATCHES {
+    for (number, (rows, length, spread)) in BATCHES.into_iter().enumerate() {
+        let shapes =
+            axes.shapes(Aim { rows, length, varies: varies && number + 1 == BATCHES.len() });
         let mut feeds = Feeds::new();
-        for port in inputs.clone() {
+        for port in graph.inputs() {
+            let Some(shape) = shapes.get(&port.value()) else { continue };
             let name = &graph[port.value()].name;
-            let size = |(axis, dim): (usize, &Dim)| match dim
-                .fixed()
-                .and_then(|size| usize::try_from(size).ok())
-            {
-                Some(size) => size,
-                None if Some(dim) == batch_axis || (axis == 0 && dim.as_symbol().is_none()) => rows,
-                None => length,
-            };
-            let shape: Option<Vec<usize>> =
-                port.declared.shape().map(|shape| shape.iter().enumerate().map(size).collect());
-            let generated = port.declared.dtype().zip(shape).and_then(|(dtype, shape)| {
-                let count = shape
-                    .iter()
-                    .try_fold(1usize, |count, &size| count.checked_mul(size))
-                    .filter(|&count| count <= MAX_ELEMENTS)?;
-                let (domain, width) = (
-                    domain(graph, port.value(), name, dtype),
-                    shape.last().map_or(1, |&width| width.max(1)),
-                );
-                let element = |index: usize| {
-                    domain.element(
-                        index / width,
-                        index % width,
-                        width,
-                        (length, spread),
-                        &mut random,
-                    )
-                };
-                Tensor::from_f64s(dtype, &shape, (0..count).map(element))
-            });
+            let tensor = fill(graph, port, shape, (length as usize, spread), &mut random);
             let refusal = || {
                 Error::Refused(format!(
                     "no data can be made up for the input {name:?}, which is {}; give sample inputs",
                     port.declared
                 ))
             };
-            feeds.push((name.clone(), generated.ok_or_else(refusal)?));
+            feeds.push((name.clone(), tensor.ok_or_else(refusal)?));
         }
         batches.push(feeds);
     }
     Ok(GeneratedInputs(batches))
+}
+
+fn fill(
+    graph: &Graph,
+    port: &Port,
+    shape: &[Option<i64>],
+    scales: (usize, f64),
+    random: &mut Rng,
+) -> Option<Tensor> {
+    port.declared.rank()?;
+    let dtype = port.declared.dtype()?;
+    let shape: Vec<usize> =
+        shape.iter().map(|&size| size?.try_into().ok()).collect::<Option<_>>()?;
+    let count = shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size))?;
+    if count > MAX_ELEMENTS {
+        return None;
+    }
+    let domain = domain(graph, port.value(), &graph[port.value()].name, dtype);
+    let width = shape.last().map_or(1, |&width| width.max(1));
+    let element =
+        |index: usize| domain.element(index / width, index % width, width, scales, random);
+    Tensor::from_f64s(dtype, &shape, (0..count).map(element))
 }
 
 fn domain(graph: &Graph, input: ValueId, name: &Name, dtype: DType) -> Domain {

@@ -7,6 +7,7 @@ mod inputs;
 mod loaded;
 mod probe;
 mod runnable;
+mod sizes;
 
 use graphlathe_ir::evaluate::{Datum, EvalError, Evaluator, Feeds, Samples};
 use graphlathe_ir::{Model, Name, ValueId};
@@ -15,7 +16,7 @@ use crate::Error;
 use crate::segments::Chain;
 pub use compare::{Comparison, OutputError, Tally, Tolerance, Tolerances};
 pub(crate) use emulate::{check_evaluator, has_half_type, round_everywhere};
-pub use inputs::{GeneratedInputs, fitted, generate_inputs};
+pub use inputs::{GeneratedInputs, fitted, generate_inputs, with_generated_inputs};
 pub use loaded::Loaded;
 pub(crate) use runnable::{behind_custom_operators, inline_for_running, load, prepare};
 

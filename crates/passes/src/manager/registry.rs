@@ -9,7 +9,7 @@ use crate::{Context, Error, contrib, fuse, opset, precision, sanitize, shapes, s
 type Builder = Box<dyn Fn(&Options) -> Result<Box<dyn Pass>, Error> + Send + Sync>;
 
 /// Rules of earlier releases, which scripts and saved plans may still skip.
-const RETIRED: [&str; 1] = ["group-norm"];
+const RETIRED: [&str; 2] = ["attention-zero-sizes", "group-norm"];
 
 /// How to make a pass, and what `graphlathe passes` says of it.
 #[derive(serde::Serialize)]

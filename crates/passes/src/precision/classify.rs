@@ -76,8 +76,7 @@ impl Classifier<'_> {
         } else {
             Reason::CustomOperator
         };
-        let only_fixed = unit.followers().next().is_none()
-            && unit.operands().chain(unit.results()).next().is_some();
+        let only_fixed = unit.followers().next().is_none() && unit.has_values();
         (unit.role == Role::WideOnly || only_fixed).then(|| wide(reason, None))
     }
 

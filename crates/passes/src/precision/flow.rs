@@ -263,6 +263,11 @@ impl Flow {
 }
 
 impl Unit {
+    /// Whether it reads or writes any float.
+    pub fn has_values(&self) -> bool {
+        self.operands().chain(self.results()).next().is_some()
+    }
+
     /// The f32 values that it computes from.
     pub fn operands(&self) -> impl Iterator<Item = ValueId> + Clone {
         self.reads.iter().filter(|read| read.2 != Slot::Any).map(|read| read.1)

@@ -103,7 +103,11 @@ impl Pass for PrecisionOptions {
 
         let flow = Flow::new(graph, &context.target, &options);
         let mut pins = match context.plan {
-            Some(plan) => plan.pins(graph, &flow)?,
+            Some(plan) => {
+                let (pins, is_current) = plan.pins(graph, &flow)?;
+                context.findings.plan_was_fitted = !is_current;
+                pins
+            }
             None => classify::classify(
                 graph,
                 &flow,

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use graphlathe_ir::{Graph, Name};
+use itertools::{Itertools, izip};
 use rustc_hash::FxHashMap;
 use xxhash_rust::xxh3::Xxh3;
 
@@ -12,7 +13,7 @@ use super::flow::{Flow, Role};
 use super::options::{LowPrecision, PrecisionOptions};
 use super::ranges::Ranges;
 use super::report::{PrecisionReport, Reason, unit_names};
-use crate::Error;
+use crate::{Error, families};
 
 /// `docs/precision.md` describes the file.
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
@@ -41,6 +42,10 @@ pub struct Plan {
     pub generated_inputs: bool,
     /// A hash of the plan as it was checked, which shows whether it has been edited.
     pub checked: String,
+    /// A hash of the nodes that the pipeline gave. Other rules give other nodes, to which the plan
+    /// is then fitted.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fused_model: Option<String>,
     /// A node that is not listed stays fp32.
     pub nodes: Vec<PlannedNode>,
     /// The largest magnitudes that calibration saw, from which masks and rescaling are worked out again.
@@ -53,7 +58,7 @@ pub struct Plan {
 pub struct PlannedNode {
     /// As [`Decision::node`](super::Decision::node) names it.
     pub node: Name,
-    /// For the reader only.
+    /// Only looked at where other rules have given other nodes.
     #[serde(default)]
     pub op: String,
     /// `fp32`, or the plan's low precision.
@@ -87,6 +92,9 @@ impl Plan {
             precision: report.precision,
             generated_inputs: report.distrusts_samples,
             checked: String::new(),
+            fused_model: Some(hash_of_nodes(
+                report.decisions.iter().map(|d| (&d.node, d.op.as_str())),
+            )),
             nodes: report.decisions.iter().map(node).collect(),
             peaks: report.peaks.clone(),
         }
@@ -143,39 +151,79 @@ impl Plan {
         }
     }
 
-    /// A node that the plan does not list stays fp32.
-    pub(super) fn pins(&self, graph: &Graph, flow: &Flow) -> Result<Vec<Option<Pin>>, Error> {
+    /// A pin for each unit, and whether the plan was made for these very nodes.
+    pub(super) fn pins(
+        &self,
+        graph: &Graph,
+        flow: &Flow,
+    ) -> Result<(Vec<Option<Pin>>, bool), Error> {
         let refuse = |node: &Name, problem: &str| {
             Err(Error::Refused(format!("the plan's node {node:?} {problem}")))
         };
-        let units: FxHashMap<Name, usize> = unit_names(graph, flow).into_iter().zip(0..).collect();
+        let names = unit_names(graph, flow);
+        let ops = flow.units.iter().map(|unit| graph[unit.node].op.to_string()).collect_vec();
+        let units: FxHashMap<&Name, usize> = names.iter().zip(0..).collect();
+        let is_current = self.is_for(flow, &names, &ops);
         let mut pins = vec![None; flow.units.len()];
-        for PlannedNode { node, precision, reason, .. } in &self.nodes {
+        for PlannedNode { node, op, precision, reason } in &self.nodes {
             let low = *precision == self.precision.to_string();
-            match units.get(node) {
-                None => return refuse(node, "is not in the model"),
-                Some(_) if !low && precision != "fp32" => {
-                    return refuse(
-                        node,
-                        &format!("has the precision {precision:?}, not fp32 or {}", self.precision),
-                    );
-                }
-                Some(&unit) if pins[unit].is_some() => return refuse(node, "is listed twice"),
-                Some(&unit) if low && flow.units[unit].role == Role::WideOnly => {
+            if !low && precision != "fp32" {
+                return refuse(
+                    node,
+                    &format!("has the precision {precision:?}, not fp32 or {}", self.precision),
+                );
+            }
+            let unit = units.get(node).copied();
+            let has_low_form = |unit: usize| flow.units[unit].role != Role::WideOnly;
+            match unit {
+                None if is_current => return refuse(node, "is not in the model"),
+                None => {}
+                Some(unit) if pins[unit].is_some() => return refuse(node, "is listed twice"),
+                Some(unit) if is_current && low && !has_low_form(unit) => {
                     return refuse(node, &format!("has no {} form", self.precision));
                 }
-                Some(&unit) => {
+                Some(unit) => {
+                    // What is left of a node that is no longer fused has its name, but was never checked.
+                    let is_same = is_current || op.is_empty() || *op == ops[unit];
+                    let detail = Some(reason.clone()).filter(|text| is_same && !text.is_empty());
                     pins[unit] = Some(Pin {
-                        low,
+                        low: low && is_same && has_low_form(unit),
                         reason: Reason::Plan,
-                        detail: Some(reason.clone()).filter(|text| !text.is_empty()),
-                    })
+                        detail,
+                    });
                 }
             }
         }
-        Ok(pins
-            .into_iter()
-            .map(|pin| pin.or(Some(Pin { low: false, reason: Reason::Plan, detail: None })))
-            .collect())
+        // A node that is not listed stays fp32, unless other rules added it to move converted data.
+        for (index, unit) in flow.units.iter().enumerate() {
+            let is_low = |value| {
+                flow.writer(value).is_some_and(|(writer, _)| {
+                    pins[writer].as_ref().is_some_and(|pin: &Pin| pin.low)
+                })
+            };
+            let low = !is_current
+                && unit.role == Role::Node
+                && families::moves_data(unit.op(graph))
+                && unit.operands().all(is_low);
+            pins[index].get_or_insert(Pin { low, reason: Reason::Plan, detail: None });
+        }
+        Ok((pins, is_current))
     }
+
+    /// Whether the pipeline has given the nodes that it gave when the plan was made.
+    fn is_for(&self, flow: &Flow, names: &[Name], ops: &[String]) -> bool {
+        let nodes = izip!(&flow.units, names, ops).filter(|(unit, ..)| unit.has_values());
+        let nodes = hash_of_nodes(nodes.map(|(_, name, op)| (name, op.as_str())));
+        let listed = || hash_of_nodes(self.nodes.iter().map(|node| (&node.node, node.op.as_str())));
+        nodes == self.fused_model.clone().unwrap_or_else(listed)
+    }
+}
+
+fn hash_of_nodes<'a>(nodes: impl Iterator<Item = (&'a Name, &'a str)>) -> String {
+    let mut hash = Xxh3::new();
+    for (name, op) in nodes.sorted() {
+        text(&mut hash, name);
+        text(&mut hash, op);
+    }
+    format!("{:016x}", hash.digest())
 }

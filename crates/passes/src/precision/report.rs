@@ -126,7 +126,7 @@ impl PrecisionReport {
     ) -> PrecisionReport {
         let (mut decisions, mut weights) = (Vec::new(), [0.0; 2]);
         for (unit, node, pin, &low) in izip!(&flow.units, unit_names(graph, flow), pins, is_low) {
-            if unit.operands().chain(unit.results()).next().is_none() {
+            if !unit.has_values() {
                 continue;
             }
             weights[usize::from(low)] += multiplied_weights(graph, unit.node);

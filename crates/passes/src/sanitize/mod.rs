@@ -3,6 +3,7 @@
 pub(crate) mod constants;
 mod custom;
 pub(crate) mod dead_code;
+mod defaults;
 pub(crate) mod inline;
 pub(crate) mod ir_version;
 pub(crate) mod names;
@@ -38,6 +39,16 @@ pub(crate) fn passes() -> Vec<PassInfo> {
             "report-custom-ops",
             "Lists the operators that are not standard.",
             custom::report,
+        ),
+        PassInfo::new(
+            "freeze-weights",
+            "Makes constants of the weights that are also inputs.",
+            defaults::freeze,
+        ),
+        PassInfo::new(
+            "suggest-freezing",
+            "Says how many weights are also inputs.",
+            defaults::suggest_freezing,
         ),
         ir_version::info(),
     ]

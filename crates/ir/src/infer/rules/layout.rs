@@ -4,7 +4,7 @@ use itertools::Itertools;
 
 use crate::infer::site::{normal_axes, normal_axis, require, unify, unknown_dims};
 use crate::infer::{Outcome, Site, Stop};
-use crate::{DType, Dim};
+use crate::{DType, Dim, Source};
 
 /// The same elements in the same order.
 fn regroup(site: &mut Site<'_>, shape: Vec<Dim>) -> Outcome {
@@ -229,6 +229,7 @@ fn common_size(
     let what = format!("the sizes of axis {index}");
     let nonempty = parts.iter().filter(|part| !part.iter().any(|dim| dim.is(0)));
     nonempty.into_iter().try_fold(Dim::Unknown, |size, part| unify(&size, &part[index], &what))?;
+    parts.iter().tuple_windows().for_each(|(a, b)| site.expect_alike(&a[index], &b[index]));
     let is_filled = |part: &&&[Dim]| {
         part.iter().enumerate().all(|(other, size)| other == index || site.is_positive(size))
     };
@@ -241,9 +242,19 @@ fn common_size(
     if let Some(size) = adding.min_by_key(|size| size.fixed().is_none()) {
         return Ok(size.clone());
     }
+    if let ([_, new], true) = (parts, extends_cache(site)) {
+        return Ok(new[index].clone());
+    }
     let first = &parts[0][index];
     let are_alike = parts.iter().all(|part| part[axis].is(0) || part[index] == *first);
     Ok(if is_complete && are_alike { first.clone() } else { Dim::Unknown })
+}
+
+/// Whether a Concat appends to an input and gives that back, so that the new entries set the sizes.
+fn extends_cache(site: &Site<'_>) -> bool {
+    let graph = site.graph;
+    site.node.input(0).is_some_and(|past| graph[past].source() == Source::Input)
+        && site.node.output(0).is_some_and(|present| graph.is_output(present))
 }
 
 pub fn split(site: &mut Site<'_>) -> Outcome {
