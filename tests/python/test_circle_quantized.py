@@ -5,6 +5,7 @@ import logging
 import numpy as np
 import onnx
 import pytest
+from onnx import numpy_helper
 from onnxruntime import quantization
 from onnxruntime.quantization import QuantFormat, QuantType
 
@@ -58,6 +59,19 @@ def quantized(activations, weights, per_channel, form=QuantFormat.QDQ) -> onnx.M
     return onnx.load("quantized.onnx")
 
 
+def with_unsigned_weights(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The same model, whose QLinearConvs have u8 weights. On a CPU with AVX2 and no VNNI, ONNX
+    Runtime adds products of u8 and i8 in 16 bits, which saturate. Those of u8 and u8 are exact."""
+    model = onnx.ModelProto.FromString(model.SerializeToString())
+    weights = {weight.name: weight for weight in model.graph.initializer}
+    layers = [node for node in model.graph.node if node.op_type == "QLinearConv"]
+    for name in {name for node in layers for name in (node.input[3], node.input[5])}:
+        if weights[name].data_type == onnx.TensorProto.INT8:
+            shifted = numpy_helper.to_array(weights[name]).astype(int) + 128
+            weights[name].CopyFrom(numpy_helper.from_array(shifted.astype(np.uint8), name))
+    return model
+
+
 def check_layers(model: onnx.ModelProto, varied: bool = True) -> set[str]:
     """Each quantized tensor is held against ONNX Runtime's, computed from the runtime's own values
     of those before it, so that no error of one layer counts against the next."""
@@ -74,6 +88,7 @@ def check_layers(model: onnx.ModelProto, varied: bool = True) -> set[str]:
     graph.input.extend(kept)
     for node, output in zip(makers, graph.output, strict=True):
         node.output[0] = output.name = f"{output.name} again"
+    model = with_unsigned_weights(model)
     for runtime, outputs in results.items():
         for layer, got, want in zip(
             kept, outputs, reference(model, [*inputs, *outputs]), strict=True
