@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import importlib.util
-import os
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -40,8 +39,6 @@ def arguments(runtime: Runtime | str | None) -> dict[str, Any]:
 
 def introduce() -> None:
     """Say where this interpreter and its onnxruntime are, without importing that."""
-    # Set here, since other threads may be reading the environment when the library loads.
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     spec = importlib.util.find_spec("onnxruntime")
     _native.set_host(
         sys.executable or "python3", list(spec and spec.submodule_search_locations or ())

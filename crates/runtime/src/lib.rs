@@ -5,6 +5,7 @@ mod fetch;
 mod latency;
 mod library;
 pub mod resident;
+mod telemetry;
 mod values;
 mod weights;
 

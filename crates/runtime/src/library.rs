@@ -1,6 +1,7 @@
 //! Finds and loads the ONNX Runtime library.
 
 use std::env::consts::{DLL_EXTENSION, DLL_PREFIX, DLL_SUFFIX};
+use std::ffi::CStr;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::{Mutex, PoisonError};
@@ -8,7 +9,10 @@ use std::sync::{Mutex, PoisonError};
 use ort::environment::Environment;
 use ort::logging::LogLevel;
 
-use crate::{RuntimeOptions, fetch};
+use crate::{RuntimeOptions, fetch, telemetry};
+
+/// The oldest release that serves, as its major and minor version.
+const OLDEST: [u32; 2] = [1, 22];
 
 const PYTHON: &str = if cfg!(windows) { "python" } else { "python3" };
 
@@ -50,7 +54,7 @@ pub(crate) fn load(options: &RuntimeOptions) -> Result<Library, String> {
     if let Some(library) = &*loaded {
         return Ok(library.clone());
     }
-    disable_telemetry();
+    telemetry::disable();
     let stated = options.library.clone().or_else(|| {
         std::env::var_os("ORT_DYLIB_PATH").filter(|path| !path.is_empty()).map(PathBuf::from)
     });
@@ -61,14 +65,8 @@ pub(crate) fn load(options: &RuntimeOptions) -> Result<Library, String> {
     Ok(loaded.insert(library).clone())
 }
 
-/// The official builds upload telemetry unless this is set before they load.
-#[allow(unsafe_code)]
-fn disable_telemetry() {
-    if std::env::var_os("ORT_DISABLE_TELEMETRY").is_none_or(|value| value != "1") {
-        // SAFETY: Rust's own accesses to the environment are locked, and ONNX Runtime, which reads
-        // it from C, has not started. A host with C threads of its own can set the variable first.
-        unsafe { std::env::set_var("ORT_DISABLE_TELEMETRY", "1") };
-    }
+fn requirement() -> String {
+    format!("ONNX Runtime {}.{} or later", OLDEST[0], OLDEST[1])
 }
 
 fn discover(options: &RuntimeOptions) -> Result<Library, String> {
@@ -79,7 +77,7 @@ fn discover(options: &RuntimeOptions) -> Result<Library, String> {
     if let Some(library) = places.iter().find_map(|place| open(&place()?).ok()) {
         return Ok(library);
     }
-    let missing = "ONNX Runtime 1.22 or later was not found";
+    let missing = format!("{} was not found", requirement());
     let advice =
         "run `pip install onnxruntime`, or name the library with --ort-library or ORT_DYLIB_PATH";
     if options.offline {
@@ -122,6 +120,16 @@ fn open(path: &Path) -> Result<Library, String> {
     let failed = |error: &dyn std::fmt::Display| {
         format!("{} cannot be loaded as ONNX Runtime: {error}", path.display())
     };
+    // Asked first, since the library that `ort` is given stays for the rest of the process.
+    let (_loaded, version) = load_with_version(path).map_err(|error| failed(&error))?;
+    let numbers: Vec<u32> = version.split('.').map_while(|part| part.parse().ok()).collect();
+    if numbers.as_slice() < OLDEST.as_slice() {
+        return Err(format!(
+            "{} is ONNX Runtime {version}, and graphlathe needs {}; run `pip install --upgrade onnxruntime`",
+            path.display(),
+            requirement()
+        ));
+    }
     let builder = ort::init_from(path).map_err(|error| failed(&error))?;
     let environment = builder
         .with_telemetry(false)
@@ -129,7 +137,22 @@ fn open(path: &Path) -> Result<Library, String> {
         .build()
         .map_err(|error| failed(&error))?;
     environment.set_log_level(LogLevel::Fatal);
-    let name = path.file_name().unwrap_or_default().to_string_lossy();
-    let numbers: Vec<_> = name.split('.').filter(|part| part.parse::<u32>().is_ok()).collect();
-    Ok(Library { environment, version: numbers.join(".") })
+    Ok(Library { environment, version })
+}
+
+#[allow(unsafe_code)]
+fn load_with_version(path: &Path) -> Result<(libloading::Library, String), String> {
+    type GetApiBase = unsafe extern "C" fn() -> *const ort::sys::OrtApiBase;
+    // The cause has the system's words, such as the name of a library that this one needs.
+    let explain = |error: libloading::Error| match std::error::Error::source(&error) {
+        Some(cause) => cause.to_string(),
+        None => error.to_string(),
+    };
+    // SAFETY: every release has this function, and the table that it gives holds a static string.
+    unsafe {
+        let library = libloading::Library::new(path).map_err(explain)?;
+        let base = library.get::<GetApiBase>(b"OrtGetApiBase").map_err(explain)?();
+        let version = CStr::from_ptr(((*base).GetVersionString)()).to_string_lossy().into_owned();
+        Ok((library, version))
+    }
 }
