@@ -7,8 +7,9 @@ from . import _native, runtime
 
 
 def main() -> int:
-    # As for any program, Ctrl-C ends the process at once. Files appear whole or not at all.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # The command handles Ctrl-C itself. If this process was told to ignore it, that stays so.
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
     runtime.introduce()
     return _native.main(["graphlathe", *sys.argv[1:]])
 

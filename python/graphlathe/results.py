@@ -49,7 +49,9 @@ class Result:
     def _native(self) -> native_module.Model:
         # Once `model` has been handed out, it may have been edited.
         edited = vars(self).get("model")
-        return self._compiled if edited is None else native_module.load(edited.SerializeToString())
+        if edited is None:
+            return self._compiled
+        return self._compiled.edited(edited.SerializeToString())
 
     @functools.cached_property
     def model(self) -> onnx.ModelProto:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import copy
 import os
+import shutil
 import tempfile
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from .errors import FileError
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -40,6 +43,8 @@ def record(
 
     program: Any = program_or_path
     if not isinstance(program, torch.export.ExportedProgram):
+        if os.path.exists(path) and os.path.samefile(program, path):
+            raise FileError(f"cannot write {os.fspath(path)}: that would overwrite the program")
         program = torch.export.load(program)
     inputs, names = _inputs(program, tuple(args), dict(kwargs or {}))
     target = Path(path)
@@ -64,6 +69,8 @@ def record(
                 if name:
                     write(name, value)
             _run(program.graph_module, inputs, "", write)
+        if target.exists():
+            shutil.copymode(target, staged)
         staged.replace(target)
 
 

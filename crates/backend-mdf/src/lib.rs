@@ -18,6 +18,8 @@ use yaml_serde::{Mapping, Value};
 /// The opset that MDF's engine runs, whatever a file says.
 pub const OPSET: i64 = 15;
 
+const FORMAT: &str = "ModECI MDF";
+
 /// Why a model cannot be written.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -68,7 +70,7 @@ impl Document {
         }
         let application = concat!("graphlathe ", env!("CARGO_PKG_VERSION"));
         let contents = map([
-            ("format", "ModECI MDF v0.4".into()),
+            ("format", format!("{FORMAT} v0.4").into()),
             ("generating_application", application.into()),
             ("onnx_opset_version", OPSET.into()),
             ("metadata", metadata.into()),
@@ -76,6 +78,11 @@ impl Document {
         ]);
         let weights = writer.weights.into_iter().collect();
         Ok(Document { tree: map([("model", contents.into())]).into(), weights, renamed })
+    }
+
+    /// Gives the file of weights another name.
+    pub fn set_weights_file(&mut self, name: &str) {
+        self.tree["model"]["metadata"]["weights"] = name.into();
     }
 
     /// Writes the graphs.
@@ -93,6 +100,29 @@ impl Document {
         let arrays = self.weights.iter().map(|(id, tensor)| (id.as_str(), tensor));
         graphlathe_files::npz::write(out, arrays)
     }
+}
+
+/// Whether a file that starts with these bytes is MDF.
+pub fn is_document(head: &[u8]) -> bool {
+    String::from_utf8_lossy(head).contains(FORMAT)
+}
+
+/// The name of the npz that a document in either syntax needs.
+pub fn weights_file(text: &str) -> Option<String> {
+    #[derive(serde::Deserialize)]
+    struct File {
+        model: Contents,
+    }
+    #[derive(serde::Deserialize)]
+    struct Contents {
+        metadata: Metadata,
+    }
+    #[derive(serde::Deserialize)]
+    struct Metadata {
+        weights: String,
+    }
+    let file: File = serde_json::from_str(text).or_else(|_| yaml_serde::from_str(text)).ok()?;
+    Some(file.model.metadata.weights)
 }
 
 fn map<'a>(entries: impl IntoIterator<Item = (&'a str, Value)>) -> Mapping {

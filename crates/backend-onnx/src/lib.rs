@@ -1,12 +1,13 @@
-//! Writes the IR as ONNX. Tensors are streamed, and files appear whole or not at all.
+//! Writes the IR as ONNX. Tensors are streamed.
 
 mod encode;
 mod rope;
 mod types;
 
-use std::path::{Path, PathBuf};
+use std::fs::File;
+use std::io;
+use std::path::Path;
 
-use graphlathe_files::StagedFile;
 use graphlathe_ir::Model;
 
 use encode::{External, encode};
@@ -18,79 +19,48 @@ const MAX_MESSAGE: usize = i32::MAX as usize;
 /// Why a model was not written.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// The system refused.
-    #[error(transparent)]
-    Io(#[from] std::io::Error),
     /// The model has something that the format lacks, or is too large for it.
     #[error("ONNX cannot hold this model: {0}")]
     Unsupported(String),
 }
 
-/// How a model goes into its files.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct WriteOptions {
-    /// Puts the weights in `NAME.data` even if the model is under 2 GiB.
-    pub external_data: bool,
-    /// Waits for the disk before replacing anything, for when the old file is the only copy.
-    pub durable: bool,
-}
-
 /// A model that is encoded and laid out, but whose tensors have not been read yet.
-pub struct Layout<'a> {
-    model: &'a Model,
-    path: &'a Path,
-    durable: bool,
+pub struct Layout {
     message: Rope,
     data: Rope,
 }
 
-impl<'a> Layout<'a> {
-    /// Moves the weights to a data file if they are asked to go there, or must.
-    pub fn new(
-        model: &'a Model,
-        path: &'a Path,
-        options: WriteOptions,
-    ) -> Result<Layout<'a>, Error> {
-        let inline = (!options.external_data).then(|| encode(model, None)).transpose()?;
-        let (message, data) = match inline.filter(|message| message.len() <= MAX_MESSAGE) {
-            Some(message) => (message, Rope::default()),
-            None => encode_beside(model, &data_path(path))?,
-        };
-        Ok(Layout { model, path, durable: options.durable, message, data })
-    }
-
-    /// The data file that will be written, if any.
-    pub fn data_path(&self) -> Option<PathBuf> {
-        (self.data.len() > 0).then(|| data_path(self.path))
-    }
-
-    /// The size of both files together.
-    pub fn byte_len(&self) -> usize {
-        self.message.len() + self.data.len()
-    }
-
-    /// Reads the tensors, and replaces the files.
-    pub fn write(self) -> Result<(), Error> {
-        let stage = |rope: &Rope, path: &Path| {
-            let mut file = StagedFile::new(path, self.durable)?;
-            rope.write_to(file.file()).map(|()| file)
-        };
-        let message = stage(&self.message, self.path)?;
-        if let Some(data_path) = self.data_path() {
-            let data = stage(&self.data, &data_path)?;
-            if self.path.exists() && data_path.exists() {
-                // Two files cannot be replaced at once, and the old model must never meet the new
-                // data. So an interim model, which reads the new data under another name, goes first.
-                let mut spare = data.second_name()?;
-                stage(&encode_beside(self.model, &spare)?.0, self.path)?.commit()?;
-                spare.disable_cleanup(true);
-                data.commit()?;
-                message.commit()?;
-                return Ok(spare.close()?);
+impl Layout {
+    /// The weights are for the file `data`, beside the model, if `external` or if the model would
+    /// pass 2 GiB. What that file holds does not depend on its name.
+    pub fn new(model: &Model, data: &Path, external: bool) -> Result<Layout, Error> {
+        if !external {
+            let message = encode(model, None)?;
+            if message.len() <= MAX_MESSAGE {
+                return Ok(Layout { message, data: Rope::default() });
             }
-            data.commit()?;
         }
-        Ok(message.commit()?)
+        let location = data.file_name().and_then(|name| name.to_str());
+        let location = location
+            .ok_or_else(|| Error::Unsupported("the name of its data file is not UTF-8".into()))?;
+        let mut external = External { location, data: Rope::default() };
+        let message = within_limit(encode(model, Some(&mut external))?)?;
+        Ok(Layout { message, data: external.data })
+    }
+
+    /// Whether any weight is left for [`Layout::write_data`].
+    pub fn has_data(&self) -> bool {
+        self.data.len() > 0
+    }
+
+    /// Writes the model's own file.
+    pub fn write_model(&self, file: &mut File) -> io::Result<()> {
+        self.message.write_to(file)
+    }
+
+    /// Writes the data file.
+    pub fn write_data(&self, file: &mut File) -> io::Result<()> {
+        self.data.write_to(file)
     }
 }
 
@@ -120,18 +90,6 @@ pub fn to_bytes(model: &Model) -> Result<Vec<u8>, Error> {
     let mut bytes = vec![0; encoded.byte_len()];
     encoded.fill(&mut bytes);
     Ok(bytes)
-}
-
-fn data_path(model: &Path) -> PathBuf {
-    model.with_added_extension("data")
-}
-
-fn encode_beside(model: &Model, data: &Path) -> Result<(Rope, Rope), Error> {
-    let location = data.file_name().and_then(|name| name.to_str());
-    let location = location
-        .ok_or_else(|| Error::Unsupported("the name of its data file is not UTF-8".into()))?;
-    let mut external = External { location, data: Rope::default() };
-    Ok((within_limit(encode(model, Some(&mut external))?)?, external.data))
 }
 
 fn within_limit(message: Rope) -> Result<Rope, Error> {

@@ -7,7 +7,6 @@ mod manifest;
 mod order;
 mod picture;
 mod pipeline;
-mod staging;
 pub mod state;
 mod state_path;
 mod step;
@@ -20,7 +19,6 @@ pub use drift::{ClosedLoop, generate_sequence};
 pub use manifest::{Manifest, ModelFile};
 pub use order::in_running_order;
 pub use pipeline::{Link, Pipeline, Port, PortId, Stage, Wiring};
-pub use staging::StagedFolder;
 pub use state_path::{Extent, StatePath};
 pub use step::{Device, Stepper, stack};
 

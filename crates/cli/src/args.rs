@@ -1,6 +1,6 @@
 //! The command line.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use graphlathe::passes::TargetKind;
@@ -310,6 +310,12 @@ impl PrecisionArgs {
 }
 
 impl RuntimeArgs {
+    /// The libraries that are named.
+    pub fn files(&self) -> impl Iterator<Item = &Path> {
+        let libraries = self.custom_ops.iter().chain(&self.trt_plugins).chain(&self.ort_library);
+        libraries.map(PathBuf::as_path)
+    }
+
     pub fn runtime(&self) -> OnnxRuntime {
         let library = self.ort_library.clone();
         OnnxRuntime::new(RuntimeOptions {

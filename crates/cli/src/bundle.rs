@@ -2,8 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use graphlathe::Error;
 use graphlathe::bundle::{self, Bundle, Optimization, Optimized, Outline, Recipe, Wiring};
+use graphlathe::{Error, ReportFile};
 
 use crate::args::{Common, PrecisionArgs, RuntimeArgs};
 use crate::failure::Failure;
@@ -133,7 +133,8 @@ fn step(args: &RunArgs, out: &mut Output) -> Result<(), Failure> {
         return Err(Failure::Usage("--output must be an .npz file other than the inputs".into()));
     }
     let bundle = Bundle::open(&args.bundle)?;
-    args.output.iter().try_for_each(|path| bundle.check_spared(path))?;
+    let spared = bundle.files().chain(args.inputs.as_deref());
+    let file = args.output.as_ref().map(|path| ReportFile::new(path, &[], spared)).transpose()?;
     let inputs = Outline::of(bundle.pipeline()).inputs;
     let sequence = match &args.inputs {
         Some(path) => bundle::read_sequence(path, bundle.pipeline())?,
@@ -144,7 +145,7 @@ fn step(args: &RunArgs, out: &mut Output) -> Result<(), Failure> {
     let run = bundle
         .run(&args.runtime.runtime(), sequence.iter().cycle().take(steps))
         .map_err(Failure::about(&args.bundle))?;
-    args.output.iter().try_for_each(|path| run.save(path))?;
+    file.iter().try_for_each(|file| run.write(file))?;
     out.show(&run)
 }
 

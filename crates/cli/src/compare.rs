@@ -153,6 +153,7 @@ pub fn side_by_side(args: &SbsArgs, out: &mut Output) -> Result<(), Failure> {
         .map(|path| ReportFile::new(path, ReportFile::PAGES, read()))
         .transpose()?;
     let folder = args.replay.as_ref().map(CaseFolder::new).transpose()?;
+    let folder = folder.map(|folder| folder.as_private_as(read()));
     let elementwise =
         Criterion::Elementwise { atol: args.atol.unwrap_or(0.0), rtol: args.rtol.unwrap_or(0.0) };
     let options = SbsOptions {

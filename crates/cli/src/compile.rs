@@ -15,12 +15,14 @@ use crate::progress::Progress;
 
 /// `job` need not name the model's file, which `args` do.
 pub fn run(job: Job, settings: Settings, args: &Common, out: &mut Output) -> Result<(), Failure> {
-    let job = Job {
+    let mut job = Job {
         output: Some(args.output.clone()),
         external_data: args.external_data,
         page: args.report.clone(),
         ..job
     };
+    job.inputs.extend(args.calibration.clone());
+    job.inputs.extend(args.runtime.files().map(Into::into));
     let outcome = compile(job, settings, args).map_err(Failure::about(&args.input))?;
     out.report(&outcome, fmt::from_fn(|f| write_text(f, &outcome, &args.debug)))
 }

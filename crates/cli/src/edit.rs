@@ -84,7 +84,7 @@ impl Files {
         let destination =
             Destination::new(&self.output)?.external_data(self.external_data).sparing(&source)?;
         let (model, report, text) = edit(model).map_err(Failure::about(&self.input))?;
-        let outcome = Outcome { report, output: destination.save(&model)? };
+        let outcome = Outcome { report, output: destination.save_and_drop(model)? };
         out.report(&outcome, from_fn(|f| write!(f, "{text}{}", outcome.output)))
     }
 }

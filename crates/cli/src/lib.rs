@@ -12,6 +12,7 @@ mod failure;
 mod inspect;
 mod output;
 mod progress;
+mod signals;
 
 use std::ffi::OsString;
 use std::io::{self, BufWriter, Write};
@@ -24,6 +25,7 @@ use failure::Failure;
 use output::Output;
 
 /// Runs a command line, which starts with the program's name, and returns the exit status.
+/// The command handles the signals that end a process, so it is meant to be all that the process does.
 pub fn main(arguments: Vec<OsString>) -> u8 {
     let Cli { command, json } = match Cli::try_parse_from(autocast::spelled_out(arguments)) {
         Ok(cli) => cli,
@@ -33,7 +35,10 @@ pub fn main(arguments: Vec<OsString>) -> u8 {
         }
     };
     let mut out = Output::new(json);
-    let result = run(command, &mut out);
+    signals::handle();
+    // An input that changes under a run makes it fail in any number of ways, none of which names the cause.
+    let explain = |failure| graphlathe::cleanup::changed_input().map_or(failure, Failure::from);
+    let result = run(command, &mut out).map_err(explain);
     result.and(out.stream.flush().map_err(Failure::from)).map_or_else(Failure::report, |()| 0)
 }
 
@@ -48,8 +53,9 @@ fn run(command: Command, out: &mut Output) -> Result<(), Failure> {
                 Some(path) => Task::ApplyPlan(graphlathe::load_plan(path)?),
                 None => Task::Optimize(precision.options()),
             };
+            let inputs = precision.plan.into_iter().collect();
             compile::run(
-                Job { plan: precision.save_plan, ..job(task) },
+                Job { plan: precision.save_plan, inputs, ..job(task) },
                 common.settings(),
                 &common,
                 out,

@@ -1,20 +1,27 @@
 //! What all formats need of files: mapped inputs, outputs that appear whole or not at all, NumPy arrays, and sample inputs.
 
+mod access;
+pub mod cleanup;
+mod folder;
+mod input;
+mod lock;
 mod mapping;
 mod members;
 pub mod npy;
 pub mod npz;
+mod paths;
 pub mod samples;
 mod staged;
+mod together;
 
+pub use access::Readers;
+pub use folder::StagedFolder;
+pub use input::InputFile;
+pub use lock::FolderLock;
 pub use mapping::{Mapping, stand_in};
 pub use members::{Member, members};
+pub use paths::{entries, entry, extension, folder_of};
 pub use staged::StagedFile;
 
 /// Why a file cannot be read, as a phrase.
 pub type Problem = Box<dyn std::error::Error + Send + Sync>;
-
-/// In lower case, and empty if there is none.
-pub fn extension(path: &std::path::Path) -> String {
-    path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
-}

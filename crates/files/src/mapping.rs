@@ -32,6 +32,7 @@ impl Mapping {
         if !path.metadata()?.is_file() {
             return Err(io::Error::other("it is not a regular file"));
         }
+        crate::cleanup::record_mapping(path);
         let mapping = Mapping::of(&File::open(path)?)?;
         stand_in(&mapping.map).map(io::Error::other).map_or(Ok(mapping), Err)
     }
@@ -75,12 +76,15 @@ impl Mapping {
         self.release(0..self.map.len());
     }
 
+    #[cfg(not(unix))]
+    fn unmap(&self, _: Range<usize>) {}
+
+    #[cfg(unix)]
     #[allow(unsafe_code)]
     fn unmap(&self, stretches: Range<usize>) {
         let (start, end) = (stretches.start * STRETCH, self.map.len().min(stretches.end * STRETCH));
         // SAFETY: pages of a read-only file mapping come back unchanged when they are next read.
         // If the advice fails, they only stay resident.
-        #[cfg(unix)]
         let _ = unsafe {
             self.map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, start, end - start)
         };

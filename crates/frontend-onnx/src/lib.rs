@@ -3,6 +3,7 @@
 mod diagnose;
 mod files;
 mod graph;
+mod locations;
 mod tensor;
 mod thrifty;
 mod types;
@@ -11,7 +12,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use graphlathe_files::Mapping;
+use graphlathe_files::{InputFile, Mapping};
 use graphlathe_ir::dialect::NEWEST_OPSET;
 use graphlathe_ir::verify::MAX_NESTING;
 use graphlathe_ir::{Model, ModelInfo, Notes};
@@ -19,6 +20,7 @@ use graphlathe_onnx_wire::{ModelProto, NEWEST_IR_VERSION, StringStringEntryProto
 use prost::Message;
 
 use files::DataFiles;
+pub use locations::data_locations;
 use tensor::TensorReader;
 
 /// Why a model was not read.
@@ -53,6 +55,19 @@ pub struct Loaded {
 
 /// The files must not be changed in place while the model is alive. Replacing them is safe.
 pub fn read_file(path: &Path) -> Result<Loaded, Error> {
+    const RETRIES: usize = 10;
+    for _ in 0..RETRIES {
+        let before = InputFile::new(path);
+        let loaded = read_once(path);
+        // A writer replaces a model before its data. If the model is still there, the two belong together.
+        if !before.is_replaced() {
+            return loaded;
+        }
+    }
+    read_once(path)
+}
+
+fn read_once(path: &Path) -> Result<Loaded, Error> {
     let mapping = Mapping::open(path)?;
     let bytes = Mapping::shared_bytes(&mapping);
     let mut tensors = TensorReader::new(Some(Arc::clone(&mapping)), Some(DataFiles::beside(path)?));

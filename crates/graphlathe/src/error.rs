@@ -5,6 +5,8 @@ use std::path::PathBuf;
 
 use graphlathe_ir::verify::Diagnostics;
 
+pub(crate) type Cause = Box<dyn std::error::Error + Send + Sync>;
+
 /// Why a call failed. Its text names the file, the node or the option at fault.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]

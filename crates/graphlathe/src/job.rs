@@ -3,6 +3,8 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+use graphlathe_files::StagedFile;
+use graphlathe_files::cleanup::Uninterrupted;
 use graphlathe_inspect::html::Page;
 use graphlathe_inspect::sbs::Criterion;
 use graphlathe_ir::Model;
@@ -10,6 +12,7 @@ use graphlathe_passes::manager::{Pipeline, announce};
 use graphlathe_passes::precision::{Plan, PrecisionOptions};
 
 use crate::inspect::{SbsOptions, side_by_side};
+use crate::source::{check_unchanged, input_files};
 use crate::{Compiler, Destination, Error, Report, ReportFile, Saved, Source};
 
 /// What to do with a model. Each is the [`Compiler`] method of its name.
@@ -39,6 +42,8 @@ pub struct Job {
     pub plan: Option<PathBuf>,
     /// For a self-contained HTML page on the run.
     pub page: Option<PathBuf>,
+    /// What else the run reads, such as samples or a plan. No output may overwrite one of these.
+    pub inputs: Vec<PathBuf>,
 }
 
 /// What a [`Job`] made.
@@ -47,6 +52,9 @@ pub struct Outcome {
     /// The result.
     #[serde(skip)]
     pub model: Model,
+    /// The files that the result's weights are views of: the input's, or its own after a job in place.
+    #[serde(skip)]
+    pub source: Option<Source>,
     /// What was done to get it.
     #[serde(flatten)]
     pub report: Report,
@@ -54,10 +62,66 @@ pub struct Outcome {
     pub output: Option<Saved>,
 }
 
+impl Outcome {
+    fn save(&mut self, destination: &Destination, reports: StagedReports) -> Result<(), Error> {
+        let pending = destination.stage(&self.model)?;
+        if destination.is_in_place() {
+            // Windows cannot replace a mapped file, and elsewhere its space would stay in use.
+            self.model = Model::default();
+        }
+        let together = Uninterrupted::begin();
+        let (saved, _lock) = pending.commit()?;
+        commit_reports(reports)?;
+        drop(together);
+        if destination.is_in_place() {
+            let (model, source) = crate::load(&saved.path)?;
+            self.model = model;
+            self.source = Some(source);
+        }
+        self.output = Some(saved);
+        Ok(())
+    }
+}
+
+type StagedReports = Vec<(StagedFile, ReportFile)>;
+
+fn commit_reports(reports: StagedReports) -> Result<(), Error> {
+    let _together = Uninterrupted::begin();
+    reports.into_iter().try_for_each(|(staged, file)| file.commit(staged))
+}
+
 impl fmt::Display for Outcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.report)?;
         self.output.iter().try_for_each(|saved| write!(f, "{saved}"))
+    }
+}
+
+/// The checked paths of a job's files.
+struct Outputs {
+    model: Option<Destination>,
+    plan: Option<ReportFile>,
+    page: Option<ReportFile>,
+}
+
+impl Outputs {
+    /// Fails if one of them is an input, or if two are the same file.
+    fn of(job: &Job, source: Option<&Source>) -> Result<Outputs, Error> {
+        let inputs = job.inputs.iter().map(PathBuf::as_path);
+        let mut model = None;
+        if let Some(path) = &job.output {
+            let destination = Destination::new(path)?.external_data(job.external_data);
+            let destination = source.into_iter().try_fold(destination, Destination::sparing)?;
+            let reports = job.plan.iter().chain(&job.page).map(PathBuf::as_path);
+            model = Some(destination.sparing_files(inputs.clone().chain(reports))?);
+        }
+        let written: Vec<_> = model.iter().flat_map(Destination::files).collect();
+        let mut taken: Vec<&Path> = source.into_iter().flat_map(Source::files).collect();
+        taken.extend(inputs.chain(written.iter().map(PathBuf::as_path)));
+        let plan = job.plan.as_ref().map(|path| ReportFile::new(path, &[], taken.clone()));
+        taken.extend(job.plan.as_deref());
+        let page = job.page.as_ref().map(|path| ReportFile::new(path, ReportFile::PAGES, taken));
+        Ok(Outputs { model, plan: plan.transpose()?, page: page.transpose()? })
     }
 }
 
@@ -69,23 +133,13 @@ impl Compiler<'_> {
         model: Model,
         source: Option<&Source>,
     ) -> Result<Outcome, Error> {
-        let destination = job.output.as_ref().map(|path| {
-            let destination = Destination::new(path)?.external_data(job.external_data);
-            source.into_iter().try_fold(destination, Destination::sparing)
-        });
-        let destination = destination.transpose()?;
-        let written: Vec<_> = destination.iter().flat_map(Destination::files).collect();
-        let taken = || {
-            source.into_iter().flat_map(Source::files).chain(written.iter().map(PathBuf::as_path))
+        let Outputs { model: destination, plan, page } = Outputs::of(&job, source)?;
+        let inputs = input_files(job.inputs.iter().map(PathBuf::as_path));
+        let check_inputs = || {
+            source.into_iter().try_for_each(Source::check_unchanged)?;
+            check_unchanged(&inputs)
         };
-        let plan = job.plan.as_ref().map(|path| ReportFile::new(path, &[], taken())).transpose()?;
-        let page = job
-            .page
-            .as_ref()
-            .map(|path| {
-                ReportFile::new(path, ReportFile::PAGES, taken().chain(job.plan.as_deref()))
-            })
-            .transpose()?;
+        check_inputs()?;
 
         let original = (plan.is_some() || page.is_some()).then(|| model.clone());
         let (model, report) = match job.task {
@@ -114,9 +168,15 @@ impl Compiler<'_> {
             ));
         }
         announce(&mut self.hooks, "write", &model)?;
-        let output = destination.map(|destination| destination.save(&model)).transpose()?;
-        staged.into_iter().try_for_each(|(staged, file)| file.commit(staged))?;
-        Ok(Outcome { model, report, output })
+        drop(original);
+        check_inputs()?;
+
+        let mut outcome = Outcome { model, source: source.cloned(), report, output: None };
+        match &destination {
+            Some(destination) => outcome.save(destination, staged)?,
+            None => commit_reports(staged)?,
+        }
+        Ok(outcome)
     }
 
     fn page(&self, title: String, models: (&Model, &Model), report: &Report) -> String {

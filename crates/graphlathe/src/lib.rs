@@ -28,6 +28,7 @@
 //! | have a say in precisions | [`passes::precision::PrecisionRule`] |
 //! | run models on something else | [`ir::evaluate::Evaluator`] |
 //! | follow or cancel a run | [`passes::manager::Hook`] |
+//! | end on a signal, and leave no file behind | [`cleanup`] |
 //! | look into models | [`inspect`] |
 //!
 //! Nothing here prints. The feature `runtime`, which is on by default, adds the module `runtime`,
@@ -35,21 +36,26 @@
 
 mod autocast;
 pub mod bundle;
+pub mod cleanup;
 mod compiler;
+mod destination;
 mod error;
 mod files;
 mod formats;
 pub mod inspect;
 mod job;
+mod neighbours;
 mod pipelines;
 mod plan_file;
 mod report;
 mod report_file;
+mod source;
 
 pub use autocast::AutoCast;
 pub use compiler::Compiler;
+pub use destination::{Destination, Saved};
 pub use error::Error;
-pub use files::{Destination, Saved, Source, load, load_bytes, save, to_bytes};
+pub use files::{load, load_bytes, save, to_bytes};
 pub use graphlathe_backend_onnx::Encoded;
 pub use graphlathe_files::samples;
 pub use graphlathe_ir as ir;
@@ -65,6 +71,7 @@ pub use pipelines::Settings;
 pub use plan_file::load_plan;
 pub use report::{Report, Summary};
 pub use report_file::ReportFile;
+pub use source::Source;
 
 /// What it takes to build a graph, and to write a pass or a rule.
 pub mod prelude {

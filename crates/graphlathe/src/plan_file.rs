@@ -6,7 +6,7 @@ use graphlathe_files::Mapping;
 use graphlathe_passes::precision::Plan;
 
 use crate::Error;
-use crate::files::Cause;
+use crate::error::Cause;
 
 /// Reads a plan of any version up to the current one.
 pub fn load_plan(path: impl AsRef<Path>) -> Result<Plan, Error> {

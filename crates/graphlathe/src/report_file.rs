@@ -1,17 +1,24 @@
 //! Files other than models: plans, pages, pictures and tables.
 
-use std::io::Write;
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
-use graphlathe_files::StagedFile;
+use graphlathe_files::{InputFile, Readers, StagedFile, extension};
 use graphlathe_inspect::table::{Aggregate, Table, write_workbook};
 
 use crate::Error;
-use crate::files::{Cause, entry, extension};
+use crate::error::Cause;
+use crate::formats::check_spared;
+use crate::neighbours::check_holds_no_weights;
+use crate::source::input_files;
 
 /// Where a report will be written. Making one checks the path, so that a mistake costs no work.
 #[derive(Clone, Debug)]
-pub struct ReportFile(PathBuf);
+pub struct ReportFile {
+    path: PathBuf,
+    readers: Readers,
+}
 
 impl ReportFile {
     /// The extensions that [`ReportFile::write_tables`] knows.
@@ -20,31 +27,29 @@ impl ReportFile {
     /// The extensions of a page.
     pub const PAGES: &[&str] = &["html", "htm"];
 
-    /// Fails if `path` would replace one of `spared`, or if `extensions` lists some and not its own.
+    /// Fails if `path` would replace one of `spared`, where a folder stands for the samples in it, or
+    /// if `extensions` lists some and not its own. Nobody may read the report who may not read those.
     pub fn new<'a>(
         path: impl AsRef<Path>,
         extensions: &[&str],
         spared: impl IntoIterator<Item = &'a Path>,
     ) -> Result<ReportFile, Error> {
-        let file = ReportFile(path.as_ref().into());
-        let own = entry(&file.0).map_err(|error| file.error(error))?;
-        let mut spared =
-            spared.into_iter().flat_map(|path| [entry(path), path.canonicalize()]).flatten();
-        match () {
-            () if file.0.is_dir() => Err(file.error("it is a folder")),
-            () if spared.any(|other| other == own) => {
-                Err(file.error("that is a file of the model, or another input"))
-            }
-            () if !extensions.is_empty() && !extensions.contains(&file.extension().as_str()) => {
-                Err(file.error(format!("its name must end in .{}", extensions.join(" or ."))))
-            }
-            () => Ok(file),
+        let (path, spared) = (path.as_ref(), input_files(spared));
+        let file = ReportFile { path: path.into(), readers: InputFile::readers(&spared) };
+        if path.is_dir() {
+            return Err(file.error("it is a folder"));
         }
+        check_spared(path, &spared).map_err(|cause| file.error(cause))?;
+        if !extensions.is_empty() && !extensions.contains(&file.extension().as_str()) {
+            return Err(file.error(format!("its name must end in .{}", extensions.join(" or ."))));
+        }
+        check_holds_no_weights(path).map_err(|cause| file.error(cause))?;
+        Ok(file)
     }
 
     /// The extension, in lower case.
     pub fn extension(&self) -> String {
-        extension(&self.0)
+        extension(&self.path)
     }
 
     /// The file appears whole or not at all.
@@ -78,8 +83,17 @@ impl ReportFile {
     }
 
     pub(crate) fn stage(&self, contents: &[u8]) -> Result<StagedFile, Error> {
-        StagedFile::written(&self.0, |out| out.write_all(contents))
-            .map_err(|error| self.error(error))
+        self.stage_with(|out| out.write_all(contents))
+    }
+
+    pub(crate) fn stage_with(
+        &self,
+        write: impl FnOnce(&mut BufWriter<&mut File>) -> io::Result<()>,
+    ) -> Result<StagedFile, Error> {
+        let mut file =
+            StagedFile::new(&self.path, self.readers).map_err(|error| self.error(error))?;
+        file.fill(write).map_err(|error| self.error(error))?;
+        Ok(file)
     }
 
     pub(crate) fn commit(&self, staged: StagedFile) -> Result<(), Error> {
@@ -87,6 +101,6 @@ impl ReportFile {
     }
 
     fn error(&self, cause: impl Into<Cause>) -> Error {
-        Error::Write { path: self.0.clone(), cause: cause.into() }
+        Error::Write { path: self.path.clone(), cause: cause.into() }
     }
 }

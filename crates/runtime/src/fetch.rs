@@ -8,6 +8,8 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
+use graphlathe_files::cleanup::Temporary;
+
 use crate::evaluator::Announce;
 
 const VERSION: &str = "1.32.0";
@@ -57,7 +59,7 @@ pub(crate) fn fetch(python: &Path, announce: Option<&Announce>) -> Result<PathBu
         ));
     }
     fs::create_dir_all(cache)?;
-    let scratch = tempfile::tempdir_in(cache)?;
+    let scratch = Temporary::folder(cache)?;
     fs::write(
         scratch.path().join("pinned.txt"),
         format!("onnxruntime=={VERSION} --hash=sha256:{hash}\n"),

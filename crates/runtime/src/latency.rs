@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::time::Instant;
 
+use graphlathe_files::cleanup::Temporary;
 use graphlathe_ir::evaluate::{EvalError, Feeds};
 use ort::session::Session;
 
@@ -44,8 +45,8 @@ impl OnnxRuntime {
         warmup: usize,
         runs: usize,
     ) -> Result<Latency, EvalError> {
-        let folder =
-            tempfile::tempdir().map_err(|error| EvalError::Unavailable(error.to_string()))?;
+        let folder = Temporary::folder(&std::env::temp_dir())
+            .map_err(|error| EvalError::Unavailable(error.to_string()))?;
         let load = |error: &dyn ToString| EvalError::Load(error.to_string());
         let mut session = self
             .builder(Purpose::Timing)?

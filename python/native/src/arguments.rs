@@ -1,7 +1,7 @@
 //! What the Python package hands over, and what that means to the library.
 
 use std::collections::HashSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use graphlathe::inspect::{Pair, load_reference};
@@ -27,7 +27,7 @@ pub enum Given {
 impl Given {
     pub fn load(self) -> Result<(Model, Option<Source>), Error> {
         match self {
-            Given::Loaded(held) => Ok(((*held.get().model).clone(), held.get().source.clone())),
+            Given::Loaded(held) => Ok((held.get().checked()?.clone(), held.get().source.clone())),
             Given::Bytes(bytes) => Ok((graphlathe::load_bytes(Bytes::from_owner(bytes))?, None)),
             Given::Path(path) => {
                 graphlathe::load(path).map(|(model, source)| (model, Some(source)))
@@ -44,6 +44,13 @@ pub enum Data {
 }
 
 impl Data {
+    pub fn path(&self) -> Option<&Path> {
+        match self {
+            Data::Path(path) => Some(path),
+            Data::Arrays(_) => None,
+        }
+    }
+
     pub fn samples(self, graph: &Graph) -> Result<Box<dyn Samples>, Error> {
         self.batched(graph, Batching::Short)
     }
@@ -137,7 +144,7 @@ impl SettingsArgs {
 pub struct Request {
     settings: SettingsArgs,
     passes: Option<String>,
-    plan: Option<PathBuf>,
+    pub plan: Option<PathBuf>,
     /// As JSON.
     autocast: Option<String>,
     /// The options of the pass `mixed-precision`; none to stay in fp32.

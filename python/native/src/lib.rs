@@ -40,13 +40,23 @@ fn reported(report: &(impl serde::Serialize + std::fmt::Display)) -> Reported {
 struct Model {
     model: Arc<graphlathe::Model>,
     source: Option<Source>,
+    /// The other files that it was made with, which saving it must not overwrite.
+    inputs: Vec<PathBuf>,
+}
+
+impl Model {
+    /// The interpreter's signals are not ours to handle, so a truncated file must be noticed before it is read.
+    fn checked(&self) -> Result<&graphlathe::Model, Error> {
+        self.source.iter().try_for_each(Source::check_unchanged)?;
+        Ok(&self.model)
+    }
 }
 
 #[pymethods]
 impl Model {
     #[allow(unsafe_code)]
     fn to_bytes<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
-        let encoded = work(py, None, None, |_| Ok(Encoded::new(&self.model)?))?;
+        let encoded = work(py, None, None, |_| Ok(Encoded::new(self.checked()?)?))?;
         // `bytes(n)` leaves its pages for the filling threads to touch. `PyBytes::new_with` would
         // first clear them on one thread, which takes longer than compiling.
         let len = encoded.byte_len();
@@ -65,21 +75,24 @@ impl Model {
     fn save(&self, py: Python<'_>, path: PathBuf, external_data: bool) -> PyResult<Reported> {
         work(py, None, None, |_| {
             let destination = Destination::new(path)?.external_data(external_data);
-            Ok(reported(
-                &self
-                    .source
-                    .iter()
-                    .try_fold(destination, Destination::sparing)?
-                    .save(&self.model)?,
-            ))
+            let destination = self.source.iter().try_fold(destination, Destination::sparing)?;
+            let destination =
+                destination.sparing_files(self.inputs.iter().map(PathBuf::as_path))?;
+            Ok(reported(&destination.save(&self.model)?))
         })
+    }
+
+    /// An edited copy, whose files are treated as this one's are.
+    fn edited(&self, py: Python<'_>, model: Given) -> PyResult<Model> {
+        let source = self.source.as_ref().map(Source::unmapped);
+        Ok(Model { source, inputs: self.inputs.clone(), ..load(py, model)? })
     }
 }
 
 #[pyfunction]
 fn load(py: Python<'_>, model: Given) -> PyResult<Model> {
     let (model, source) = work(py, None, None, |_| model.load())?;
-    Ok(Model { model: model.into(), source })
+    Ok(Model { model: model.into(), source, inputs: Vec::new() })
 }
 
 #[pyfunction]
@@ -94,21 +107,25 @@ fn compile(
     work(py, Some(runtime.options()?), Some(on_step), |Work { runtime, mut hook }| {
         let (model, source) = model.load()?;
         let (settings, task) = request.task()?;
+        // Absolute, since the caller may change its folder before it saves the result.
+        let inputs = data.as_ref().and_then(Data::path).into_iter().chain(request.plan.as_deref());
+        let inputs: Vec<_> = inputs.flat_map(std::path::absolute).collect();
         let samples = data
             .map(|data| data.samples(&settings.with_fixed_shapes(&model)?.graph))
             .transpose()?;
         let mut compiler = Compiler::new(runtime);
-        (compiler.settings, compiler.samples) = (settings, samples.as_deref());
+        compiler.settings = settings;
+        compiler.samples = samples.as_deref();
         compiler.precision_rules.extend(request.rule());
         compiler.hooks.push(&mut hook);
         let Request { output, external_data, save_plan: plan, report: page, .. } = request;
         let outcome = compiler.perform(
-            Job { task, output, external_data, plan, page },
+            Job { task, output, external_data, plan, page, inputs: inputs.clone() },
             model,
             source.as_ref(),
         )?;
         let report = reported(&outcome);
-        Ok((Model { model: outcome.model.into(), source }, report))
+        Ok((Model { model: outcome.model.into(), source: outcome.source, inputs }, report))
     })
 }
 
@@ -155,11 +172,11 @@ fn side_by_side(
         batch: args.batch,
     };
     work(py, Some(runtime.options()?), None, |Work { runtime, .. }| {
+        let samples = data.as_ref().and_then(Data::path).map(PathBuf::from);
         let pair = arguments::pair(models, data)?;
-        let page = args
-            .report
-            .map(|path| ReportFile::new(path, ReportFile::PAGES, pair.files()))
-            .transpose()?;
+        let spared = pair.files().chain(samples.as_deref());
+        let page = args.report.map(|path| ReportFile::new(path, ReportFile::PAGES, spared));
+        let page = page.transpose()?;
         let comparison = inspect::side_by_side(runtime, pair.models(), pair.samples(), &options)?;
         page.iter().try_for_each(|file| file.write(pair.page(&comparison)))?;
         Ok(reported(&comparison.report))

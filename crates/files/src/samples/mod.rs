@@ -88,7 +88,7 @@ pub fn read(
 ) -> Result<SampleFiles, SampleError> {
     let path = path.as_ref();
     let at = |problem: Problem| SampleError { path: Some(path.into()), problem };
-    let files = if path.is_dir() { files_in(path).map_err(at)? } else { vec![path.into()] };
+    let files = files(path).map_err(at)?;
     let mut samples = SampleFiles { files, inputs: Inputs::of(graph, batching), kept: None };
     let mut count = 0;
     for file in &samples.files {
@@ -119,9 +119,13 @@ impl Samples for SampleFiles {
     }
 }
 
-fn files_in(folder: &Path) -> Result<Vec<PathBuf>, Problem> {
+/// The files that are read for `path`: itself, or the samples in it if it is a folder.
+pub fn files(path: &Path) -> Result<Vec<PathBuf>, Problem> {
+    if !path.is_dir() {
+        return Ok(vec![path.into()]);
+    }
     let mut files =
-        folder.read_dir()?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>, Problem>>()?;
+        path.read_dir()?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>, Problem>>()?;
     let hidden = |path: &Path| {
         path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
     };

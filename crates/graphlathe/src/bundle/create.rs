@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use graphlathe_bundle::{
     Manifest, Pipeline, Port, Problems, Stage, Wiring, in_running_order, state,
 };
-use graphlathe_files::Mapping;
+use graphlathe_files::{InputFile, Mapping};
 use graphlathe_ir::evaluate::Feeds;
 use graphlathe_ir::{Dim, Model, Storage, Type};
 use graphlathe_passes::manager::{PassManager, Registry};
@@ -42,7 +42,7 @@ pub fn create(recipe: &Recipe, target: &Path) -> Result<Created, Error> {
         let settings = settings_for(name, &model, recipe, &mut used);
         let stage = stage(name, &model, &settings);
         stages.push(stage.map_err(|error| refused(format!("{}: {error}", path.display())))?);
-        loaded.insert(name, (model, path, source.data_files));
+        loaded.insert(name, (model, source));
     }
     if let Some(unused) = recipe.dims.iter().chain(&recipe.input_shapes).find(|x| !used.contains(x))
     {
@@ -55,14 +55,15 @@ pub fn create(recipe: &Recipe, target: &Path) -> Result<Created, Error> {
     let initial = initial_values(recipe.initial_values.as_deref(), &pipeline)?;
 
     let member = |stage: &Stage| {
-        let (model, path, data_files) = &loaded[&stage.name];
-        let is_whole = has_extension(path, "onnx") && data_files.is_empty();
-        Member { model, file: is_whole.then_some(path), external_data: !data_files.is_empty() }
+        let (model, source) = &loaded[&stage.name];
+        let external_data = !source.data_files.is_empty();
+        let is_whole = has_extension(source.path(), "onnx") && !external_data;
+        Member { model, file: is_whole.then_some(source.path()), external_data }
     };
     let members = pipeline.stages().iter().map(member).collect();
     let manifest = Manifest::new(&pipeline).map_err(refused)?;
-    let sources = loaded.values().flat_map(|(_, path, data)| data.iter().chain([*path]));
-    let spared = sources.cloned().collect_vec();
+    let mut spared = loaded.values().flat_map(|(_, source)| source.inputs()).cloned().collect_vec();
+    spared.extend(recipe.initial_values.as_deref().map(InputFile::new));
     let contents = Contents { manifest, pipeline: &pipeline, members, initial: &initial };
     Ok(Created { pipeline: Outline::of(&pipeline), output: writer.write(contents, &spared)? })
 }

@@ -26,6 +26,7 @@ mod write;
 use std::path::{Path, PathBuf};
 
 use graphlathe_bundle::Manifest;
+use graphlathe_files::InputFile;
 use graphlathe_files::samples::{self, Batching};
 use graphlathe_ir::evaluate::{Feeds, Samples};
 use graphlathe_ir::{Graph, Model};
@@ -49,8 +50,8 @@ pub struct Bundle {
     initial: Feeds,
     /// For each stage, its file and, if that is ONNX, its model.
     models: Vec<(PathBuf, Option<Model>)>,
-    /// The real path of every file that it consists of.
-    files: Vec<PathBuf>,
+    /// Every file that it consists of.
+    files: Vec<InputFile>,
     notes: Vec<String>,
 }
 
@@ -58,6 +59,11 @@ impl Bundle {
     /// Its models and their wiring.
     pub fn pipeline(&self) -> &Pipeline {
         &self.pipeline
+    }
+
+    /// Every file that it consists of.
+    pub fn files(&self) -> impl Iterator<Item = &Path> {
+        self.files.iter().map(InputFile::path)
     }
 
     /// Fails unless every model is ONNX.
@@ -76,11 +82,11 @@ fn refused(why: impl ToString) -> Error {
     passes::Error::Refused(why.to_string()).into()
 }
 
-fn unreadable(path: &Path, cause: impl Into<crate::files::Cause>) -> Error {
+fn unreadable(path: &Path, cause: impl Into<crate::error::Cause>) -> Error {
     Error::Read { path: path.into(), cause: cause.into() }
 }
 
-fn unwritable(path: &Path, cause: impl Into<crate::files::Cause>) -> Error {
+fn unwritable(path: &Path, cause: impl Into<crate::error::Cause>) -> Error {
     Error::Write { path: path.into(), cause: cause.into() }
 }
 

@@ -5,15 +5,14 @@ use std::io::{self, ErrorKind};
 use std::path::{Component, Path, PathBuf};
 
 use graphlathe_bundle::{Checksums, Manifest, ModelFile, Pipeline, Port, Problems, Stage, state};
-use graphlathe_files::Mapping;
+use graphlathe_files::{InputFile, Mapping};
 use graphlathe_ir::evaluate::Feeds;
 use graphlathe_ir::{Dim, Graph, Model, Storage, Type};
 use itertools::Itertools;
 
 use super::{Bundle, Outline, Verification, unreadable};
 use crate::Error;
-
-const MAX_MANIFEST_BYTES: usize = 16 << 20;
+use crate::neighbours::MAX_MANIFEST_BYTES;
 
 /// Checks the checksums of all files, the wiring, and the ports against the models.
 /// It only fails if the manifest itself cannot be read.
@@ -68,13 +67,14 @@ fn audit(path: &Path) -> Result<(Option<Bundle>, Audit), Error> {
     let pipeline = pipeline.map_err(|Problems(problems)| audit.problems.extend(problems)).ok();
     audit.problems = audit.problems.into_iter().unique().collect();
     let bundle = pipeline.filter(|_| audit.problems.is_empty()).map(|pipeline| {
-        let (files, notes) = (audit.seen.iter().cloned().collect(), audit.notes.clone());
+        let files = audit.seen.iter().sorted().map(|path| InputFile::new(path)).collect();
+        let notes = audit.notes.clone();
         Bundle { path: path.into(), manifest, pipeline, initial, models, files, notes }
     });
     Ok((bundle, audit))
 }
 
-fn read_manifest(path: &Path) -> Result<Manifest, crate::files::Cause> {
+fn read_manifest(path: &Path) -> Result<Manifest, crate::error::Cause> {
     if path.is_dir() {
         return Err("it is a folder; give the bundle's .yaml file".into());
     }

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Instant;
 
 use graphlathe_bundle::{Device, Stepper, stack};
-use graphlathe_files::{StagedFile, npz};
+use graphlathe_files::npz;
 use graphlathe_ir::Tensor;
 use graphlathe_ir::evaluate::{EvalError, Evaluator, Feeds};
 use graphlathe_passes as passes;
@@ -12,8 +12,8 @@ use graphlathe_runtime::OnnxRuntime;
 use graphlathe_runtime::resident::{BoundSession, Held};
 use itertools::Itertools;
 
-use super::{Bundle, Outline, Run, refused, unwritable};
-use crate::Error;
+use super::{Bundle, Outline, Run, refused};
+use crate::{Error, ReportFile};
 
 /// A session for each model. Only the pipeline's inputs and outputs pass through the host.
 pub struct Sessions(Vec<BoundSession>);
@@ -37,10 +37,13 @@ impl Device for Sessions {
 impl Run {
     /// Writes the outputs as an npz.
     pub fn save(&self, path: &Path) -> Result<(), Error> {
+        self.write(&ReportFile::new(path, &[], [])?)
+    }
+
+    /// Like [`Run::save`], to a file that spares the run's inputs.
+    pub fn write(&self, file: &ReportFile) -> Result<(), Error> {
         let arrays = self.outputs.iter().map(|(key, tensor)| (key.as_str(), tensor));
-        StagedFile::written(path, |out| npz::write(out, arrays))
-            .and_then(StagedFile::commit)
-            .map_err(|error| unwritable(path, error))
+        file.commit(file.stage_with(|out| npz::write(out, arrays))?)
     }
 }
 
@@ -84,13 +87,5 @@ impl Bundle {
             slow_step: quantile(0.99).unwrap_or_default(),
             outputs: keys.zip(stack(&results).map_err(refused)?).collect(),
         })
-    }
-
-    /// Fails if `path` is one of the bundle's files.
-    pub fn check_spared(&self, path: &Path) -> Result<(), Error> {
-        match path.canonicalize().is_ok_and(|real| self.files.contains(&real)) {
-            true => Err(unwritable(path, "that is a file of the bundle")),
-            false => Ok(()),
-        }
     }
 }

@@ -4,12 +4,16 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use graphlathe_bundle::{Checksums, Manifest, Pipeline, StagedFolder, state};
+use graphlathe_bundle::{Checksums, Manifest, Pipeline, state};
+use graphlathe_files::{InputFile, StagedFolder};
 use graphlathe_ir::evaluate::Feeds;
 use graphlathe_ir::{Model, NamePool};
 
 use super::unwritable;
-use crate::files::Cause;
+use crate::error::Cause;
+use crate::formats::onnx::data_path;
+use crate::neighbours::Neighbours;
+use crate::source::check_unchanged;
 use crate::{Destination, Error, Saved};
 
 /// Keeps a file's name well under what file systems allow.
@@ -54,16 +58,17 @@ impl Writer {
             }
             _ => (target, default_stem.into()),
         };
-        let staged = StagedFolder::new(if folder == "" { Path::new(".") } else { folder });
+        let staged = StagedFolder::for_merging(if folder == "" { Path::new(".") } else { folder });
         let staged = staged.map_err(|error| unwritable(target, error))?;
         Ok(Writer { staged, path: folder.join(format!("{stem}.yaml")), stem: stem.into() })
     }
 
-    /// Fails if that would change one of `spared`.
-    pub fn write(self, contents: Contents<'_>, spared: &[PathBuf]) -> Result<Saved, Error> {
+    /// Fails if that would change one of `inputs`, or if something else has.
+    pub fn write(self, contents: Contents<'_>, inputs: &[InputFile]) -> Result<Saved, Error> {
         let (path, name) = (self.path.clone(), format!("{}.yaml", self.stem));
         let external_data = self.fill(contents, &name).map_err(|cause| unwritable(&path, cause))?;
-        let bytes = self.staged.commit(&name, spared).map_err(|cause| unwritable(&path, cause))?;
+        check_unchanged(inputs)?;
+        let bytes = self.staged.merge(&name, inputs).map_err(|cause| unwritable(&path, cause))?;
         Ok(Saved { path, external_data, bytes, notes: Vec::new() })
     }
 
@@ -71,8 +76,9 @@ impl Writer {
     fn fill(&self, contents: Contents<'_>, manifest_name: &str) -> Result<bool, Cause> {
         let Contents { mut manifest, pipeline, members, initial } = contents;
         let (mut stems, mut others) = (NamePool::default(), Vec::new());
+        let neighbours = Neighbours::of(&self.path);
         for (position, (stage, member)) in pipeline.stages().iter().zip(members).enumerate() {
-            let name = format!("{}.onnx", stems.fresh(&file_stem(&stage.name)));
+            let name = self.free_name(&file_stem(&stage.name), "onnx", &mut stems, &neighbours);
             let path = self.staged.path(&name);
             if let Some(file) = member.file {
                 // Not `fs::copy`, which would pass on a read-only mode.
@@ -87,7 +93,8 @@ impl Writer {
         }
         let external_data = !others.is_empty();
         if !initial.is_empty() || manifest.initial_values().is_some() {
-            let name = format!("{}_initial_values.safetensors", self.stem);
+            let stem = format!("{}_initial_values", self.stem);
+            let name = self.free_name(&stem, "safetensors", &mut stems, &neighbours);
             fs::write(self.staged.path(&name), state::encode(initial)?)?;
             manifest.set_initial_values(&name);
             others.push(name);
@@ -103,6 +110,24 @@ impl Writer {
         manifest.write(&mut text)?;
         fs::write(self.staged.path(manifest_name), text)?;
         Ok(external_data)
+    }
+
+    /// A name under which neither the file nor its data replaces what another bundle or model needs.
+    fn free_name(
+        &self,
+        stem: &str,
+        extension: &str,
+        stems: &mut NamePool,
+        neighbours: &Neighbours,
+    ) -> String {
+        loop {
+            let name = format!("{}.{extension}", stems.fresh(stem));
+            let file = self.path.with_file_name(&name);
+            let is_free = |path: &Path| neighbours.other_user(path, &[&self.path, &file]).is_none();
+            if is_free(&file) && is_free(&data_path(&file)) {
+                return name;
+            }
+        }
     }
 }
 

@@ -5,23 +5,19 @@ use graphlathe_ir::Model;
 use graphlathe_passes::manager::{PassManager, Pipeline, Registry};
 use graphlathe_passes::{Context, Error, circle};
 
-use super::{Written, fill};
-use crate::Destination;
-use crate::files::Cause;
+use super::{Staged, Staging};
+use crate::error::Cause;
 use crate::pipelines::CLEAN;
 
-pub(crate) fn save(model: &Model, destination: &Destination) -> Result<Written, Cause> {
-    let mut staged = destination.stage(destination.path())?;
+pub(crate) fn stage(model: &Model, staging: &Staging<'_>) -> Result<Staged, Cause> {
     let (mut model, mut context) = (model.clone(), Context::new(circle::target()));
     PassManager::new(&Registry::default()).run(&pipeline(&model)?, &mut model, &mut context)?;
     let layout = Layout::new(&model)?;
-    let bytes = fill(&mut staged, |out| layout.write(out))?;
-    staged.commit()?;
+    let file = staging.model_file(|file| file.fill(|out| layout.write(out)))?;
     if layout.is_large() {
         context.note("onert loads no file of over 2 GB".into());
     }
-    let notes = context.findings.notes;
-    Ok(Written { bytes, external_data: false, notes })
+    Ok(Staged { notes: context.findings.notes, ..Staged::single(file)? })
 }
 
 fn pipeline(model: &Model) -> Result<Pipeline, Error> {

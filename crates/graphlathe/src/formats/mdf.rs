@@ -1,23 +1,24 @@
 //! Legalizes a model for ModECI MDF, and writes it.
 
-use std::path::Path;
+use std::borrow::Cow;
+use std::path::{Path, PathBuf};
 
 use graphlathe_backend_mdf::{Annotation, Document, OPSET, Syntax};
+use graphlathe_files::{StagedFile, extension};
 use graphlathe_inspect::Category;
 use graphlathe_ir::{Graph, Model, NodeId};
 use graphlathe_passes::manager::{PassManager, Registry};
 use graphlathe_passes::{Context, mdf};
 use itertools::Itertools;
 
-use super::{Written, fill};
-use crate::Destination;
-use crate::files::Cause;
+use super::{Staged, Staging};
+use crate::error::Cause;
 use crate::pipelines::CLEAN;
 
 /// How many items a note lists.
 const MAX_LISTED: usize = 5;
 
-pub(crate) fn save(model: &Model, destination: &Destination) -> Result<Written, Cause> {
+pub(crate) fn stage(model: &Model, staging: &mut Staging<'_>) -> Result<Staged, Cause> {
     let (model, mut notes) = legalized(model.clone())?;
     let graph = &model.graph;
     let annotate = |node: NodeId| {
@@ -28,32 +29,46 @@ pub(crate) fn save(model: &Model, destination: &Destination) -> Result<Written, 
             unrunnable: mdf::obstacle(graph, node),
         }
     };
-    let (path, weights_path) = (destination.path(), destination.path().with_extension("npz"));
-    let weights_name = weights_path.file_name().unwrap_or_default().to_string_lossy();
-    let document = Document::new(&model, &weights_name, &annotate)?;
+    let usual_path = npz_path(staging.path());
+    let mut document = Document::new(&model, &file_name(&usual_path), &annotate)?;
 
-    let is_json = path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("json"));
-    let syntax = if is_json { Syntax::Json } else { Syntax::Yaml };
-    let mut text = destination.stage(path)?;
-    let mut bytes = fill(&mut text, |out| document.write(syntax, out))?;
+    let mut weights = None;
     if document.has_weights() {
-        let mut weights = destination.stage(&weights_path)?;
-        bytes += fill(&mut weights, |out| document.write_weights(out))?;
-        weights.commit()?;
-        notes.push(format!("give the engine the arrays of {weights_name} in its initializer"));
+        let write = |file: &mut StagedFile| file.fill(|out| document.write_weights(out));
+        let file = staging.weights_file(&usual_path, write)?;
+        let name = file_name(file.target());
+        document.set_weights_file(&name);
+        notes.push(format!("give the engine the arrays of {name} in its initializer"));
+        weights = Some(file);
     }
-    text.commit()?;
+    let syntax = if extension(staging.path()) == "json" { Syntax::Json } else { Syntax::Yaml };
+    let text = staging.model_file(|file| file.fill(|out| document.write(syntax, out)))?;
+    let staged = match weights {
+        Some(weights) => {
+            let bytes = weights.byte_len()? + text.byte_len()?;
+            Staged::pair(bytes, || StagedFile::commit_together(vec![weights, text]))
+        }
+        None => Staged::single(text)?,
+    };
 
     if !document.renamed.is_empty() {
         let pairs = document.renamed.iter().map(|(name, id)| format!("{name:?} is {id}"));
         notes.push(format!("ids must be Python identifiers, so {}", listed(pairs.collect())));
     }
     notes.extend(engine_limits(graph));
-    Ok(Written { bytes, external_data: document.has_weights(), notes })
+    Ok(Staged { notes, ..staged })
+}
+
+pub(crate) fn npz_path(model: &Path) -> PathBuf {
+    model.with_extension("npz")
+}
+
+fn file_name(path: &Path) -> Cow<'_, str> {
+    path.file_name().unwrap_or_default().to_string_lossy()
 }
 
 pub(crate) fn is_named(path: &Path) -> bool {
-    let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    let name = file_name(path).to_lowercase();
     [".mdf.json", ".mdf.yaml", ".mdf.yml"].iter().any(|ending| name.ends_with(ending))
 }
 

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use graphlathe_files::extension;
 use graphlathe_files::npz::Archive;
 use graphlathe_inspect::Pattern;
 use graphlathe_inspect::sbs::{self, Criterion, SideBySide};
@@ -12,7 +13,7 @@ use graphlathe_passes::check::{Checker, Comparison, Tolerance, Tolerances, gener
 use graphlathe_passes::manager::run;
 
 use crate::compiler::EXACT_TOLERANCE;
-use crate::files::{Cause, extension};
+use crate::error::Cause;
 use crate::{Error, LowPrecision, PrecisionOptions, Source};
 
 /// How [`side_by_side`] compares.
@@ -32,6 +33,7 @@ pub fn load_reference(path: impl AsRef<Path>) -> Result<(Model, Source), Error> 
     if extension(path) != "npz" {
         return crate::load(path);
     }
+    let source = Source::of(path);
     let read = || -> Result<Model, Cause> {
         let mut archive = Archive::open(path)?;
         let mut model = Model { opsets: Opsets(vec![("".into(), 17)]), ..Model::default() };
@@ -44,7 +46,7 @@ pub fn load_reference(path: impl AsRef<Path>) -> Result<(Model, Source), Error> 
         }
         Ok(model)
     };
-    Ok((read().map_err(|cause| Error::Read { path: path.into(), cause })?, Source::of(path)))
+    Ok((read().map_err(|cause| Error::Read { path: path.into(), cause })?, source))
 }
 
 /// Whether a model only gives constants, as one that [`load_reference`] has made of recorded values does.

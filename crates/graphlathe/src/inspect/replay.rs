@@ -4,13 +4,14 @@ use std::fs::{self, File};
 use std::io::BufWriter;
 use std::path::{Path, PathBuf};
 
-use graphlathe_files::npz;
+use graphlathe_files::{InputFile, Readers, StagedFolder, npz};
 use graphlathe_inspect::sbs::{Case, Choice, SideBySide};
 use graphlathe_ir::evaluate::Evaluator;
 use itertools::Itertools;
 
 use crate::Error;
-use crate::files::Cause;
+use crate::error::Cause;
+use crate::source::input_files;
 
 /// The files of one case.
 #[derive(Clone, Debug)]
@@ -50,19 +51,27 @@ impl CaseFiles {
 
 /// Where cases will be written. Making one checks the path, so that a mistake costs no work.
 #[derive(Clone, Debug)]
-pub struct CaseFolder(PathBuf);
+pub struct CaseFolder {
+    path: PathBuf,
+    readers: Readers,
+}
 
 impl CaseFolder {
     /// The folder must be new or empty.
     pub fn new(path: impl AsRef<Path>) -> Result<CaseFolder, Error> {
-        let folder = CaseFolder(path.as_ref().into());
-        crate::files::entry(&folder.0).map_err(|error| folder.error(error))?;
-        match folder.0.exists()
-            && !folder.0.read_dir().is_ok_and(|mut entries| entries.next().is_none())
-        {
-            true => Err(folder.error("it exists, and is not an empty folder")),
-            false => Ok(folder),
+        let path = path.as_ref();
+        let folder = CaseFolder { path: path.into(), readers: Readers::Everyone };
+        graphlathe_files::entry(path).map_err(|error| folder.error(error))?;
+        let is_empty = path.read_dir().is_ok_and(|mut entries| entries.next().is_none());
+        if path.exists() && !is_empty {
+            return Err(folder.error("it exists, and is not an empty folder"));
         }
+        Ok(folder)
+    }
+
+    /// Cases hold real weights and samples. Nobody may read them who may not read all of `inputs`.
+    pub fn as_private_as<'a>(self, inputs: impl IntoIterator<Item = &'a Path>) -> CaseFolder {
+        CaseFolder { readers: InputFile::readers(&input_files(inputs)), ..self }
     }
 
     /// Writes a folder for each chosen node, all or none, and returns their paths.
@@ -76,12 +85,8 @@ impl CaseFolder {
         if rows.is_empty() {
             return Ok(Vec::new());
         }
-        let target = crate::files::entry(&self.0).map_err(|error| self.error(error))?;
-        let scratch = tempfile::Builder::new()
-            .prefix(".graphlathe-")
-            .tempdir_in(target.parent().unwrap_or(&target));
-        let scratch = scratch.map_err(|error| self.error(error))?;
-        let (staged, mut written) = (scratch.path().join("cases"), Vec::new());
+        let staged = StagedFolder::new(&self.path).map_err(|error| self.error(error))?;
+        let mut written = Vec::new();
         comparison.replay(evaluator, &rows, |case: Case| {
             // No other text of the model's goes into a path.
             let op: String = comparison.report.values[case.row]
@@ -91,21 +96,21 @@ impl CaseFolder {
                 .take(40)
                 .collect();
             let name = format!("{:05}-{op}", case.row);
-            written.push(self.0.join(&name));
-            write_case(&case, &staged.join(name)).map_err(|cause| self.error(cause))
+            written.push(self.path.join(&name));
+            write_case(&case, &staged.path(&name)).map_err(|cause| self.error(cause))
         })?;
-        fs::rename(staged, target).map_err(|error| self.error(error))?;
+        staged.commit(self.readers).map_err(|error| self.error(error))?;
         Ok(written)
     }
 
     fn error(&self, cause: impl Into<Cause>) -> Error {
-        Error::Write { path: self.0.clone(), cause: cause.into() }
+        Error::Write { path: self.path.clone(), cause: cause.into() }
     }
 }
 
 fn write_case(case: &Case, folder: &Path) -> Result<(), Cause> {
     let files = CaseFiles::in_folder(folder);
-    fs::create_dir_all(folder)?;
+    fs::create_dir(folder)?;
     crate::save(&case.model, &files.model)?;
     for (path, arrays) in
         [(files.inputs, &case.inputs[..]), (files.expected, std::slice::from_ref(&case.expected))]

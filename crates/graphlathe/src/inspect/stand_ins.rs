@@ -7,7 +7,7 @@ use graphlathe_inspect::lighten::{StandIn, stand_ins};
 use graphlathe_ir::{Model, Tensor};
 
 use crate::Error;
-use crate::files::Cause;
+use crate::error::Cause;
 
 /// Gives a [lightened](super::lighten) model weights with the statistics of its old ones, and returns how many.
 pub fn unlighten(model: &mut Model, seed: u64) -> Result<usize, Error> {
