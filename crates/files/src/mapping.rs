@@ -12,7 +12,7 @@ use graphlathe_ir::Storage;
 use memmap2::Mmap;
 
 /// A file of up to this size costs less to keep in memory than to map again and again.
-const STAYS_RESIDENT: usize = 16 << 20;
+pub(crate) const STAYS_RESIDENT: usize = 16 << 20;
 /// The kernel maps a page's neighbours with it, so this much is let go at a time.
 const STRETCH: usize = 2 << 20;
 /// Reading this much costs less than mapping it.

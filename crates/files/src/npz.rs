@@ -14,6 +14,9 @@ use crate::{Mapping, Member, Problem, members, npy};
 /// Arrays of zeros compress a thousandfold, so this many bytes are unpacked from any archive.
 const ALLOWANCE: u64 = 4 << 30;
 
+/// How much of an array is resident while its checksum is computed.
+const RESIDENT_AT_ONCE: u64 = 8 << 20;
+
 /// An open archive.
 pub struct Archive {
     mapping: Arc<Mapping>,
@@ -52,6 +55,23 @@ impl Archive {
         drop(entry);
         self.mapping.release_all();
         Ok(tensor)
+    }
+
+    /// Like [`Archive::view`], once the array's checksum has been verified.
+    pub fn checked_view(&mut self, index: usize) -> Result<Tensor, Problem> {
+        let entry = self.zip.by_index(self.indices[index])?;
+        if entry.compression() != CompressionMethod::Stored {
+            drop(entry);
+            return self.read(index);
+        }
+        let mut entry = entry.take(0);
+        while entry.limit() == 0 {
+            entry.set_limit(RESIDENT_AT_ONCE);
+            io::copy(&mut entry, &mut io::sink())?;
+            self.mapping.release_all();
+        }
+        drop(entry);
+        self.view(index)
     }
 
     /// The array at `index`, as a view of the file unless it is compressed.

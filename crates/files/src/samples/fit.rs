@@ -1,7 +1,10 @@
 //! Brings arrays into the types and shapes that a model takes, where that changes no value.
 
+use std::ops::Range;
+use std::sync::Arc;
+
 use graphlathe_ir::evaluate::Feeds;
-use graphlathe_ir::{DType, Dim, Name, Tensor, Type};
+use graphlathe_ir::{DType, Dim, Name, Storage, Tensor, Type};
 
 use super::Problem;
 
@@ -14,8 +17,6 @@ pub(super) struct Array {
 enum Samples {
     /// It is one value of the input.
     One,
-    /// Likewise, and its first axis is a batch of any size.
-    Batch,
     /// It is several values of this shape, one after the other.
     Stacked(Vec<usize>),
 }
@@ -39,13 +40,7 @@ pub(super) fn fit(tensor: Tensor, declared: &Type) -> Result<Array, Problem> {
     let shape = tensor.shape();
     let rows = dims.first().and_then(Dim::fixed).and_then(|rows| usize::try_from(rows).ok());
     let samples = match (shape.split_first(), rows) {
-        _ if fits(shape) => {
-            let is_batch = dims
-                .first()
-                .and_then(Dim::as_symbol)
-                .is_some_and(|name| name.to_lowercase().contains("batch"));
-            if is_batch { Samples::Batch } else { Samples::One }
-        }
+        _ if fits(shape) => Samples::One,
         (None, Some(1)) if fits(&[1]) => Samples::Stacked(vec![1]),
         (Some((1.., each)), _) if fits(each) => Samples::Stacked(each.to_vec()),
         (Some((all @ 1.., each)), Some(rows @ 1..))
@@ -60,7 +55,9 @@ pub(super) fn fit(tensor: Tensor, declared: &Type) -> Result<Array, Problem> {
 
 fn convert(tensor: &Tensor, to: DType) -> Result<Tensor, Problem> {
     let (from, shape) = (tensor.dtype(), tensor.shape());
-    let chunks = || tensor.chunks().filter_map(|chunk| tensor.read_f64s(chunk)).flatten();
+    let read =
+        |chunk: Range<usize>| tensor.read_f64s(chunk.clone()).inspect(|_| tensor.release(chunk));
+    let chunks = || tensor.chunks().filter_map(read).flatten();
     if from.is_float() && chunks().any(f64::is_nan) {
         return Err("it holds NaN".into());
     }
@@ -88,55 +85,49 @@ impl Array {
         Some(self.tensor.len() / each.iter().product::<usize>().max(1)).filter(|&count| count > 1)
     }
 
-    fn part(&self, first: usize, shape: &[usize]) -> Result<Tensor, Problem> {
-        let elements = first..first + shape.iter().product::<usize>();
-        Ok(match self.tensor.strings() {
-            Some(strings) => Tensor::from_strings(shape, strings[elements].to_vec())?,
-            None => Tensor::from_bytes(
-                self.tensor.dtype(),
-                shape,
-                self.tensor.read(elements).into_owned().into(),
-            )?,
-        })
-    }
-
     /// Sample `index`. An array that holds one serves for all.
     fn sample(&self, index: usize) -> Result<Tensor, Problem> {
         match &self.samples {
-            Samples::Stacked(each) => {
-                self.part(self.count().map_or(0, |_| index * each.iter().product::<usize>()), each)
-            }
+            Samples::Stacked(each) => part(
+                &self.tensor,
+                self.count().map_or(0, |_| index * each.iter().product::<usize>()),
+                each,
+            ),
             _ => Ok(self.tensor.clone()),
         }
     }
+}
 
-    fn rows(&self, first: usize, most: usize) -> Result<Tensor, Problem> {
-        let (rows, each) = (self.tensor.shape()[0], &self.tensor.shape()[1..]);
-        self.part(
-            first * each.iter().product::<usize>(),
-            &[&[most.min(rows - first)], each].concat(),
-        )
+/// The elements from `first` on, in `shape`, without a copy.
+pub(super) fn part(tensor: &Tensor, first: usize, shape: &[usize]) -> Result<Tensor, Problem> {
+    let end = first + shape.iter().product::<usize>();
+    if let Some(strings) = tensor.strings() {
+        return Ok(Tensor::from_strings(shape, strings[first..end].to_vec())?);
+    }
+    let whole = Whole { tensor: tensor.clone(), width: tensor.dtype().bits().div_ceil(8) };
+    let bytes = first * whole.width..end * whole.width;
+    Ok(Tensor::view(tensor.dtype(), shape, Arc::new(whole), bytes)?)
+}
+
+/// An array that has been read, as the storage of its parts.
+struct Whole {
+    tensor: Tensor,
+    /// The bytes of one element.
+    width: usize,
+}
+
+impl Storage for Whole {
+    fn bytes(&self) -> &[u8] {
+        self.tensor.as_bytes().unwrap_or_default()
+    }
+
+    fn release(&self, bytes: Range<usize>) {
+        self.tensor.release(bytes.start / self.width..bytes.end / self.width);
     }
 }
 
-pub(super) fn into_batches(
-    arrays: Vec<(Name, Array)>,
-    max_batch: usize,
-) -> Result<Vec<Feeds>, Problem> {
-    let feeds = |take: &dyn Fn(&Array) -> Result<Tensor, Problem>| {
-        arrays.iter().map(|(name, array)| Ok((name.clone(), take(array)?))).collect()
-    };
-    let rows =
-        |array: &Array| matches!(array.samples, Samples::Batch).then(|| array.tensor.shape()[0]);
-    let first = arrays.first().and_then(|(_, array)| rows(array));
-    if let Some(all) =
-        first.filter(|&all| all > max_batch && arrays.iter().all(|(_, array)| rows(array) == first))
-    {
-        return (0..all)
-            .step_by(max_batch)
-            .map(|first| feeds(&|array| array.rows(first, max_batch)))
-            .collect();
-    }
+/// One batch for each sample that the arrays hold.
+pub(super) fn into_batches(arrays: Vec<(Name, Array)>) -> Result<Vec<Feeds>, Problem> {
     let mut counts = arrays.iter().filter_map(|(name, array)| Some((name, array.count()?)));
     let count = counts.next();
     if let Some(((a, m), (b, n))) =
@@ -144,7 +135,8 @@ pub(super) fn into_batches(
     {
         return Err(format!("there are {m} samples for {a:?}, but {n} for {b:?}").into());
     }
-    (0..count.map_or(1, |(_, count)| count))
-        .map(|index| feeds(&|array| array.sample(index)))
-        .collect()
+    let sample = |index: usize| {
+        arrays.iter().map(|(name, array)| Ok((name.clone(), array.sample(index)?))).collect()
+    };
+    (0..count.map_or(1, |(_, count)| count)).map(sample).collect()
 }

@@ -1,6 +1,9 @@
 //! Sample inputs as people save them: npz, npy, a folder of those, or Polygraphy's JSON.
 
+mod batching;
 mod fit;
+mod operators;
+mod rows;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -10,7 +13,10 @@ use graphlathe_ir::evaluate::{Batches, EvalError, Feeds, Samples};
 use graphlathe_ir::{Graph, Name, Port, Storage, Tensor, Type};
 
 use crate::extension;
+use crate::mapping::STAYS_RESIDENT;
 use crate::{Mapping, Problem, npy, npz};
+pub use batching::Batching;
+use batching::Cutter;
 
 /// Sample inputs cannot be read, or do not fit the model.
 #[derive(Debug, thiserror::Error)]
@@ -20,15 +26,6 @@ pub struct SampleError {
     pub path: Option<PathBuf>,
     /// What is wrong.
     pub problem: Problem,
-}
-
-/// What becomes of a long batch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Batching {
-    /// It is cut into parts of 16 rows, since activations take far more memory than inputs.
-    Short,
-    /// It stays as it is.
-    Whole,
 }
 
 /// One batch of named arrays, each in the npy format.
@@ -44,7 +41,8 @@ pub struct SampleFiles {
 
 struct Inputs {
     each: Vec<Input>,
-    max_batch: usize,
+    batching: Batching,
+    cutter: Cutter,
 }
 
 struct Input {
@@ -60,8 +58,28 @@ impl Inputs {
             ty: port.declared.clone(),
             required: graph[port.value()].weight.is_none(),
         };
-        let max_batch = if batching == Batching::Short { 16 } else { usize::MAX };
-        Inputs { each: graph.inputs().iter().map(input).collect(), max_batch }
+        let each = graph.inputs().iter().map(input).collect();
+        Inputs { each, batching, cutter: Cutter::default() }
+    }
+
+    /// For batches that are read for the first time.
+    fn decide_and_cut(
+        &mut self,
+        graph: &Graph,
+        batches: Vec<Feeds>,
+    ) -> Result<Vec<Feeds>, Problem> {
+        if self.batching == Batching::Short {
+            batches.iter().try_for_each(|feeds| self.cutter.decide(graph, feeds))?;
+        }
+        self.cut(batches)
+    }
+
+    fn cut(&self, batches: Vec<Feeds>) -> Result<Vec<Feeds>, Problem> {
+        let mut parts = Vec::new();
+        for feeds in batches {
+            parts.extend(self.cutter.cut(feeds)?);
+        }
+        Ok(parts)
     }
 }
 
@@ -71,13 +89,16 @@ pub fn from_npy<'a>(
     graph: &Graph,
     batching: Batching,
 ) -> Result<Vec<Feeds>, SampleError> {
-    let (inputs, mut all) = (Inputs::of(graph, batching), Vec::new());
+    let (mut inputs, mut all) = (Inputs::of(graph, batching), Vec::new());
     let failed = |problem: Problem| SampleError { path: None, problem };
     for arrays in given {
         let (keys, arrays): (Vec<Name>, Vec<&[u8]>) = arrays.into_iter().unzip();
         all.extend(batches(&inputs, &keys, |index| npy::read(arrays[index])).map_err(failed)?);
     }
-    if all.is_empty() { Err(failed("there are none".into())) } else { Ok(all) }
+    if all.is_empty() {
+        return Err(failed("there are none".into()));
+    }
+    inputs.decide_and_cut(graph, all).map_err(failed)
 }
 
 /// Checks that `path` holds inputs for `graph`. Arrays that are no input are ignored.
@@ -92,7 +113,9 @@ pub fn read(
     let mut samples = SampleFiles { files, inputs: Inputs::of(graph, batching), kept: None };
     let mut count = 0;
     for file in &samples.files {
-        let batches = samples.read(file)?;
+        let batches = read_file(file, &samples.inputs)
+            .and_then(|batches| samples.inputs.decide_and_cut(graph, batches))
+            .map_err(|problem| SampleError { path: Some(file.into()), problem })?;
         count += batches.len();
         samples.kept = (samples.files.len() == 1).then_some(batches);
     }
@@ -102,6 +125,7 @@ pub fn read(
 impl SampleFiles {
     fn read(&self, file: &Path) -> Result<Vec<Feeds>, SampleError> {
         read_file(file, &self.inputs)
+            .and_then(|batches| self.inputs.cut(batches))
             .map_err(|problem| SampleError { path: Some(file.into()), problem })
     }
 }
@@ -136,15 +160,23 @@ pub fn files(path: &Path) -> Result<Vec<PathBuf>, Problem> {
 
 fn read_file(path: &Path, inputs: &Inputs) -> Result<Vec<Feeds>, Problem> {
     let file = Mapping::open(path)?;
+    // A large file is left mapped, so that only the part that is being run takes memory.
+    let is_large = file.bytes().len() > STAYS_RESIDENT;
     match extension(path).as_str() {
         // NumPy tells the two apart by their contents too.
         "npy" | "npz" if !file.bytes().starts_with(b"PK") => {
-            batches(inputs, &["arr_0".into()], |_| npy::read(file.bytes()))
+            batches(inputs, &["arr_0".into()], |_| match is_large {
+                true => npy::view(file.clone(), 0..file.bytes().len()),
+                false => npy::read(file.bytes()),
+            })
         }
         "npy" | "npz" => {
             let mut archive = npz::Archive::open(path)?;
             let names = archive.names().to_vec();
-            batches(inputs, &names, |index| archive.read(index))
+            batches(inputs, &names, |index| match is_large {
+                true => archive.checked_view(index),
+                false => archive.read(index),
+            })
         }
         "json" => polygraphy(file.text()?, inputs),
         _ => {
@@ -200,5 +232,5 @@ fn batches(
             array.map_err(|problem| format!("the array for {:?}: {problem}", input.name))?,
         ));
     }
-    fit::into_batches(arrays, inputs.max_batch)
+    fit::into_batches(arrays)
 }
