@@ -17,8 +17,16 @@ ROWS = 40
 WEIGHTS = """float[8,8] w, float[1,8,8] r, float[4,4,3] k, int64[1] zero = {0}, int64[1] one = {1},
     int64[1] back = {-1}, int64[1] far = {-99}, int64 first = {0}, int64 second = {1},
     int64[2] flat = {-1, 8}, int64[3] by_time = {4, -1, 8}, int64[3] by_row = {-1, 4, 8},
-    int64[6] shift = {1, 0, 0, -1, 0, 0}, int64[2] rest = {1, 8}"""
+    int64[6] shift = {1, 0, 0, -1, 0, 0}, int64[2] rest = {1, 8}, int64 four = {4},
+    int64 last = {-1}"""
 TIME_FIRST = "t = Transpose<perm=[1,0,2]>(x) "
+ROW_NUMBERS = """n = Shape<end=1>(x)  end = Squeeze(n)  each = Range(first, end, second)
+    row = Unsqueeze(each, one) """
+OFFSETS = (
+    ROW_NUMBERS
+    + """f = Reshape(x, flat)  columns = Range({}, four, second)  starts = Mul(row, four)
+    i = Add(columns, starts)  y = Gather(f, i)"""
+)
 
 INDEPENDENT = {
     "convolution": "c = Conv(x, k)  a = Relu(c)  y = GlobalAveragePool(a)",
@@ -29,6 +37,9 @@ INDEPENDENT = {
     "class token": """n = Shape<end=1>(x)  s = Concat<axis=0>(n, rest)  z = ConstantOfShape(s)
         c = Concat<axis=1>(z, x)  y = Gather<axis=1>(c, first)""",
     "recurrent": TIME_FIRST + "y = RNN<hidden_size=8>(t, r, r)",
+    "own row by coordinates": ROW_NUMBERS
+    + "z = Expand(zero, n)  c = Unsqueeze(z, one)  i = Concat<axis=1>(row, c)  y = GatherND(x, i)",
+    "own row by offset": OFFSETS.format("first"),
     "sum along each row": "y = CumSum(x, second)",
 }
 MIXED = {
@@ -41,6 +52,7 @@ MIXED = {
 }
 UNCLEAR = {
     "reversed": "y = Slice(x, back, far, zero, back)",
+    "row before": OFFSETS.format("last"),
     "shifted": "y = Pad(x, shift)",
     "scrambled": TIME_FIRST + "y = Reshape(t, by_row)",
     "divided by the count": "n = Shape<end=1>(x)  f = Cast<to=1>(n)  y = Div(x, f)",

@@ -3,6 +3,7 @@
 mod batching;
 mod fit;
 mod operators;
+mod own_row;
 mod rows;
 
 use std::collections::BTreeMap;

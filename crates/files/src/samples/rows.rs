@@ -11,6 +11,7 @@ use graphlathe_ir::infer::infer;
 use graphlathe_ir::{Graph, Model, NodeId, Type, ValueId};
 
 use super::operators::Kind;
+use super::own_row::reads_own_row;
 
 /// What the graph shows about the rows, from best to worst.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -163,6 +164,9 @@ impl Analysis {
             "CastLike" => operands.truncate(1),
             _ => {}
         }
+        if let Some(fact) = self.of_indexed_rows(node, result) {
+            return fact;
+        }
         let facts = || operands.iter().map(|&operand| self.fact(operand));
         if facts().all(|fact| fact.content == Content::Shared) {
             return Fact::default();
@@ -180,6 +184,20 @@ impl Analysis {
             _ => (Content::Other, Rows::Unknown),
         };
         Fact { content, rows: facts().map(|fact| fact.rows).fold(rows, Rows::max) }
+    }
+
+    /// Row numbers differ from part to part, but not what a row reads with its own.
+    fn of_indexed_rows(&self, node: NodeId, result: ValueId) -> Option<Fact> {
+        let data = self.fact(self.whole[node].input(0)?);
+        if data.content != Content::Rows(Layout { axis: 0, rounds: 1 }) {
+            return None;
+        }
+        let is_shared = |value| self.fact(value).content == Content::Shared;
+        if !reads_own_row(&self.whole, node, self.counts[0], is_shared) {
+            return None;
+        }
+        let Growth::Along(axis) = self.growth(result) else { return None };
+        Some(Fact { content: Content::Rows(Layout { axis, rounds: 1 }), rows: data.rows })
     }
 
     /// The [`Layout::rounds`] of a result that grows along `axis`, if the node keeps the rows apart.
