@@ -238,3 +238,23 @@ def test_agg_loses_no_column():
     assert (group["rows"], group["seconds.mean"]) == (3, 3)
     Path("r.csv").write_text('k,seconds\n1,2\n1,"1,234.5"\n')
     assert "1,234.5" in tool.run("agg", "r.csv", "--by", "k", status=1).stderr
+
+
+@pytest.mark.parametrize("cells", [
+    ("1,200", "3,400"), ("1,200", "950", "3,400"), ("1,5", "2,25"), ("1 200", "12\u00a0000"),
+    ("1.200,5", "3.400,5"), ("12,00,000", "1,00,000"), ("12%", "7.5%"), ("$5", "$1,200.50"),
+    ("12 ms", "3ms"), ("(3)", "(4)"), ("\u22123", "\u22124"), (".5", "+2"), ("n/a", "n/a", "3"),
+])  # fmt: skip
+def test_agg_refuses_numbers_that_it_would_leave_out(cells):
+    Path("r.csv").write_text("k,tokens\n" + "".join(f'a,"{x}"\n' for x in cells), "utf-8")
+    Path("r.json").write_text(json.dumps([{"k": "a", "tokens": x} for x in cells]))
+    for name in ("r.csv",) if "n/a" in cells else ("r.csv", "r.json"):
+        message = tool.run("agg", name, "--by", "k", status=1).stderr
+        assert '"tokens"' in message and cells[0] in message
+
+
+def test_agg_names_the_columns_of_text_that_it_leaves_out():
+    row = {"k": "a", "node": "123", "version": "1.32.0", "day": "2024-01-02", "seconds": 2}
+    Path("r.json").write_text(json.dumps(row))
+    done = tool.run("agg", "r.json", "--by", "k")
+    assert "seconds.mean" in done.stdout and '["node", "version", "day"]' in done.stderr

@@ -43,7 +43,16 @@ pub fn run(args: &AggArgs, out: &mut Output) -> Result<(), Failure> {
         table = table.with_columns(&[&args.by[..], &args.columns[..]].concat())?;
     }
     if !args.by.is_empty() {
-        table = table.grouped(&args.by)?;
+        let grouped = table.grouped(&args.by)?;
+        // Every table has the column "file", and nobody misses it.
+        let mut left_out = table.text_columns(&args.by);
+        left_out.retain(|column| *column != "file");
+        if !left_out.is_empty() {
+            crate::tell(&format!(
+                "note: these columns hold no numbers, and are left out: {left_out:?}"
+            ));
+        }
+        table = grouped;
     }
     match file {
         Some(file) => Ok(file.write_sheets(&table, aggregate.tables())?),

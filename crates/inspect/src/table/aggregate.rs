@@ -1,5 +1,7 @@
 //! Many reports as a few tables.
 
+use std::sync::LazyLock;
+
 use itertools::Itertools;
 use regex::Regex;
 use serde_json::Value;
@@ -106,7 +108,52 @@ impl Aggregate {
     }
 }
 
+/// Whether text is a number as people and spreadsheets write it: `1,200`, `1,5`, `(3)`, `12 ms`.
+fn is_formatted_number(text: &str) -> bool {
+    const PATTERN: &str = r"(?x) ^ \(? [-+−]? ([$€£¥]\s?)? [-−]?
+        ( (\d{1,3} ([,.'’_\s]\d{2,3})* [,.'’_\s]\d{3} | \d+) ([.,]\d*)? | [.,]\d+ ) ([eE][-+]?\d+)?
+        \s? ([$€£¥] | [%×x] | [nuµμm]?s | [kKMGT]i?B)? [-)]? $";
+    static NUMBER: LazyLock<Option<Regex>> = LazyLock::new(|| Regex::new(PATTERN).ok());
+    // Plain digits that a report has as text are a name or a version.
+    let is_plain =
+        text.split('.').all(|part| !part.is_empty() && part.bytes().all(|x| x.is_ascii_digit()));
+    !is_plain && NUMBER.as_ref().is_some_and(|number| number.is_match(text))
+}
+
 impl Table {
+    /// Fails if a column holds numbers that cannot all be read, and so would be left out as text.
+    fn check_numbers(&self, column: &str) -> Result<(), Error> {
+        let cells = (0..self.rows.len()).map(|row| self.cell(row, column));
+        let (numbers, others): (Vec<_>, Vec<_>) =
+            cells.filter(|cell| !cell.is_null()).partition(|cell| cell.is_number());
+        let formatted = others
+            .iter()
+            .filter(|cell| cell.as_str().is_some_and(is_formatted_number))
+            .collect_vec();
+        let is_of_numbers = !numbers.is_empty() || 2 * formatted.len() >= others.len();
+        let problem = match (formatted.first(), others.first()) {
+            _ if !is_of_numbers => return Ok(()),
+            (Some(cell), _) => format!(
+                "has {cell}, whose separators or unit could be misread; write numbers as 1200 or 1.2"
+            ),
+            (None, Some(cell)) => format!("has {cell} among its numbers; mend that"),
+            (None, None) => return Ok(()),
+        };
+        Err(Error::Refused(format!(
+            "the column {column:?} {problem}, or leave it out with --columns"
+        )))
+    }
+
+    /// The columns that [`Table::grouped`] leaves out, since they hold no numbers.
+    pub fn text_columns(&self, keys: &[String]) -> Vec<&String> {
+        let has_text = |column: &&String| {
+            (0..self.rows.len())
+                .map(|row| self.cell(row, column))
+                .any(|x| !x.is_null() && !x.is_number())
+        };
+        self.columns.iter().filter(|column| !keys.contains(column)).filter(has_text).collect()
+    }
+
     fn unknown(&self, column: &str) -> Error {
         Error::Refused(format!("there is no column {column:?}; there are {:?}", self.columns))
     }
@@ -132,18 +179,8 @@ impl Table {
         if let Some(unknown) = keys.iter().find(|key| !self.positions.contains_key(*key)) {
             return Err(self.unknown(unknown));
         }
-        let is_number = |row: &usize, column: &str| self.cell(*row, column).is_number();
-        for column in self.columns.iter().filter(|column| !keys.contains(column)) {
-            let (numbers, mut others): (Vec<_>, Vec<_>) =
-                (0..self.rows.len()).partition(|row| is_number(row, column));
-            others.retain(|&row| !self.cell(row, column).is_null());
-            if let Some(&row) = others.first().filter(|_| numbers.len() >= others.len()) {
-                return Err(Error::Refused(format!(
-                    "the column {column:?} has {} among its numbers; mend that, or leave it out with --columns",
-                    self.cell(row, column)
-                )));
-            }
-        }
+        let mut others = self.columns.iter().filter(|column| !keys.contains(column));
+        others.try_for_each(|column| self.check_numbers(column))?;
         // 1 and 1.0 are one key.
         let plain = |cell: &Value| {
             cell.as_f64()
