@@ -211,8 +211,8 @@ def test_lighten_never_replaces_its_input_and_unlighten_wants_its_own_files():
     assert path.read_bytes() == Path(ENCODER).read_bytes()
     assert "not made by" in tool.refusal(onnx.load(path), "unlighten")
     light = tool.apply(onnx.load(path), "lighten")
-    light.metadata_props[-1].value = '{"version": 2}'
-    assert "version 2" in tool.refusal(light, "unlighten")
+    light.metadata_props[-1].value = '{"version": 3}'
+    assert "version 3" in tool.refusal(light, "unlighten")
 
 
 def test_a_stored_light_model_of_version_1_opens():

@@ -48,7 +48,7 @@ pub struct ExtractArgs {
 pub struct LightenArgs {
     #[command(flatten)]
     files: Files,
-    /// Weights of up to this many bytes stay
+    /// Weights and attributes of up to this many bytes stay
     #[arg(long, value_name = "BYTES", default_value_t = 1024)]
     keep: usize,
 }
@@ -111,8 +111,12 @@ pub fn lighten(args: &LightenArgs, out: &mut Output) -> Result<(), Failure> {
     args.files.rewrite(out, |mut model| {
         let done = inspect::lighten(&mut model, args.keep)?;
         let [removed, kept] = [done.removed_bytes, done.kept_bytes].map(|bytes| ByteCount(bytes as u64));
+        let attributes = match done.attributes {
+            0 => String::new(),
+            count => format!(" and {count} attributes"),
+        };
         let text = format!(
-            "removed    {} weights, {removed}\nkept       {kept} of small weights, masks and indices, with their real values\n",
+            "removed    {} weights{attributes}, {removed}\nkept       {kept} of small weights, masks, indices and text, with their real values\n",
             done.weights
         );
         Ok((model, done, text))

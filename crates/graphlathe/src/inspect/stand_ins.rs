@@ -11,7 +11,7 @@ use crate::error::Cause;
 
 /// Gives a [lightened](super::lighten) model weights with the statistics of its old ones, and returns how many.
 pub fn unlighten(model: &mut Model, seed: u64) -> Result<usize, Error> {
-    let stand_ins = stand_ins(model)?;
+    let stand_ins = stand_ins(model, seed)?;
     let make = || -> Result<Vec<Tensor>, Cause> {
         let mut out = BufWriter::with_capacity(1 << 20, tempfile::tempfile()?);
         stand_ins.iter().try_for_each(|stand_in| stand_in.write(seed, &mut out))?;

@@ -1,7 +1,11 @@
 //! A model without its large weights, and stand-ins for them.
 //!
 //! A light model is valid ONNX. Each weight that was taken out is an input, and the model's
-//! metadata lists those inputs with four statistics of each.
+//! metadata lists those inputs with four statistics of each. Large attributes are emptied and listed too.
+
+mod attributes;
+mod numbers;
+mod trees;
 
 use std::io::Write;
 
@@ -11,28 +15,26 @@ use itertools::Itertools;
 use rayon::prelude::*;
 
 use crate::Error;
-use crate::stats::{Moments, in_calls};
+use numbers::Statistics;
 
 const KEY: &str = "graphlathe.lightened";
-const VERSION: u32 = 1;
-/// A larger magnitude marks a mask, not something learned.
-const LARGEST_LEARNED: f64 = 1e8;
+/// Version 2 adds the list of attributes. A model without one is still written as version 1.
+const VERSION: u32 = 2;
 /// The stand-ins of one model may not be larger, so that a small file cannot fill a disk.
 const MOST_BYTES: usize = 1 << 40;
-/// How many different numbers a stand-in is shuffled from.
-const POOL: usize = 1 << 14;
 
 #[derive(serde::Serialize, serde::Deserialize)]
 struct Manifest {
     version: u32,
     weights: Vec<Record>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    attributes: Vec<attributes::Record>,
 }
 
 #[derive(Clone, serde::Serialize, serde::Deserialize)]
 struct Record {
     name: Name,
-    /// `min`, `max`, `mean` and `std`; `None` for types that are not plain numbers.
-    statistics: Option<[f64; 4]>,
+    statistics: Statistics,
     /// Whether it was the default of an input, and so stays an input.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     input: bool,
@@ -43,23 +45,21 @@ struct Record {
 pub struct Lightened {
     /// How many weights were taken out.
     pub weights: usize,
-    /// Their bytes.
+    /// How many attributes were emptied.
+    pub attributes: usize,
+    /// The bytes of both.
     pub removed_bytes: usize,
-    /// The bytes of the tensors that are still in the model, as they were.
+    /// The bytes of the tensors, lists and texts that are still in the model, as they were.
     pub kept_bytes: usize,
 }
 
-/// Takes out each weight of more than `most_bytes`. Masks and tables of indices stay, since the
+/// Takes out each weight and attribute of more than `most_bytes`. Masks and tables of indices stay, since the
 /// model would not run on stand-ins for them.
 pub fn lighten(model: &mut Model, most_bytes: usize) -> Result<Lightened, Error> {
     if model.info.notes.metadata.iter().any(|(key, _)| key == KEY) {
         return Err(Error::Refused("it has been lightened already".into()));
     }
-    let in_functions = model.functions.iter().map(|function| &function.body);
-    let hidden =
-        in_functions.flat_map(|body| body.values().filter_map(|value| body.constant(value)));
-    let hidden = hidden.chain(in_calls(model).map(|(_, tensor)| tensor));
-    if hidden.map(|tensor| tensor.byte_len()).max() > Some(most_bytes) {
+    if largest_in_functions(model) > most_bytes {
         run(model, "inline-functions,remove-dead")?;
     }
     if model.info.ir_version < 4 {
@@ -67,6 +67,7 @@ pub fn lighten(model: &mut Model, most_bytes: usize) -> Result<Lightened, Error>
     }
     // Training graphs hold weights too.
     model.info.notes.carried = Default::default();
+    let bytes_before = data_bytes(model, most_bytes);
     let graph = &mut model.graph;
     let describe = |value: ValueId| {
         let tensor = match &graph[value].weight {
@@ -74,16 +75,11 @@ pub fn lighten(model: &mut Model, most_bytes: usize) -> Result<Lightened, Error>
             _ => graph.constant(value)?,
         };
         let is_free = graph[value].source() != Source::Input || graph[value].block() == Graph::MAIN;
-        (is_free
-            && tensor.byte_len() > most_bytes
-            && !matches!(tensor.dtype(), DType::Bool | DType::I64 | DType::Str))
-        .then_some(())?;
-        let moments = Moments::of(&tensor);
-        let is_mask = |m: Moments| {
-            m.non_finite > 0 || (tensor.dtype().is_float() && m.min < -LARGEST_LEARNED)
-        };
-        (!moments.is_some_and(is_mask))
-            .then(|| (value, tensor, moments.map(|m| [m.min, m.max, m.mean, m.deviation()])))
+        if !is_free || tensor.byte_len() <= most_bytes {
+            return None;
+        }
+        let statistics = numbers::statistics_if_learned(&tensor)?;
+        Some((value, tensor, statistics))
     };
     let taken: Vec<_> = graph.values().collect_vec().into_par_iter().filter_map(describe).collect();
     let mut records = Vec::new();
@@ -116,16 +112,48 @@ pub fn lighten(model: &mut Model, most_bytes: usize) -> Result<Lightened, Error>
         graph[value].name = names[value].clone();
         Record { name: names[value].clone(), statistics, input }
     };
-    let manifest =
-        Manifest { version: VERSION, weights: records.into_iter().map(record).collect() };
+    let weights = records.into_iter().map(record).collect();
+    let attributes = attributes::take(graph, most_bytes);
+    let version = if attributes.is_empty() { 1 } else { VERSION };
+    let manifest = Manifest { version, weights, attributes };
     let json = serde_json::to_vec(&manifest).map_err(|error| Error::Refused(error.to_string()))?;
     model.info.notes.metadata.push((KEY.into(), json.into()));
-    let removed_bytes = taken.iter().map(|(_, tensor, _)| tensor.byte_len()).sum();
+    let kept_bytes = data_bytes(model, most_bytes);
     Ok(Lightened {
-        weights: taken.len(),
-        removed_bytes,
-        kept_bytes: Size::of(model).constant_bytes,
+        weights: manifest.weights.len(),
+        attributes: manifest.attributes.len(),
+        removed_bytes: bytes_before.saturating_sub(kept_bytes),
+        kept_bytes,
     })
+}
+
+/// The bytes of the largest weight or attribute that a function has, or is called with.
+fn largest_in_functions(model: &Model) -> usize {
+    let mut largest = 0;
+    let mut attributes = Vec::new();
+    for function in &model.functions {
+        let body = &function.body;
+        let weights = body.values().filter_map(|value| body.constant(value));
+        largest = weights.map(|tensor| tensor.byte_len()).fold(largest, usize::max);
+        attributes.extend(&function.defaults);
+        attributes.extend(body.walk().into_iter().flat_map(|node| body[node].attributes()));
+    }
+    let nodes = model.graph.walk().into_iter().map(|node| &model.graph[node]);
+    let calls = nodes.filter(|node| model.function(&node.op).is_some());
+    attributes.extend(calls.flat_map(|call| call.attributes()));
+    attributes.into_iter().map(|x| attributes::byte_len(&x.value)).fold(largest, usize::max)
+}
+
+/// The bytes of all tensors, and of the lists and texts in attributes that are more than settings.
+fn data_bytes(model: &Model, most_bytes: usize) -> usize {
+    let mut bytes = Size::of(model).constant_bytes;
+    for node in model.graphs().flat_map(|graph| graph.walk().into_iter().map(|node| &graph[node])) {
+        let is_standard = !node.op.standard_name().is_empty();
+        let values = node.attributes().iter().map(|attribute| &attribute.value);
+        let lengths = values.filter(|value| value.tensors().is_empty()).map(attributes::byte_len);
+        bytes += lengths.filter(|&len| !is_standard || len > most_bytes).sum::<usize>();
+    }
+    bytes
 }
 
 /// A weight that is to be made up.
@@ -140,8 +168,9 @@ pub struct StandIn {
     pub byte_len: usize,
 }
 
-/// Takes the list of weights out of a light model. Each is then to be [placed](StandIn::place).
-pub fn stand_ins(model: &mut Model) -> Result<Vec<StandIn>, Error> {
+/// Makes up a light model's attributes, and takes out its list of weights. Each of those is then to
+/// be [placed](StandIn::place).
+pub fn stand_ins(model: &mut Model, seed: u64) -> Result<Vec<StandIn>, Error> {
     let refuse = |message: String| Error::Refused(message);
     let metadata = &mut model.info.notes.metadata;
     let position = metadata.iter().position(|(key, _)| key == KEY);
@@ -156,6 +185,8 @@ pub fn stand_ins(model: &mut Model) -> Result<Vec<StandIn>, Error> {
             json["version"]
         )));
     }
+    let manifest: Manifest = serde_json::from_value(json).map_err(damaged)?;
+    attributes::make_up(&mut model.graph, &manifest.attributes, seed)?;
     let graph = &model.graph;
     let mut inputs: rustc_hash::FxHashMap<_, _> =
         graph.inputs().iter().map(|port| (&graph[port.value()].name, port)).collect();
@@ -165,10 +196,10 @@ pub fn stand_ins(model: &mut Model) -> Result<Vec<StandIn>, Error> {
             port.and_then(|port| port.declared.dtype().zip(port.declared.fixed_shape()))?;
         let byte_len = dtype
             .byte_len(shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size))?)?;
-        let is_sound = record.statistics.is_none_or(|[min, max, _, std]| min <= max && std >= 0.0);
+        let is_sound = numbers::are_possible(record.statistics);
         is_sound.then_some(StandIn { value: port?.value(), record, dtype, shape, byte_len })
     };
-    let records = serde_json::from_value::<Manifest>(json).map_err(damaged)?.weights;
+    let records = manifest.weights;
     let stand_ins: Vec<StandIn> = (records.iter().cloned().map(stand_in).zip(&records))
         .map(|(stand_in, record)| stand_in.ok_or_else(|| refuse(format!("its listed weight {:?} is no input of a fixed shape, or has impossible statistics", record.name))))
         .try_collect()?;
@@ -183,27 +214,8 @@ impl StandIn {
     pub fn write(&self, seed: u64, out: &mut impl Write) -> std::io::Result<()> {
         let mut random =
             fastrand::Rng::with_seed(seed.wrapping_mul(1 << 32) ^ self.value.index() as u64);
-        let count: usize = self.shape.iter().product();
-        let encode = |numbers: &[f64]| {
-            Tensor::from_f64s(self.dtype, &[numbers.len()], numbers.iter().copied())
-                .map(|tensor| tensor.bytes().into_owned())
-        };
-        let Some(statistics @ [min, max, ..]) =
-            self.record.statistics.filter(|_| encode(&[]).is_some() && count > 2)
-        else {
-            // Clearing each byte's second bit keeps the 8-bit floats small and finite.
-            let mask = if self.dtype.is_integer() { 0xff } else { 0xbf };
-            return (0..self.byte_len).try_for_each(|_| out.write_all(&[random.u8(..) & mask]));
-        };
-        let pool = encode(&pool(statistics, count, self.dtype.is_integer(), &mut random))
-            .unwrap_or_default();
-        let mut pool = pool.chunks(self.dtype.bits() / 8).collect_vec();
-        out.write_all(&encode(&[min, max]).unwrap_or_default())?;
-        for start in (2..count).step_by(pool.len()) {
-            random.shuffle(&mut pool);
-            out.write_all(&pool[..pool.len().min(count - start)].concat())?;
-        }
-        Ok(())
+        let count = self.shape.iter().product();
+        numbers::write(self.dtype, count, self.record.statistics, &mut random, out)
     }
 
     /// Makes each of `tensors` the weight of its stand-in.
@@ -217,40 +229,4 @@ impl StandIn {
             stand_ins.iter().filter(|own| !own.record.input).map(|own| &own.record.name).collect();
         graph.retain_inputs(Graph::MAIN, |_, input| !weights.contains(&input.name));
     }
-}
-
-/// Normal numbers, clamped to the range, and moved and stretched until a tensor of `count` elements
-/// that starts with the two extremes has the wanted moments.
-fn pool(
-    [min, max, mean, std]: [f64; 4],
-    count: usize,
-    whole: bool,
-    random: &mut fastrand::Rng,
-) -> Vec<f64> {
-    const ROUNDS: usize = 40;
-    let (all, rest) = (count as f64, (count - 2) as f64);
-    let wanted_mean = (mean * all - min - max) / rest;
-    let of_extremes = (min - mean).powi(2) + (max - mean).powi(2);
-    let wanted_std =
-        ((std * std * all - of_extremes) / rest - (wanted_mean - mean).powi(2)).max(0.0).sqrt();
-    let normal = |_| {
-        (-2.0 * (1.0 - random.f64()).ln()).sqrt() * (std::f64::consts::TAU * random.f64()).cos()
-    };
-    let normals = (0..POOL.min(count - 2)).map(normal).collect_vec();
-    let (mut centre, mut spread, mut numbers) = (wanted_mean, wanted_std, Vec::new());
-    for _ in 0..ROUNDS {
-        let clamped = normals.iter().map(|z| (centre + spread * z).max(min).min(max));
-        numbers = clamped.map(|x| if whole { x.round() } else { x }).collect();
-        let got = Moments::of_slice(&numbers);
-        if (got.mean - wanted_mean).abs().max((got.deviation() - wanted_std).abs())
-            <= 1e-3 * wanted_std
-        {
-            break;
-        }
-        let inside =
-            numbers.iter().filter(|&&x| min < x && x < max).count() as f64 / numbers.len() as f64;
-        centre += (wanted_mean - got.mean) / inside.max(0.25);
-        spread *= (wanted_std / got.deviation().max(f64::MIN_POSITIVE)).clamp(0.5, 2.0);
-    }
-    numbers
 }
