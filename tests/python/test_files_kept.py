@@ -215,6 +215,8 @@ def test_package_spares_the_samples():
     result = graphlathe.optimize(source, calibration="m.mdf.npz")
     with pytest.raises(graphlathe.FileError, match="overwrite"):
         result.save("m.mdf.json")
+    with pytest.raises(graphlathe.FileError, match="overwrite"):
+        graphlathe.torch.record(source, (), path=source)
     assert contents() == before
 
 
@@ -321,6 +323,27 @@ def test_without_symbolic_links_a_kill_leaves_no_mixed_pair():
     path = FORMATS["mdf"].path
     for _ in stop_at_each_rename("mdf", "signal=KILL", "symlink,symlinkat:error=EPERM"):
         assert not Path(path).exists() or FORMATS["mdf"].kind(path) == "Relu"
+
+
+@needs_strace
+@pytest.mark.parametrize(
+    "lacking",
+    [
+        "--inject=link,linkat:error=EPERM",
+        "--inject=flock:error=ENOLCK",
+        "--inject=open,openat:error=EOPNOTSUPP:when=1 -P out",
+    ],
+    ids=["hard links", "locks", "unnamed files"],
+)
+@pytest.mark.parametrize("name", ["onnx", "mdf"])
+def test_file_system_without(name, lacking):
+    tool.run(*writing(name, "Relu"))
+    before = {path: path.stat().st_mode for path in Path("out").iterdir()}
+    line = ["strace", "-o", "trace", *lacking.split(), tool.BINARY, *writing(name, "Neg")]
+    subprocess.run(line, check=True)
+    assert "INJECTED" in Path("trace").read_text()
+    assert FORMATS[name].kind(FORMATS[name].path) == "Neg"
+    assert {path: path.stat().st_mode for path in Path("out").iterdir()} == before
 
 
 @needs_strace
@@ -464,7 +487,7 @@ def test_input_is_unmapped_before_it_is_replaced(flags):
     """Windows would refuse the rename."""
     command, *flags = flags.split()
     external("Relu", "m.onnx")
-    line = ["strace", "-f", "-y", "-o", "trace", f"--trace=mmap,munmap,{RENAMES}", tool.BINARY]
+    line = ["strace", "-y", "-o", "trace", f"--trace=mmap,munmap,{RENAMES}", tool.BINARY]
     subprocess.run([*line, command, "m.onnx", "-o", "m.onnx", *flags], check=True)
     before = re.split(r"rename\w*\(", Path("trace").read_text())[0]
     mappings = list(re.finditer(r"m\.onnx(?:\.data)?>, 0\) = (0x\w+)", before))

@@ -86,7 +86,7 @@ impl StagedFile {
         for StagedFile { file, name, target } in files {
             let name = match name {
                 Some(name) => name,
-                None => Temporary::create(folder_of(&target), |path| unnamed::link(&file, path))?.0,
+                None => give_name(&file, folder_of(&target))?,
             };
             renames.push((name.path().to_path_buf(), target));
             names.push(name);
@@ -107,6 +107,21 @@ impl StagedFile {
         copy.file.sync_all()?;
         Ok(copy)
     }
+}
+
+/// Where links are forbidden, as in some sandboxes, the name is that of a copy.
+fn give_name(mut file: &File, folder: &Path) -> io::Result<Temporary> {
+    if let Ok((name, ())) = Temporary::create(folder, |path| unnamed::link(file, path)) {
+        return Ok(name);
+    }
+    let create =
+        |path: &Path| Readers::Owner.open_options().write(true).create_new(true).open(path);
+    let (name, mut copy) = Temporary::create(folder, create)?;
+    Readers::Everyone.apply(&copy, Some(&file.metadata()?));
+    file.rewind()?;
+    io::copy(&mut file, &mut copy)?;
+    copy.sync_all()?;
+    Ok(name)
 }
 
 pub(crate) fn have_same_bytes(mut a: &File, mut b: &File) -> io::Result<bool> {

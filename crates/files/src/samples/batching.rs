@@ -1,6 +1,7 @@
 //! Cuts long batches into parts, since activations take far more memory than inputs.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 
 use graphlathe_ir::evaluate::Feeds;
 use graphlathe_ir::{Dim, Graph, Name, Tensor};
@@ -32,9 +33,8 @@ pub(super) struct Cutter {
 impl Cutter {
     /// Works out how batches with the shapes of `feeds` are cut for `graph`.
     pub fn decide(&mut self, graph: &Graph, feeds: &Feeds) -> Result<(), Problem> {
-        let shapes = shapes(feeds);
-        if !self.decisions.contains_key(&shapes) {
-            self.decisions.insert(shapes, inputs_to_cut(graph, feeds)?);
+        if let Entry::Vacant(undecided) = self.decisions.entry(shapes(feeds)) {
+            undecided.insert(inputs_to_cut(graph, feeds)?);
         }
         Ok(())
     }
