@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use graphlathe_files::extension;
 use graphlathe_files::npz::Archive;
 use graphlathe_inspect::Pattern;
 use graphlathe_inspect::sbs::{self, Criterion, SideBySide};
@@ -14,7 +15,7 @@ use graphlathe_passes::check::{
 use graphlathe_passes::manager::run;
 
 use crate::compiler::EXACT_TOLERANCE;
-use crate::files::{Cause, extension};
+use crate::error::Cause;
 use crate::{Error, LowPrecision, PrecisionOptions, Source};
 
 /// How [`side_by_side`] compares.
@@ -34,6 +35,7 @@ pub fn load_reference(path: impl AsRef<Path>) -> Result<(Model, Source), Error> 
     if extension(path) != "npz" {
         return crate::load(path);
     }
+    let source = Source::of(path);
     let read = || -> Result<Model, Cause> {
         let mut archive = Archive::open(path)?;
         let mut model = Model { opsets: Opsets(vec![("".into(), 17)]), ..Model::default() };
@@ -46,7 +48,7 @@ pub fn load_reference(path: impl AsRef<Path>) -> Result<(Model, Source), Error> 
         }
         Ok(model)
     };
-    Ok((read().map_err(|cause| Error::Read { path: path.into(), cause })?, Source::of(path)))
+    Ok((read().map_err(|cause| Error::Read { path: path.into(), cause })?, source))
 }
 
 /// Whether a model only gives constants, as one that [`load_reference`] has made of recorded values does.
