@@ -84,7 +84,8 @@ fn scatter<T: Number>(call: &Call<'_>) -> Option<Vec<Tensor>> {
             "mul" => element.times(update),
             "max" => element.larger(update)?,
             "min" => element.smaller(update)?,
-            _ => update,
+            "none" => update,
+            _ => return None,
         };
     }
     call.only_result(data)
