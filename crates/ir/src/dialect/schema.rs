@@ -135,8 +135,10 @@ impl TypeSet {
     /// The element type, if the set holds tensors of just one.
     pub fn only_dtype(&self) -> Option<DType> {
         let alone = *self == TypeSet { tensor: self.tensor, ..TypeSet::default() };
+        if !alone || !self.tensor.is_power_of_two() {
+            return None;
+        }
         DType::from_code(self.tensor.trailing_zeros().into())
-            .filter(|_| alone && self.tensor.is_power_of_two())
     }
 }
 

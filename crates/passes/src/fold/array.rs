@@ -40,7 +40,10 @@ impl Number for f64 {
                 .iter()
                 .all(|&value| value.trunc() >= low as f64 && value.trunc() < (high + 1) as f64)
         };
-        dtype.integer_range().is_none_or(fits).then(|| Tensor::from_f64s(dtype, shape, values))?
+        if !dtype.integer_range().is_none_or(fits) {
+            return None;
+        }
+        Tensor::from_f64s(dtype, shape, values)
     }
 
     fn plus(self, other: f64) -> f64 {
@@ -156,8 +159,10 @@ impl<'a> Call<'a> {
         values: impl IntoIterator<Item = T>,
     ) -> Option<Tensor> {
         let (shape, values): (_, Vec<T>) = (self.shape(index)?, values.into_iter().collect());
-        (shape.iter().product::<usize>() == values.len())
-            .then(|| T::write(self.dtype(index)?, &shape, values))?
+        if shape.iter().product::<usize>() != values.len() {
+            return None;
+        }
+        T::write(self.dtype(index)?, &shape, values)
     }
 
     pub fn only_result<T: Number>(
@@ -182,7 +187,10 @@ impl<'a> Call<'a> {
         positions: impl IntoIterator<Item = usize>,
     ) -> Option<Tensor> {
         let dtype = self.dtype(0)?;
-        let width = Some(dtype.bits() / 8).filter(|_| dtype.bits() >= 8)?;
+        if dtype.bits() < 8 {
+            return None;
+        }
+        let width = dtype.bits() / 8;
         let mut pool = Vec::new();
         for tensor in self.inputs.iter().flatten() {
             if tensor.dtype() == dtype {

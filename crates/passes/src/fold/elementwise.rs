@@ -72,7 +72,9 @@ fn clip<T: Number>(call: &Call<'_>) -> Option<Vec<Tensor>> {
     let (low, high) = (low?, high?);
     // An absent limit is the largest finite number of the type that the runtime computes in.
     let is_finite = call.input(0)?.to_f64s()?.iter().all(|x| x.is_finite());
-    (is_finite || (low.is_some() && high.is_some())).then_some(())?;
+    if !is_finite && (low.is_none() || high.is_none()) {
+        return None;
+    }
     let clipped = call
         .array::<T>(0)?
         .into_iter()

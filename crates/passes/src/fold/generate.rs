@@ -37,12 +37,11 @@ fn constant_of_shape(call: &Call<'_>) -> Option<Vec<Tensor>> {
         call.shape(0)?,
         call.node.tensor("value").cloned().unwrap_or_else(|| Tensor::scalar(0f32)),
     );
+    if filler.dtype().bits() < 8 {
+        return None;
+    }
     let bytes = filler.bytes().repeat(shape.iter().product());
-    Some(vec![
-        Tensor::from_bytes(filler.dtype(), &shape, bytes.into())
-            .ok()
-            .filter(|_| filler.dtype().bits() >= 8)?,
-    ])
+    Some(vec![Tensor::from_bytes(filler.dtype(), &shape, bytes.into()).ok()?])
 }
 
 /// Runtimes add the step again and again, and round each time.

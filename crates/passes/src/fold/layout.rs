@@ -105,7 +105,9 @@ fn pad(call: &Call<'_>) -> Option<Vec<Tensor>> {
         .zip(&pads)
         .try_for_each(|(&axis, &pad)| call.axis(axis).map(|axis| before[axis] = pad))?;
     // Whether such a mode sees what negative pads cut off differs between runtimes.
-    (mode == "constant" || pads.iter().all(|&pad| pad >= 0)).then_some(())?;
+    if mode != "constant" && pads.iter().any(|&pad| pad < 0) {
+        return None;
+    }
     let filler = call.positions(2).and_then(|value| value.first().copied()).unwrap_or(usize::MAX);
     call.pick_each(|at| {
         let mut source = Vec::with_capacity(at.len());

@@ -9,22 +9,32 @@ use super::array::{Call, Kernel};
 const MAX_WORK: usize = 1 << 30;
 
 pub fn kernel(op: &str) -> Option<Kernel> {
-    (op == "MatMul").then_some(matmul)
+    match op {
+        "MatMul" => Some(matmul),
+        _ => None,
+    }
 }
 
 fn matmul(call: &Call<'_>) -> Option<Vec<Tensor>> {
-    call.is_float(0).then_some(())?;
+    if !call.is_float(0) {
+        return None;
+    }
     let (mut a, mut b) = (call.array::<f64>(0)?, call.array::<f64>(1)?);
     let shape = call.shape(0)?;
     let batch = &shape[..a.ndim().max(b.ndim()).saturating_sub(2)];
     for (vector, axis) in [(&mut a, 0), (&mut b, 1)].into_iter().filter(|(x, _)| x.ndim() == 1) {
         vector.insert_axis_inplace(Axis(axis));
     }
-    (shape.iter().product::<usize>().checked_mul(*a.shape().last()?)? <= MAX_WORK).then_some(())?;
+    let work = shape.iter().product::<usize>().checked_mul(*a.shape().last()?)?;
+    if work > MAX_WORK {
+        return None;
+    }
     let stacked = |x: &ArrayD<f64>| {
         let &[.., rows, columns] = x.shape() else { return None };
         let count: usize = batch.iter().product();
-        (count.checked_mul(rows * columns)? <= 4 * super::MAX_ELEMENTS).then_some(())?;
+        if count.checked_mul(rows * columns)? > 4 * super::MAX_ELEMENTS {
+            return None;
+        }
         Array3::from_shape_vec(
             (count, rows, columns),
             x.broadcast([batch, &[rows, columns]].concat())?.iter().copied().collect(),

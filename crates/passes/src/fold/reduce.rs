@@ -75,17 +75,22 @@ fn inexact(call: &Call<'_>) -> Option<Vec<Tensor>> {
             _ => return None,
         })
     };
-    call.is_float(0).then_some(())?;
+    if !call.is_float(0) {
+        return None;
+    }
     call.only_result(groups::<f64>(call)?.into_iter().map(reduce).collect::<Option<Vec<f64>>>()?)
 }
 
 /// The best elements of each lane, and where they are. Ties go to the first, or to the last on request.
 fn ranked<T: Number>(call: &Call<'_>) -> Option<Vec<Tensor>> {
     let (x, axis, op) = (call.array::<T>(0)?, Axis(call.own_axis()?), call.node.kind());
-    x.iter().all(|value| value.partial_cmp(value).is_some()).then_some(())?;
+    let has_nan = x.iter().any(|value| value.partial_cmp(value).is_none());
+    let is_unordered = op == "TopK" && !call.node.flag("sorted");
     let mut shape = x.shape().to_vec();
     shape[axis.0] = if op == "TopK" { call.shape(0)?[axis.0] } else { 1 };
-    (shape[axis.0] <= x.len_of(axis) && (op != "TopK" || call.node.flag("sorted"))).then_some(())?;
+    if has_nan || is_unordered || shape[axis.0] > x.len_of(axis) {
+        return None;
+    }
     let (mut values, mut indices) =
         (ArrayD::from_elem(shape.as_slice(), T::ZERO), ArrayD::<i64>::zeros(shape));
     for (lane, mut values, mut indices) in
@@ -100,7 +105,8 @@ fn ranked<T: Number>(call: &Call<'_>) -> Option<Vec<Tensor>> {
             lane[a].partial_cmp(&lane[b]).unwrap_or(std::cmp::Ordering::Equal)
         });
         for (value, index, at) in itertools::izip!(&mut values, &mut indices, order) {
-            (*value, *index) = (lane[at], at as i64);
+            *value = lane[at];
+            *index = at as i64;
         }
     }
     if op == "TopK" {
@@ -121,7 +127,8 @@ fn running<T: Number>(call: &Call<'_>) -> Option<Vec<Tensor>> {
         let mut total = start;
         for element in lane {
             let next = step(total, *element);
-            (*element, total) = (if call.node.flag("exclusive") { total } else { next }, next);
+            *element = if call.node.flag("exclusive") { total } else { next };
+            total = next;
         }
     }
     call.only_result(x)

@@ -53,7 +53,8 @@ pub fn unroll(patch: &mut Patch<'_>, id: NodeId, max_steps: i64) -> Rewrite {
         let mut own = |stacked: ValueId| op!(patch, Gather(stacked, direction));
         let (w, r, bias) = (own(w), own(r), node.input(BIAS).map(&mut own));
         let hidden = own(node.input(HIDDEN).unwrap_or(zeros));
-        let memory = (node.kind() == "LSTM").then(|| own(node.input(CELL).unwrap_or(zeros)));
+        let memory =
+            if node.kind() == "LSTM" { Some(own(node.input(CELL).unwrap_or(zeros))) } else { None };
         let [input_bias, bias] = [0, 1].map(|half| Some(part(patch, bias?, half, gates)));
         let [w, weights] = [w, r].map(|matrix| op!(patch, Transpose(matrix; perm = vec![1, 0])));
         let driven = affine(patch, x, w, input_bias);
@@ -78,8 +79,11 @@ pub fn unroll(patch: &mut Patch<'_>, id: NodeId, max_steps: i64) -> Rewrite {
 /// That of a plain RNN. `None` if the layer names any that are not spelled out here.
 fn activation(node: &Node) -> Option<&'static str> {
     let Some(AttrValue::Strings(names)) = node.given("activations") else { return Some("Tanh") };
+    if node.kind() != "RNN" {
+        return None;
+    }
     let is_used = |known: &&str| names.iter().all(|name| name == known.as_bytes());
-    ["Tanh", "Relu", "Sigmoid"].into_iter().find(is_used).filter(|_| node.kind() == "RNN")
+    ["Tanh", "Relu", "Sigmoid"].into_iter().find(is_used)
 }
 
 impl Cell<'_> {
@@ -129,5 +133,5 @@ fn part(patch: &mut Patch<'_>, x: ValueId, index: i64, size: i64) -> ValueId {
 fn stack(patch: &mut Patch<'_>, items: Vec<ValueId>, axis: i64) -> Option<ValueId> {
     let items =
         items.into_iter().map(|item| op!(patch, Unsqueeze(item, [axis])).into()).collect_vec();
-    (!items.is_empty()).then(|| patch.emit("Concat", items, attrs![axis = axis]))
+    if items.is_empty() { None } else { Some(patch.emit("Concat", items, attrs![axis = axis])) }
 }
