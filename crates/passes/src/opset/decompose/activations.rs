@@ -2,7 +2,7 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
-use graphlathe_ir::{DType, NodeId};
+use graphlathe_ir::NodeId;
 
 use crate::op;
 use crate::rewrite::{Declined, Matching, Patch, Rewrite};
@@ -11,8 +11,8 @@ pub fn activation(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let ([input], source) = (patch.operands(node)?, patch[node].clone());
     let dtype = patch.dtype(input)?;
     let alpha = f64::from(source.float("alpha").unwrap_or(1.0));
-    // One operator rounds once, and in a half type `1 + erf(x)` would cancel to nothing.
-    let x = if dtype.is_half() { patch.cast(input, DType::F32) } else { input };
+    // In a half type, `1 + erf(x)` would cancel to nothing.
+    let x = super::widen_half(patch, input)?;
     let y = match source.kind() {
         "HardSwish" => {
             op!(patch, Mul(x, op!(patch, HardSigmoid(x; alpha = 1.0 / 6.0, beta = 0.5))))

@@ -26,7 +26,6 @@ pub fn reshape_with_zeros(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     patch.finish(reshaped)
 }
 
-/// Parts of unequal or computed sizes.
 /// The length of each part of a Split, if all are fixed.
 pub fn fixed_parts(graph: &Graph, node: NodeId) -> Option<Vec<i64>> {
     let axis = graph.axis(graph[node].input(0)?, graph[node].int("axis").unwrap_or(0)).ok()?;
@@ -34,6 +33,7 @@ pub fn fixed_parts(graph: &Graph, node: NodeId) -> Option<Vec<i64>> {
     graph[node].outputs().iter().map(|part| length((*part)?)).collect()
 }
 
+/// Parts of unequal or computed sizes.
 pub fn split(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let [x] = patch.operands(node)?;
     let (axis, count) = (patch[node].int("axis").unwrap_or(0), patch[node].outputs().len());
@@ -164,6 +164,11 @@ pub fn resize_axes(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
 pub fn gemm(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
     let node = patch[id].clone();
     let (a, b) = super::factors(patch, id)?;
+    let is_whole = |name| node.float(name).is_none_or(|factor| factor.fract() == 0.0);
+    ensure(
+        patch.dtype(a)?.is_float() || (is_whole("alpha") && is_whole("beta")),
+        "it scales integers by a fraction",
+    )?;
     let scaled =
         |patch: &mut Patch<'_>, x: ValueId, name: &str| match node.float(name).unwrap_or(1.0) {
             1.0 => x,
@@ -171,7 +176,7 @@ pub fn gemm(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
         };
     let product = op!(patch, MatMul(a, b));
     let product = scaled(patch, product, "alpha");
-    let bias = node.input(2).filter(|_| node.float("beta") != Some(0.0));
+    let bias = if node.float("beta") == Some(0.0) { None } else { node.input(2) };
     let y = bias.map_or(product, |bias| op!(patch, Add(product, scaled(patch, bias, "beta"))));
     patch.finish(y)
 }

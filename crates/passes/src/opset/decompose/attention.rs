@@ -7,7 +7,7 @@ use crate::op;
 use crate::rewrite::{Matching, OrDecline, Patch, Rewrite};
 
 /// `[batch, length, heads * size]` as `[batch, length, heads, size]`.
-fn unpack_heads(patch: &mut Patch<'_>, x: ValueId, heads: Option<i64>) -> Rewrite<ValueId> {
+pub fn unpack_heads(patch: &mut Patch<'_>, x: ValueId, heads: Option<i64>) -> Rewrite<ValueId> {
     let heads = heads.filter(|&heads| heads > 0).or_decline("the number of heads is not given")?;
     let head_size = op!(patch, Div(patch.size(x, 2), [heads]));
     Ok(op!(patch, Reshape(x, op!(patch, Concat([0, 0, heads], head_size; axis = 0)))))

@@ -2,6 +2,7 @@
 
 use graphlathe_ir::{DType, NodeId, Op, ValueId, attrs};
 
+use super::attention::unpack_heads;
 use crate::fuse::{revive, swallows};
 use crate::op;
 use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, ensure};
@@ -57,14 +58,15 @@ fn attention(
     ensure(!node.flag("do_rotary"), "it rotates its queries and keys")?;
     let heads = node.int("num_heads").or_no_match()?;
     let mut attributes = attrs![q_num_heads = heads, kv_num_heads = heads];
-    attributes.extend(
-        node.float("scale")
-            .filter(|&scale| scale != 0.0)
-            .into_iter()
-            .flat_map(|scale| attrs![scale = scale]),
-    );
-    attributes
-        .extend(node.flag("unidirectional").then(|| attrs![is_causal = 1]).into_iter().flatten());
+    // A scale of 0 stands for the default.
+    if let Some(scale) = node.float("scale")
+        && scale != 0.0
+    {
+        attributes.extend(attrs![scale = scale]);
+    }
+    if node.flag("unidirectional") {
+        attributes.extend(attrs![is_causal = 1]);
+    }
     let (mut q, dtype) = (parts[0], patch.dtype(parts[0])?);
     let revived = bias_with_padding(patch, id, mask, q)?.map(|bias| revive(patch, bias, dtype));
     if let Some((_, Some(alive))) = revived {
@@ -73,8 +75,8 @@ fn attention(
             "its bias and causality together may mask a whole row",
         )?;
         let factor = op!(patch, Transpose(patch.cast(alive, dtype); perm = vec![0, 2, 1, 3]));
-        let zeroed = op!(patch, Mul(op!(patch, Reshape(q, [0, 0, heads, -1])), factor));
-        q = op!(patch, Reshape(zeroed, [0, 0, -1]));
+        let zeroed = op!(patch, Mul(unpack_heads(patch, q, Some(heads))?, factor));
+        q = op!(patch, Reshape(zeroed, op!(patch, Concat([0, 0], patch.size(q, 2); axis = 0))));
     }
     let inputs = [Some(q), Some(parts[1]), Some(parts[2]), revived.map(|(bias, _)| bias)];
     Ok(patch.emit("Attention", inputs.map(Into::into).into(), attributes))

@@ -53,12 +53,14 @@ pub fn in_wider_type(patch: &mut Patch<'_>, id: NodeId, wide: DType) -> Rewrite 
         node.outputs().iter().zip(results).filter_map(|(old, new)| Some(((*old)?, new)))
     {
         let own = patch.dtype(old)?;
-        // The reductions of an empty set of truths give the ends of the wide type.
-        let narrow = if own == DType::Bool && patch.dtype(new)? != own {
-            op!(patch, Greater(new, 0.0))
-        } else {
-            patch.cast(new, own)
+        // The extremes of an empty set are the ends of the wide type.
+        let narrow = match (schema.name, own.integer_range()) {
+            _ if own == DType::Bool && patch.dtype(new)? != own => op!(patch, Greater(new, 0.0)),
+            ("ReduceMax", Some((lowest, _))) => op!(patch, Max(new, lowest as f64)),
+            ("ReduceMin", Some((_, highest))) => op!(patch, Min(new, highest as f64)),
+            _ => new,
         };
+        let narrow = patch.cast(narrow, own);
         patch.replace(old, narrow)?;
     }
     Ok(())
@@ -137,9 +139,9 @@ pub fn plain_optional(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
         input.is_none_or(|x| matches!(patch[x].ty, Type::Tensor(_) | Type::Sequence(_))),
         "its input may be an optional",
     )?;
-    let result = match input.filter(|_| patch[node].kind() == "OptionalGetElement") {
-        Some(x) => x,
-        None => patch.add_constant(
+    let result = match input {
+        Some(x) if patch[node].kind() == "OptionalGetElement" => x,
+        _ => patch.add_constant(
             Tensor::from_i64s(DType::Bool, &[], [input.is_some().into()]).or_no_match()?,
         ),
     };

@@ -14,7 +14,7 @@ mod recurrent;
 mod reductions;
 mod tensors;
 
-use graphlathe_ir::{DType, NodeId, ValueId};
+use graphlathe_ir::{DType, NodeId, Tensor, ValueId, attrs};
 
 use crate::op;
 use crate::rewrite::{Matching, Patch, Rewrite, Rule, matches};
@@ -88,6 +88,29 @@ pub(crate) fn spell_out(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
         _ => return matches(false),
     };
     rule(patch, node)
+}
+
+/// `x` in f32 if it has a half type, so that several nodes round once, as the one operator did.
+pub(super) fn widen_half(patch: &mut Patch<'_>, x: ValueId) -> Rewrite<ValueId> {
+    Ok(if patch.dtype(x)?.is_half() { patch.cast(x, DType::F32) } else { x })
+}
+
+/// The product of sizes, each a vector of one element as [`Patch::size`] gives it.
+fn product(patch: &mut Patch<'_>, sizes: Vec<ValueId>) -> ValueId {
+    let product = sizes.into_iter().reduce(|a, b| op!(patch, Mul(a, b)));
+    product.unwrap_or_else(|| patch.add_constant(Tensor::vector(&[1i64])))
+}
+
+/// `x` in the shape that `sizes` make together. Unlike one with -1 or 0, it is right for empty tensors.
+fn reshape(patch: &mut Patch<'_>, x: ValueId, sizes: &[ValueId]) -> ValueId {
+    let fixed: Option<Vec<Vec<i64>>> = sizes.iter().map(|&size| patch.ints(size)).collect();
+    let shape = match fixed {
+        Some(fixed) => patch.add_constant(Tensor::vector(&fixed.concat())),
+        None => {
+            patch.emit("Concat", sizes.iter().map(|&size| size.into()).collect(), attrs![axis = 0])
+        }
+    };
+    op!(patch, Reshape(x, shape; allowzero = 1))
 }
 
 fn as_scalar(patch: &mut Patch<'_>, vector: ValueId) -> ValueId {

@@ -1,8 +1,8 @@
 //! Reductions over no axis or over computed axes, and the last of equal extremes.
 
-use graphlathe_ir::{DType, NodeId};
+use graphlathe_ir::NodeId;
 
-use super::as_scalar;
+use super::{as_scalar, widen_half};
 use crate::op;
 use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, ensure, matches};
 
@@ -17,7 +17,7 @@ pub fn reduce(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
         matches!(op, "ReduceL1" | "ReduceL2" | "ReduceLogSum" | "ReduceMean" | "ReduceSumSquare");
     ensure(over_nothing || sums, "only sums can be taken over computed axes")?;
     let dtype = patch.dtype(x)?;
-    let wide = if dtype.is_half() { patch.cast(x, DType::F32) } else { x };
+    let wide = widen_half(patch, x)?;
     let terms = match op {
         "ReduceL1" => op!(patch, Abs(wide)),
         "ReduceL2" | "ReduceSumSquare" => op!(patch, Mul(wide, wide)),
@@ -37,6 +37,8 @@ pub fn reduce(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
         "ReduceMean" if !over_nothing => {
             let count =
                 op!(patch, Div(op!(patch, Size(x)), op!(patch, Max(op!(patch, Size(sum)), 1))));
+            // ONNX Runtime gives 0 for the mean of nothing.
+            let count = op!(patch, Max(count, 1));
             op!(patch, Div(sum, patch.cast(count, patch.dtype(sum)?)))
         }
         _ => sum,

@@ -2,9 +2,9 @@
 
 use std::f64::consts::TAU;
 
-use graphlathe_ir::{DType, Dim, NodeId};
+use graphlathe_ir::{DType, Dim, NodeId, Tensor};
 
-use super::{as_scalar, indices};
+use super::{as_scalar, indices, product, reshape};
 use crate::op;
 use crate::rewrite::{Matching, OrDecline, Patch, Rewrite};
 
@@ -12,12 +12,16 @@ pub fn trilu(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
     let ([x], node) = (patch.operands(id)?, patch[id].clone());
     let (rows, columns) =
         (op!(patch, Unsqueeze(indices(patch, x, -2), [1])), indices(patch, x, -1));
-    let diagonal =
-        node.input(1).map_or(rows, |shift| op!(patch, Add(rows, as_scalar(patch, shift))));
+    // The shift may be the largest integer, so nothing is added to it.
+    let offsets = op!(patch, Sub(columns, rows));
+    let shift = match node.input(1) {
+        Some(shift) => as_scalar(patch, shift),
+        None => patch.number(Some(DType::I64), 0.0),
+    };
     let outside = if node.flag("upper") {
-        op!(patch, Less(columns, diagonal))
+        op!(patch, Less(offsets, shift))
     } else {
-        op!(patch, Greater(columns, diagonal))
+        op!(patch, Greater(offsets, shift))
     };
     // Runtimes have no Where for truth values.
     let y = match patch.dtype(x)? {
@@ -80,23 +84,17 @@ pub fn space_to_depth(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
     let ([x], node) = (patch.operands(id)?, patch[id].clone());
     let block = node.int("blocksize").or_no_match()?;
     let [rows, columns] = [2, 3].map(|axis| op!(patch, Div(patch.size(x, axis), [block])));
-    let blocks = op!(
-        patch,
-        Reshape(x, op!(patch, Concat([0, 0], rows, [block], columns, [block]; axis = 0)))
-    );
+    let [batch, channels] = [0, 1].map(|axis| patch.size(x, axis));
+    let side = patch.add_constant(Tensor::vector(&[block]));
+    let blocks = reshape(patch, x, &[batch, channels, rows, side, columns, side]);
     let order = if node.string("mode") == Some("CRD") {
         vec![0, 1, 3, 5, 2, 4]
     } else {
         vec![0, 3, 5, 1, 2, 4]
     };
-    let depth = op!(patch, Mul(patch.size(x, 1), [block.saturating_mul(block)]));
-    let y = op!(
-        patch,
-        Reshape(
-            op!(patch, Transpose(blocks; perm = order)),
-            op!(patch, Concat([0], depth, rows, columns; axis = 0))
-        )
-    );
+    let depth = product(patch, vec![channels, side, side]);
+    let moved = op!(patch, Transpose(blocks; perm = order));
+    let y = reshape(patch, moved, &[batch, depth, rows, columns]);
     patch.finish(y)
 }
 
