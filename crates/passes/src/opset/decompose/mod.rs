@@ -7,6 +7,7 @@ mod arguments;
 mod attention;
 mod caches;
 mod contrib;
+mod einsum;
 mod elementwise;
 mod norms;
 mod pooling;
@@ -55,6 +56,7 @@ pub(crate) fn spell_out(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
         "LayerNormalization" | "RMSNormalization" => norms::layer_norm,
         "GroupNormalization" | "InstanceNormalization" => norms::group_norm,
         "MaxPool" => pooling::max_pool,
+        "Einsum" => einsum::einsum,
         "Attention" => attention::attention,
         "RotaryEmbedding" => attention::rotary_embedding,
         "CausalConvWithState" => caches::causal_conv,
