@@ -13,6 +13,7 @@ mod norms;
 mod pooling;
 mod recurrent;
 mod reductions;
+mod scatter;
 mod tensors;
 
 use graphlathe_ir::{DType, NodeId, Tensor, ValueId, attrs};
@@ -55,8 +56,12 @@ pub(crate) fn spell_out(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
         }
         "LayerNormalization" | "RMSNormalization" => norms::layer_norm,
         "GroupNormalization" | "InstanceNormalization" => norms::group_norm,
+        "MeanVarianceNormalization" => norms::mean_variance,
+        "GlobalLpPool" => pooling::global_lp_pool,
         "MaxPool" => pooling::max_pool,
         "Einsum" => einsum::einsum,
+        "GatherND" => scatter::wide_indices,
+        "ScatterElements" | "ScatterND" => scatter::scatter,
         "Attention" => attention::attention,
         "RotaryEmbedding" => attention::rotary_embedding,
         "CausalConvWithState" => caches::causal_conv,

@@ -2,6 +2,7 @@
 
 use graphlathe_ir::{DType, NodeId, ValueId};
 
+use super::widen_half;
 use crate::op;
 use crate::rewrite::{Matching, OrDecline, Patch, Rewrite};
 
@@ -16,13 +17,38 @@ pub fn standardize(
     let epsilon = f64::from(patch[node].float("epsilon").or_no_match()?);
     // A stash type never narrows: runtimes normalise f64 in f64.
     let wide = patch.cast(x, if dtype.bits() > stash.bits() { dtype } else { stash });
-    let mean = (patch[node].kind() != "RMSNormalization")
-        .then(|| op!(patch, ReduceMean(wide, axes.clone())));
-    let centred = mean.map_or(wide, |mean| op!(patch, Sub(wide, mean)));
+    let (centred, mean) = if patch[node].kind() == "RMSNormalization" {
+        (wide, None)
+    } else {
+        let (centred, mean) = centre(patch, wide, &axes);
+        (centred, Some(mean))
+    };
     let variance = op!(patch, ReduceMean(op!(patch, Mul(centred, centred)), axes));
     let deviation = op!(patch, Sqrt(op!(patch, Add(variance, epsilon))));
     let normalised = op!(patch, Div(centred, deviation));
     Ok((patch.cast(normalised, dtype), mean, deviation))
+}
+
+/// `x` less its mean, and that mean.
+///
+/// The mean is taken out twice. Its rounding error is all that is left of a constant row, and the
+/// division by the deviation would raise that to ±1.
+fn centre(patch: &mut Patch<'_>, x: ValueId, axes: &[i64]) -> (ValueId, ValueId) {
+    let mean = op!(patch, ReduceMean(x, axes.to_vec()));
+    let rough = op!(patch, Sub(x, mean));
+    let error = op!(patch, ReduceMean(rough, axes.to_vec()));
+    (op!(patch, Sub(rough, error)), mean)
+}
+
+pub fn mean_variance(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
+    let ([x], axes) = (patch.operands(node)?, patch[node].ints("axes").or_no_match()?.to_vec());
+    let epsilon = f64::from(patch[node].float("epsilon").or_no_match()?);
+    let wide = widen_half(patch, x)?;
+    let (centred, _) = centre(patch, wide, &axes);
+    let variance = op!(patch, ReduceMean(op!(patch, Mul(centred, centred)), axes));
+    let y = op!(patch, Div(centred, op!(patch, Add(op!(patch, Sqrt(variance)), epsilon))));
+    let y = patch.cast(y, patch.dtype(x)?);
+    patch.finish(y)
 }
 
 pub fn layer_norm(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {

@@ -2,7 +2,7 @@
 
 use graphlathe_ir::NodeId;
 
-use super::as_scalar;
+use super::{as_scalar, widen_half};
 use crate::op;
 use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, ensure};
 
@@ -50,4 +50,14 @@ pub fn max_pool(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
         x = patch.emit("Max", taps, Vec::new());
     }
     patch.finish(x)
+}
+
+pub fn global_lp_pool(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
+    let ([x], order) = (patch.operands(node)?, patch[node].int("p").or_no_match()? as f64);
+    let axes: Vec<i64> = (2..patch.rank(x)?).collect();
+    ensure(!axes.is_empty(), "it has no spatial axes")?;
+    let powers = op!(patch, Pow(op!(patch, Abs(widen_half(patch, x)?)), order));
+    let y = op!(patch, Pow(op!(patch, ReduceSum(powers, axes)), order.recip()));
+    let y = patch.cast(y, patch.dtype(x)?);
+    patch.finish(y)
 }
