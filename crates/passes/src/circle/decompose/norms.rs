@@ -16,11 +16,6 @@ pub const RULES: &[Rule] = &[
         rewrite: group_norm,
     },
     Rule { name: "lp-norm", roots: &["LpNormalization"], rewrite: lp_norm },
-    Rule {
-        name: "mean-variance-norm",
-        roots: &["MeanVarianceNormalization"],
-        rewrite: mean_variance,
-    },
     Rule { name: "local-response-norm", roots: &["LRN"], rewrite: local_response },
 ];
 
@@ -62,15 +57,6 @@ fn lp_norm(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     };
     let divisor = op!(patch, Where(op!(patch, Equal(norm, 0.0)), 1.0, norm));
     let y = op!(patch, Div(x, divisor));
-    patch.finish(y)
-}
-
-fn mean_variance(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
-    let ([x], axes) = (patch.operands(node)?, patch[node].ints("axes").or_no_match()?.to_vec());
-    let epsilon = patch[node].float("epsilon").map_or(1e-9, f64::from);
-    let centred = op!(patch, Sub(x, op!(patch, ReduceMean(x, axes.clone()))));
-    let variance = op!(patch, ReduceMean(op!(patch, Mul(centred, centred)), axes));
-    let y = op!(patch, Div(centred, op!(patch, Add(op!(patch, Sqrt(variance)), epsilon))));
     patch.finish(y)
 }
 
