@@ -91,15 +91,28 @@ def row(schema: Any) -> str:
     return "\t".join(columns)
 
 
+def write(name: str, schemas: list[Any]) -> None:
+    ordered = sorted(schemas, key=lambda schema: (schema.name, schema.since_version))
+    (TABLES / f"{name}.tsv").write_text("".join(f"{row(schema)}\n" for schema in ordered))
+
+
 def main() -> None:
-    standard = onnx.defs.get_all_schemas_with_history()
-    sources = {"": standard, "ai.onnx.ml": standard, "com.microsoft": get_all_operator_schema()}
+    onnx_schemas, runtime_schemas = (
+        onnx.defs.get_all_schemas_with_history(),
+        get_all_operator_schema(),
+    )
+    standard = [schema for schema in onnx_schemas if schema.domain == ""]
     TABLES.mkdir(exist_ok=True)
-    for domain, schemas in sources.items():
-        chosen = [schema for schema in schemas if schema.domain == domain]
-        chosen.sort(key=lambda schema: (schema.name, schema.since_version))
-        rows = "".join(f"{row(schema)}\n" for schema in chosen)
-        (TABLES / f"{domain or 'ai.onnx'}.tsv").write_text(rows)
+    write("ai.onnx", standard)
+    write("ai.onnx.ml", [schema for schema in onnx_schemas if schema.domain == "ai.onnx.ml"])
+    write("com.microsoft", [s for s in runtime_schemas if s.domain == "com.microsoft"])
+
+    # TensorRT's plugins and the copies between devices load at every opset, and stay opaque.
+    defined = {(schema.name, schema.since_version) for schema in standard}
+    added = [
+        s for s in runtime_schemas if s.domain == "" and (s.name, s.since_version) not in defined
+    ]
+    write("legacy", [s for s in added if not re.search("_TRT$|^Memcpy", s.name)])
 
 
 if __name__ == "__main__":

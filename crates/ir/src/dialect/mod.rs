@@ -1,6 +1,7 @@
 //! Dialects: families of operators, each with its schemas and its shape rules.
 
 mod check;
+pub mod legacy;
 mod schema;
 mod table;
 
@@ -126,6 +127,7 @@ mod tests {
     #[test]
     fn every_built_in_row_parses() {
         BUILT_IN.iter().for_each(|dialect| dialect.check().unwrap());
+        legacy::DIALECT.check().unwrap();
     }
 
     #[test]
