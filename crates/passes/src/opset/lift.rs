@@ -3,18 +3,35 @@
 use graphlathe_ir::dialect::Schema;
 use graphlathe_ir::{AttrValue, Graph, Node, NodeId, Op, Tensor, ValueId};
 
+use super::batched_scan::{is_batched_scan, nest};
+use super::decompose::widen_half;
 use super::draft::{Draft, Form, Input, moves};
-use crate::rewrite::{self, Matching, OrDecline, Patch, Rewrite, matches};
+use crate::rewrite::{self, Matching, Operand, OrDecline, Patch, Rewrite, matches};
 use crate::{Target, op};
 
 /// The coefficients that HammingWindow had before it took them as attributes.
 pub const OLD_HAMMING: [(&str, f32); 2] = [("alpha", 25.0 / 46.0), ("beta", 21.0 / 46.0)];
 
-/// Returns false for a node that no newer version can express.
-pub fn lift(graph: &mut Graph, node: NodeId, target: &Target) -> bool {
-    let Some(old) = graph[node].op.schema() else { return false };
+/// Before MeanVarianceNormalization took an epsilon, the standard added 1e-9 and ONNX Runtime
+/// nothing. This gives the runtime's results, and the standard's zeros where those would be NaN.
+pub const OLD_MVN_EPSILON: f32 = f32::MIN_POSITIVE;
+
+/// Whether a node takes several once lifted, and so is best left while the opset allows it.
+pub fn can_wait(graph: &Graph, node: NodeId) -> bool {
+    flattens(graph, node) || is_batched_scan(graph, node)
+}
+
+/// A node that no newer version can express stays as it is.
+pub fn lift(graph: &mut Graph, node: NodeId, target: &Target) {
+    let Some(old) = graph[node].op.schema() else { return };
+    if is_batched_scan(graph, node) {
+        nest(graph, node);
+        return;
+    }
     let spell_out: Option<fn(&mut Patch<'_>, NodeId) -> Rewrite> = match (old.name, old.since) {
         _ if flattens(graph, node) => Some(flattened_softmax),
+        ("Attention", ..24) if has_short_mask(graph, &graph[node]) => Some(broadcast_mask),
+        ("BatchNormalization", ..9) if !graph[node].flag("spatial") => Some(batch_norm_by_element),
         ("GroupNormalization", ..21) => Some(per_group_parameters),
         ("Resize", ..11)
             if graph[node].string("mode") == Some("nearest") && rounding(graph, node).is_none() =>
@@ -23,9 +40,10 @@ pub fn lift(graph: &mut Graph, node: NodeId, target: &Target) -> bool {
         }
         _ => None,
     };
-    match spell_out {
-        Some(rule) => rewrite::once(graph, target, node, "canonicalize", rule),
-        None => one_node(graph, node, old).map(|draft| draft.apply(graph, node)).is_some(),
+    if let Some(rule) = spell_out {
+        rewrite::once(graph, target, node, "canonicalize", rule);
+    } else if let Some(draft) = one_node(graph, node, old) {
+        draft.apply(graph, node);
     }
 }
 
@@ -39,16 +57,18 @@ fn one_node(graph: &Graph, id: NodeId, old: &Schema) -> Option<Draft> {
     let mut draft = Draft::new(graph, id, Op::standard(name).schema()?);
     for moved in moves(old.name).filter(|moved| old.since < moved.since) {
         // DFT's default axis changed with the move.
-        let default = || node.attribute(moved.attribute).filter(|_| old.name == "DFT").cloned();
-        if let Some(value) = draft.take_attribute(moved.attribute).or_else(default) {
+        let default = if old.name == "DFT" { node.attribute(moved.attribute) } else { None };
+        if let Some(value) = draft.take_attribute(moved.attribute).or(default.cloned()) {
             *draft.input(moved.input) = as_input(graph, node, &value, moved.form)?;
         }
     }
     match (old.name, old.since) {
         ("BatchNormalization", ..14) => {
-            let spatial =
-                draft.take_attribute("spatial").is_none_or(|spatial| spatial == AttrValue::Int(1));
-            (spatial && node.outputs().len() == 1).then_some(())?;
+            let trains = node.outputs().len() > 1;
+            if trains {
+                return None;
+            }
+            draft.take_attribute("spatial");
         }
         ("Dropout", ..12) if graph.uses_result(id, 1) => return None,
         ("GridSample", ..20) => {
@@ -57,6 +77,7 @@ fn one_node(graph: &Graph, id: NodeId, old: &Schema) -> Option<Draft> {
         ("HammingWindow", ..29) => {
             OLD_HAMMING.iter().for_each(|&(name, value)| draft.set_attribute(name, value))
         }
+        ("MeanVarianceNormalization", ..29) => draft.set_attribute("epsilon", OLD_MVN_EPSILON),
         ("Resize" | "Upsample", ..11) => {
             draft.inputs.insert(1, Input::Absent);
             draft.set_attribute("coordinate_transformation_mode", "asymmetric");
@@ -68,8 +89,9 @@ fn one_node(graph: &Graph, id: NodeId, old: &Schema) -> Option<Draft> {
             }
         }
         ("Resize", _) => {
-            (node.string("coordinate_transformation_mode") != Some("tf_half_pixel_for_nn"))
-                .then_some(())?;
+            if node.string("coordinate_transformation_mode") == Some("tf_half_pixel_for_nn") {
+                return None;
+            }
             let empty =
                 |value: ValueId| graph[value].ty.fixed_shape().is_some_and(|shape| shape == [0]);
             (1..4)
@@ -79,7 +101,6 @@ fn one_node(graph: &Graph, id: NodeId, old: &Schema) -> Option<Draft> {
         ("RoiAlign", ..16) => {
             draft.set_attribute("coordinate_transformation_mode", "output_half_pixel")
         }
-        ("Scan", ..9) => return None,
         ("Softmax" | "LogSoftmax" | "Hardmax", ..13) => {
             draft.set_attribute("axis", node.int("axis")?)
         }
@@ -131,6 +152,53 @@ fn flattened_softmax(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     patch.finish(result)
 }
 
+/// Whether an Attention's mask has a fixed width that may be less than the number of keys.
+/// Version 23 broadcasts such a mask, and later ones pad it.
+pub fn has_short_mask(graph: &Graph, node: &Node) -> bool {
+    let size = |input: usize, from_end: usize| {
+        graph[node.input(input)?].ty.shape()?.iter().nth_back(from_end)?.fixed()
+    };
+    let cached = if node.input(4).is_some() { size(4, 1) } else { Some(0) };
+    match (size(3, 0), size(1, 1), cached) {
+        (Some(width), Some(new), Some(cached)) => width < new.saturating_add(cached),
+        (width, ..) => width == Some(1),
+    }
+}
+
+fn broadcast_mask(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
+    let ([_, k, _, mask], node) = (patch.operands(id)?, patch[id].clone());
+    let mut keys = patch.size(k, -2);
+    if let Some(past) = node.input(4) {
+        keys = op!(patch, Add(keys, patch.size(past, -2)));
+    }
+    let mut inputs: Vec<Operand> = node.inputs().iter().map(|&input| input.into()).collect();
+    inputs[3] = op!(patch, Expand(mask, keys)).into();
+    let attributes = node.attributes().to_vec();
+    let results =
+        patch.emit_results(Op::standard("Attention"), inputs, attributes, node.outputs().len());
+    for (old, new) in node.outputs().iter().zip(results) {
+        match *old {
+            Some(old) => patch.replace(old, new)?,
+            None => patch.leave_out(new),
+        }
+    }
+    Ok(())
+}
+
+/// With `spatial=0` the parameters have the shape of one item of the batch, and so broadcast.
+fn batch_norm_by_element(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
+    matches(patch[node].outputs().len() == 1)?;
+    let operands: [ValueId; 5] = patch.operands(node)?;
+    let dtype = patch.dtype(operands[0])?;
+    let [x, gain, bias, mean, variance] = operands.map(|operand| widen_half(patch, operand));
+    let epsilon = f64::from(patch[node].float("epsilon").or_no_match()?);
+    let scale = op!(patch, Div(gain?, op!(patch, Sqrt(op!(patch, Add(variance?, epsilon))))));
+    let shift = op!(patch, Sub(bias?, op!(patch, Mul(mean?, scale))));
+    let y = op!(patch, Add(op!(patch, Mul(x?, scale)), shift));
+    let y = patch.cast(y, dtype);
+    patch.finish(y)
+}
+
 /// Version 18 had one scale and bias for each group, and later ones have them for each channel.
 fn per_group_parameters(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let [x, scale, bias] = patch.operands(node)?;
@@ -150,8 +218,13 @@ fn per_group_parameters(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
 /// grows and up along one that shrinks. `None` if both may occur.
 fn rounding(graph: &Graph, node: NodeId) -> Option<&'static str> {
     let scales = graph.constant(graph[node].input(1)?)?.to_f64s()?;
-    let all = |test: fn(&f64) -> bool| scales.iter().all(test);
-    all(|&scale| scale >= 1.0).then_some("floor").or(all(|&scale| scale <= 1.0).then_some("ceil"))
+    if scales.iter().all(|&scale| scale >= 1.0) {
+        Some("floor")
+    } else if scales.iter().all(|&scale| scale <= 1.0) {
+        Some("ceil")
+    } else {
+        None
+    }
 }
 
 fn nearest_both_ways(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {

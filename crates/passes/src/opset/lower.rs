@@ -4,9 +4,21 @@ use graphlathe_ir::dialect::{STANDARD, Schema};
 use graphlathe_ir::{AttrValue, DType, Graph, Node, NodeId, Tensor, ValueId};
 
 use super::draft::{Draft, Form, Input, moves};
-use super::lift::{OLD_HAMMING, spans_last_axis};
+use super::lift::{OLD_HAMMING, OLD_MVN_EPSILON, has_short_mask, spans_last_axis};
 use crate::Target;
 use crate::rewrite::Matching;
+
+/// Values that an attribute gained after it was introduced, and the version that brought each.
+const LATER_VALUES: &[(&str, &str, &str, i64)] = &[
+    ("Pad", "mode", "wrap", 19),
+    ("Resize", "coordinate_transformation_mode", "half_pixel_symmetric", 19),
+    ("ScatterElements", "reduction", "max", 18),
+    ("ScatterElements", "reduction", "min", 18),
+    ("ScatterElements", "reduction", "mean", 29),
+    ("ScatterND", "reduction", "max", 18),
+    ("ScatterND", "reduction", "min", 18),
+    ("ScatterND", "reduction", "mean", 29),
+];
 
 /// `None` for a node that can stay as it is; an error says what the target's version lacks.
 pub fn lower(graph: &Graph, id: NodeId, target: &Target) -> Result<Option<Draft>, String> {
@@ -134,7 +146,7 @@ fn pads_without_ceiling(graph: &Graph, node: &Node) -> Option<Vec<i64>> {
         dropped |= needed < *end;
         *end = needed.max(*end);
     }
-    (dropped && node.string("auto_pad") == Some("NOTSET")).then_some(pads)
+    if dropped && node.string("auto_pad") == Some("NOTSET") { Some(pads) } else { None }
 }
 
 /// The changes between versions that the schemas do not show.
@@ -148,7 +160,13 @@ fn keep_meaning(graph: &Graph, id: NodeId, draft: &mut Draft) -> Result<(), Stri
     let is = |attribute: &str, values: &[&str]| {
         node.string(attribute).is_some_and(|value| values.contains(&value))
     };
+    for &(op, attribute, value, first) in LATER_VALUES {
+        if op == node.kind() && since < first && is(attribute, &[value]) {
+            return Err(format!("version {since} has no {attribute} {value:?}"));
+        }
+    }
     match (draft.schema.name, since) {
+        ("Attention", ..24) => need(!has_short_mask(graph, node), "does not pad a short mask")?,
         ("AveragePool" | "MaxPool", ..22) if node.flag("ceil_mode") => {
             if let Some(pads) = pads_without_ceiling(graph, node) {
                 need(
@@ -172,7 +190,7 @@ fn keep_meaning(graph: &Graph, id: NodeId, draft: &mut Draft) -> Result<(), Stri
         }
         ("Gemm", ..29) => need(rank(0).is_none_or(|rank| rank == 2), "takes matrices only")?,
         ("GridSample", ..20) => {
-            need(rank(0).is_none_or(|rank| rank == 4), "takes images only")?;
+            need(rank(0).or(rank(1)).is_none_or(|rank| rank == 4), "takes images only")?;
             let mode = node.string("mode").unwrap_or_default();
             draft.set_attribute(
                 "mode",
@@ -184,11 +202,17 @@ fn keep_meaning(graph: &Graph, id: NodeId, draft: &mut Draft) -> Result<(), Stri
                 need(draft.take_attribute(name) == Some(value.into()), "has other coefficients")?;
             }
         }
+        ("MeanVarianceNormalization", ..29) => {
+            // A true version 29 has an epsilon, and a variance that does not cancel.
+            let is_old = draft.take_attribute("epsilon") == Some(OLD_MVN_EPSILON.into());
+            need(is_old, "computes the deviation otherwise")?;
+            // The checker of `onnx` rejects the node if its axes are left to the default.
+            draft.set_attribute("axes", node.ints("axes").unwrap_or_default().to_vec());
+        }
         ("Mod", ..28) => {
             let floats = node.operands().any(|x| graph[x].ty.dtype().is_some_and(DType::is_float));
             need(node.flag("fmod") || !floats, "takes the sign of the dividend for floats")?;
         }
-        ("Pad", _) => need(since >= 19 || !is("mode", &["wrap"]), "cannot wrap")?,
         ("QuantizeLinear" | "DequantizeLinear", ..13) => {
             let scale = node.input(1).and_then(|scale| graph[scale].ty.fixed_shape());
             need(
@@ -205,10 +229,6 @@ fn keep_meaning(graph: &Graph, id: NodeId, draft: &mut Draft) -> Result<(), Stri
             draft.attributes.retain(|attribute| attribute.name == "mode");
         }
         ("Resize", _) => {
-            need(
-                !is("coordinate_transformation_mode", &["half_pixel_symmetric"]),
-                "has no symmetric half-pixel mode",
-            )?;
             for input in (1..3).filter(|&input| since < 13 && node.input(input).is_none()) {
                 *draft.input(input) = Input::Constant(Tensor::vector::<f32>(&[]));
             }
@@ -219,9 +239,6 @@ fn keep_meaning(graph: &Graph, id: NodeId, draft: &mut Draft) -> Result<(), Stri
                 "has no half-pixel mode",
             )?;
             draft.take_attribute("coordinate_transformation_mode");
-        }
-        ("ScatterElements" | "ScatterND", ..18) => {
-            need(!is("reduction", &["max", "min"]), "cannot reduce by max or min")?
         }
         ("Softmax" | "LogSoftmax" | "Hardmax", ..13) => {
             need(spans_last_axis(graph, id), "spans all axes from its own on")?;

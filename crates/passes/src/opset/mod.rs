@@ -3,12 +3,15 @@
 //! `canonicalize` lifts every node to the newest version of its operator, so that rules see one
 //! form. `legalize` spells out what the target lacks and lowers the rest to the target's versions.
 
+mod batched_scan;
 pub(crate) mod decompose;
 mod draft;
+mod legacy;
 mod lift;
 mod lower;
+mod runtime_gaps;
 
-use graphlathe_ir::dialect::{MICROSOFT, NEWEST_OPSET, STANDARD};
+use graphlathe_ir::dialect::{MICROSOFT, NEWEST_OPSET, STANDARD, Schema};
 use graphlathe_ir::verify::{Diagnostic, Diagnostics};
 use graphlathe_ir::{Graph, Model, Node, NodeId};
 use itertools::Itertools;
@@ -60,25 +63,19 @@ pub(crate) fn canonicalize(model: &mut Model, context: &mut Context<'_>) -> Resu
     structure::drop_carried(model, context);
     inline::run(model, context)?;
     constants::run(model, context)?;
-    shapes::establish_types(model, context)?;
+    let had_legacy = legacy::replace(model, context)?;
+    if !had_legacy {
+        shapes::establish_types(model, context)?;
+    }
     let graph = &mut model.graph;
     let mut too_old = Vec::new();
     for node in graph.walk() {
-        let old = graph[node].op.schema().filter(|schema| schema.dialect.domain == STANDARD);
-        let Some(old) = old.filter(|old| !old.is_newest() || old.deprecated) else { continue };
+        let Some(old) = old_version(&graph[node]) else { continue };
         if old.until < OLDEST {
-            too_old.push(Diagnostic::at(
-                graph,
-                node,
-                format!("version {} is from before opset {OLDEST}", old.since),
-            ));
-        } else if lift::flattens(graph, node)
-            && (old.since..=old.until).contains(&context.target.opset)
-        {
-            // `legalize` lifts it if the opset has risen by then.
-        } else if !lift::lift(graph, node, &context.target) {
-            // It stays as it is, and so the opset cannot pass its version.
-            context.target.max_opset = context.target.max_opset.min(old.until);
+            let message = format!("version {} is from before opset {OLDEST}", old.since);
+            too_old.push(Diagnostic::at(graph, node, message));
+        } else if !(lift::can_wait(graph, node) && is_native(graph, node, &context.target)) {
+            lift::lift(graph, node, &context.target);
         }
     }
     Diagnostics::check(too_old).map_err(|nodes| {
@@ -87,8 +84,37 @@ pub(crate) fn canonicalize(model: &mut Model, context: &mut Context<'_>) -> Resu
     if model.opset().is_some_and(|opset| opset < OLDEST && opset == context.target.opset) {
         context.target.opset = OLDEST;
     }
+    limit_opset(model, &mut context.target);
+    if had_legacy {
+        // The runtime's own LayerNormalization stays fused if the opset can rise for it.
+        model.graph.walk().into_iter().for_each(|node| context.target.admit(&model.graph, node));
+    }
     context.form = Form::Canonical;
     Ok(())
+}
+
+/// The version of a standard node that is not canonical.
+fn old_version(node: &Node) -> Option<&'static Schema> {
+    let schema = node.op.schema()?;
+    let is_canonical = schema.is_newest() && !schema.deprecated;
+    if schema.dialect.domain == STANDARD && !is_canonical { Some(schema) } else { None }
+}
+
+/// Keeps the opset from rising past a node that cannot follow.
+fn limit_opset(model: &Model, target: &mut Target) {
+    let graph = &model.graph;
+    for id in graph.walk() {
+        let node = &graph[id];
+        let last = match old_version(node) {
+            Some(_) if lift::flattens(graph, id) => None,
+            Some(old) => Some(old.until),
+            None => legacy::last_opset(node, model.opset()).or(runtime_gaps::last_opset(node)),
+        };
+        // A model that is past that opset already loses nothing more.
+        if let Some(last) = last.filter(|&last| model.opset().is_none_or(|own| own <= last)) {
+            target.max_opset = target.max_opset.min(last);
+        }
+    }
 }
 
 fn legalize(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
@@ -99,13 +125,19 @@ fn legalize(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
             "this model converts to opsets {lowest} to {NEWEST_OPSET}, not to {opset}"
         )));
     }
+    let own_opset = model.opset();
+    // What `canonicalize` left for the opset that the target had then.
+    if own_opset != Some(opset) {
+        legacy::replace(model, context)?;
+    }
     let graph = &mut model.graph;
     for node in graph.walk() {
-        if lift::flattens(graph, node) && !is_native(graph, node, &context.target) {
+        if lift::can_wait(graph, node) && !is_native(graph, node, &context.target) {
             lift::lift(graph, node, &context.target);
         }
     }
-    let declines = rewrite::apply(graph, context, &[decompose::RULE], Need::Essential);
+    let rules = [decompose::RULE, runtime_gaps::RULE];
+    let declines = rewrite::apply(graph, context, &rules, Need::Essential);
     // What was spelled out may have raised the opset.
     let (opset, mut target) = (context.target.opset, context.target.clone());
     if target.has_fallback {
@@ -114,9 +146,14 @@ fn legalize(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
     }
     let mut failures = Vec::new();
     for node in graph.walk() {
-        let lowered = match is_unwanted_contrib(&graph[node], &target) {
-            true => Err("it is not a standard operator".into()),
-            false => lower::lower(graph, node, &target),
+        let lowered = match legacy::last_opset(&graph[node], own_opset) {
+            Some(last) if last < opset => Err(format!(
+                "it is not a standard operator, and has its meaning up to opset {last}"
+            )),
+            _ if is_unwanted_contrib(&graph[node], &target) => {
+                Err("it is not a standard operator".into())
+            }
+            _ => lower::lower(graph, node, &target),
         };
         match lowered {
             Ok(Some(draft)) => draft.apply(graph, node),
@@ -159,7 +196,7 @@ fn note_fallbacks(graph: &Graph, context: &mut Context<'_>) {
     let gap = |node: NodeId| {
         let op = graph[node].kind();
         let dtype = graph[graph[node].input(decompose::data_input(op))?].ty.dtype()?;
-        context.target.lacks(op, dtype).then(|| format!("{op} on {dtype}"))
+        if context.target.lacks(op, dtype) { Some(format!("{op} on {dtype}")) } else { None }
     };
     let gaps = graph.walk().into_iter().filter_map(gap).unique().join(", ");
     if !gaps.is_empty() {

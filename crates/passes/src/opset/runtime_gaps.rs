@@ -1,0 +1,37 @@
+//! Valid nodes that ONNX Runtime loads at some opsets and not at others.
+
+use graphlathe_ir::{DType, Node, NodeId};
+
+use super::decompose;
+use crate::rewrite::{Matching, Patch, Rewrite, Rule, matches};
+
+/// Spells out such a node where it would not load. If that fails it stays, since it is valid.
+pub const RULE: Rule =
+    Rule { roots: &["Clip", "GlobalLpPool", "Swish"], rewrite: avoid, ..decompose::RULE };
+
+fn avoid(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
+    let [x] = patch.operands(node)?;
+    match (patch[node].kind(), patch.target.opset) {
+        ("Clip", 11) if patch.dtype(x)? == DType::F64 => clip_by_extremes(patch, node),
+        ("GlobalLpPool", 22..=28) | ("Swish", 25..=28) => decompose::spell_out(patch, node),
+        _ => matches(false),
+    }
+}
+
+fn clip_by_extremes(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
+    let ([mut x], node) = (patch.operands(id)?, patch[id].clone());
+    for (op, limit) in [("Max", node.input(1)), ("Min", node.input(2))] {
+        if let Some(limit) = limit {
+            x = patch.emit(op, vec![x.into(), limit.into()], Vec::new());
+        }
+    }
+    patch.finish(x)
+}
+
+/// The last opset with a kernel, for operators that have no spelling and that no provider has later.
+pub fn last_opset(node: &Node) -> Option<i64> {
+    match node.op.standard_name() {
+        "MaxRoiPool" | "Multinomial" => Some(21),
+        _ => None,
+    }
+}
