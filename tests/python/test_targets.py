@@ -115,6 +115,15 @@ def test_unpadded_batches_take_a_branch_without_a_mask(mask, masked, unmasked):
     assert taken == [False, True, True, True]
 
 
+@pytest.mark.parametrize("mask", MASKS)
+def test_a_mask_that_is_broadcast(mask):
+    model = block(mask)
+    result, feeds = lowered(model), batch()
+    for part in (feeds["mask"][:, :1], feeds["mask"][:1]):
+        assert error(model, result, {**feeds, "mask": part}) < 3e-3
+    assert error(model, result, {**batch("right"), "x": feeds["x"][:1]}) < 3e-3
+
+
 def test_mask_in_which_ones_mean_padding(monkeypatch):
     monkeypatch.setitem(MASKS, "inverted", f"{PADDING} no = Log(zero) bias = Where(keys, no, zero)")
     model, feeds = block("inverted"), batch("right")

@@ -15,7 +15,7 @@ use insta::assert_snapshot;
 
 use crate::support::{checked, compiler, count, fixture, message, model, must, outline, refusal};
 
-const ADD_NEGATED: &str = "graph g(%a: f32[N], %b: f32[N]) {
+const ADD_NEGATED: &str = "graph g(%a: f32[N], %b: f32[1]) {
     %negated = Neg(%b) #{name = neg}
     %y = Add(%negated, %a) #{name = add}
     return %y: f32[N]
@@ -49,7 +49,7 @@ fn a_rule_is_applied_and_leaves_its_origin() {
     assert_eq!(origin.sources, ["add", "neg"]);
     assert_snapshot!(outline(&model), @r#"
     opset "" 17
-    graph g(%a: f32[N], %b: f32[N]) {
+    graph g(%a: f32[N], %b: f32[1]) {
       %y: f32[N] = Sub(%a, %b)
       return %y: f32[N]
     }

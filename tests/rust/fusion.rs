@@ -117,14 +117,21 @@ fn gelu_needs_its_constant_and_its_opset() {
 
 #[test]
 fn attention_fuses_with_its_scale_and_bias() {
-    assert_snapshot!(transform(23, "fuse,simplify", ATTENTION), @r#"
+    assert_snapshot!(transform(23, "fuse,simplify", &ATTENTION.replace("[B,", "[3,")), @r#"
     opset "" 23
-    graph g(%q: f32[B, 2, 4, 4], %k: f32[B, 2, 4, 4], %v: f32[B, 2, 4, 4]) {
+    graph g(%q: f32[3, 2, 4, 4], %k: f32[3, 2, 4, 4], %v: f32[3, 2, 4, 4]) {
       const %y/Unsqueeze = f32[1, 1, 4, 4] [0.0, -1.0, -2.0, -3.0, -1.0, 0.0, -1.0, -2.0, -2.0, -1.0, 0.0, -1.0, -3.0, -2.0, -1.0, 0.0]
-      %y: f32[B, 2, 4, 4] = Attention(%q, %k, %v, %y/Unsqueeze) {scale = 0.25}
-      return %y: f32[B, 2, 4, 4]
+      %y: f32[3, 2, 4, 4] = Attention(%q, %k, %v, %y/Unsqueeze) {scale = 0.25}
+      return %y: f32[3, 2, 4, 4]
     }
     "#);
+}
+
+#[test]
+fn attention_expands_operands_that_its_products_may_broadcast() {
+    let result = transform(23, "fuse,simplify", ATTENTION);
+    let attention = result.lines().find(|line| line.contains("= Attention(")).unwrap();
+    assert_eq!(attention.matches("%y/Expand").count(), 3, "{result}");
 }
 
 #[test]

@@ -6,7 +6,7 @@ use crate::support::{refusal, transform};
 
 #[test]
 fn sizes_are_expressions() {
-    let graph = "graph g(%past: f32[B, P, 8], %new: f32[B, S, 8]) {
+    let graph = "graph g(%past: f32[3, P, 8], %new: f32[3, S, 8]) {
         const %rows = i64[2] [-1, 4]
         %all = Concat(%past, %new) {axis = 1}
         %flat = Reshape(%all, %rows)
@@ -15,11 +15,11 @@ fn sizes_are_expressions() {
     }";
     assert_snapshot!(transform(17, "infer-shapes{outputs=false}", graph), @r#"
     opset "" 17
-    graph g(%past: f32[B, P, 8], %new: f32[B, S, 8]) {
+    graph g(%past: f32[3, P, 8], %new: f32[3, S, 8]) {
       const %rows = i64[2] [-1, 4]
-      %all: f32[B, P + S, 8] = Concat(%past, %new) {axis = 1}
-      %flat: f32[2*B*P + 2*B*S, 4] = Reshape(%all, %rows)
-      %y: f32[4, 2*B*P + 2*B*S] = Transpose(%flat)
+      %all: f32[3, P + S, 8] = Concat(%past, %new) {axis = 1}
+      %flat: f32[6*P + 6*S, 4] = Reshape(%all, %rows)
+      %y: f32[4, 6*P + 6*S] = Transpose(%flat)
       return %y: f32[?, ?]
     }
     "#);
@@ -37,7 +37,7 @@ fn strided_layers_make_one_division() {
     opset "" 17
     graph g(%x: f32[N, 1, L], %w: f32[6, 1, 3]) {
       %c: f32[N, 6, div(L + 1, 2)] = Conv(%x, %w) {strides = [2], pads = [1, 1]}
-      %p: f32[N, 6, max(1, div(L + 3, 4))] = MaxPool(%c) {kernel_shape = [3], strides = [2], pads = [1, 1]}
+      %p: f32[N, 6, div(L + 3, 4)] = MaxPool(%c) {kernel_shape = [3], strides = [2], pads = [1, 1]}
       %y: f32[N, 6, 1] = GlobalAveragePool(%p)
       return %y: f32[N, 6, 1]
     }

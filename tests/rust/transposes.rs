@@ -136,7 +136,7 @@ fn different_orders_compose() {
 
 #[test]
 fn a_condition_that_broadcasts_moves_with_its_values() {
-    let graph = "graph g(%keep: bool[N, 1, 4], %x: f32[N, 3, 4]) {
+    let graph = "graph g(%keep: bool[1, 1, 4], %x: f32[N, 3, 4]) {
         const %fill = f32[] [-1.0]
         %mask = Transpose(%keep) {perm = [0, 2, 1]}
         %values = Transpose(%x) {perm = [0, 2, 1]}
@@ -146,7 +146,7 @@ fn a_condition_that_broadcasts_moves_with_its_values() {
     }";
     assert_snapshot!(searched(graph), @r#"
     opset "" 17
-    graph g(%keep: bool[N, 1, 4], %x: f32[N, 3, 4]) {
+    graph g(%keep: bool[1, 1, 4], %x: f32[N, 3, 4]) {
       const %fill = f32[] [-1.0]
       %y: f32[N, 3, 4] = Where(%keep, %x, %fill)
       return %y: f32[N, 3, 4]

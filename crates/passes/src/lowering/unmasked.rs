@@ -97,12 +97,9 @@ fn droppable_mask(
     let per_head = shape.len() == 4 && !shape[1].is(1);
     let covers_keys =
         value != mask || (node.input(4).is_none() && shape.last()?.same_as(length(k)?));
-    let is_square = node.input(4).is_none()
-        && shape
-            .last_chunk::<2>()?
-            .iter()
-            .chain(length(k))
-            .all(|size| length(q).is_some_and(|q| size.same_as(q)));
+    let [rows, columns] = shape.last_chunk()?;
+    let is_square =
+        node.input(4).is_none() && rows.same_as(columns) && length(q)?.same_as(length(k)?);
     let causal = is_square && *guesses.entry(value).or_insert_with(|| looks_causal(graph, value));
     let is_half = graph[q].ty.dtype()?.is_half()
         && [Some(DType::Bool), graph[q].ty.dtype()].contains(&graph[value].ty.dtype());
@@ -176,15 +173,18 @@ fn count_surprises(graph: &mut Graph, Mask { value, causal }: Mask) -> ValueId {
     };
     let plain =
         |graph: &mut Graph, op: &str, inputs: &[ValueId]| append(graph, op, inputs, Vec::new());
-    let visible = causal.then(|| {
+    let (mut visible, mut is_broadcast) = (None, None);
+    if causal {
         let [zero, one, last] = [0i64, 1, -1].map(|number| constant(graph, Tensor::scalar(number)));
         let shape = plain(graph, "Shape", &[value]);
         let length = plain(graph, "Gather", &[shape, last]);
         let keys = plain(graph, "Range", &[zero, length, one]);
         let axes = constant(graph, Tensor::vector(&[1i64]));
         let queries = plain(graph, "Unsqueeze", &[keys, axes]);
-        plain(graph, "LessOrEqual", &[keys, queries])
-    });
+        visible = Some(plain(graph, "LessOrEqual", &[keys, queries]));
+        // A mask of one element looks causal, but may stand for a longer one that is not.
+        is_broadcast = Some(plain(graph, "Equal", &[length, one]));
+    }
     let limit = Tensor::from_f64s(dtype, &[], [swallows(dtype)]).filter(|_| dtype.is_float());
     let surprises = match (limit, visible) {
         (None, None) => plain(graph, "Not", &[value]),
@@ -201,6 +201,7 @@ fn count_surprises(graph: &mut Graph, Mask { value, causal }: Mask) -> ValueId {
             })
         }
     };
+    let surprises = is_broadcast.map_or(surprises, |flag| plain(graph, "Or", &[surprises, flag]));
     let ones = append(graph, "Cast", &[surprises], attrs![to = DType::F32]);
     append(graph, "ReduceSum", &[ones], attrs![keepdims = 0])
 }
