@@ -12,7 +12,7 @@ from support.circle import convert, reference
 from support.kit import sketch
 from support.tool import Refused
 from test_circle_quantized import check_layers
-from test_random_graphs import MOVES, RUNS, Generator, feeds
+from support.random_graphs import MOVES, RUNS, Generator, feeds
 
 SEEDS = range(*map(int, os.environ.get("GRAPHLATHE_SEEDS", "0:150").split(":")))
 CONTROL_FLOW = {"sequence", "branch", "uneven_branch", "loop", "growing_loop"}

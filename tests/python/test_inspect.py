@@ -38,7 +38,7 @@ def test_find_takes_names_operators_and_expressions():
     path = save(parse(17, CHAIN), "m.onnx")
     (hit,) = report("find", path, "a")
     assert (hit["producer"], hit["operands"]) == ('MatMul "main/MatMul_0"', ["x", "w"])
-    assert (hit["consumers"], hit["type"]) == (['Relu "main/Relu_1"'], "f32[n, 4]")
+    assert (hit["consumers"], hit["type"]) == (['Relu "main/Relu_1"'], "f32[n__1, 4]")
     for pattern in ("Split", "main/Split_2", "^[lr]$"):
         assert [hit["name"] for hit in report("find", path, pattern)] == ["l", "r"]
     assert "not a valid" in tool.run("find", path, "(", status=1).stderr

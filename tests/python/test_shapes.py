@@ -60,7 +60,7 @@ EXACT = {
     "lstm": ("float[T,B,4] x", """
         y, h, c = LSTM<hidden_size=2, direction="bidirectional">(x, w, r)""",
         "float[2,8,4] w, float[2,8,2] r"),
-    "scan": ("float[T,B] x, float[B] start", """
+    "scan": ("float[T,B] x", """start = ReduceSum<keepdims=0>(x, zero)
         last, all = Scan<num_scan_inputs=1, scan_output_axes=[1], body = g (float[B] s, float[B] r)
             => (float[B] t, float[N] u) { t = Add(s, r)  u = Concat<axis=0>(t, t) }>(start, x)"""),
     "contrib-norms": (TOKENS, """a, "", "", sum = ms.SkipLayerNormalization(x, x, g, g)
@@ -201,5 +201,6 @@ def test_declared_type_of_an_unknown_operator_is_kept():
     model = parse(17, "(float[A] x) => (float[?,?] y) { t = v.Op(x)  y = Transpose(t) }", "v")
     model.graph.value_info.append(helper.make_tensor_value_info("t", 1, ["A", 3]))
     result = tool.apply(model, "transform", "--passes", "infer-shapes")
-    assert result.graph.value_info == model.graph.value_info
-    assert result.graph.output[0] == helper.make_tensor_value_info("y", 1, [3, "A"])
+    # Its rank and fixed axes are believed. That it calls an axis "A" proves nothing.
+    assert list(result.graph.value_info) == [helper.make_tensor_value_info("t", 1, ["unk__0", 3])]
+    assert result.graph.output[0] == helper.make_tensor_value_info("y", 1, [3, "unk__0"])

@@ -119,6 +119,9 @@ def test_unpadded_batches_take_a_branch_without_a_mask(mask, masked, unmasked):
 def test_a_mask_that_is_broadcast(mask):
     model = block(mask)
     result, feeds = lowered(model), batch()
+    # ONNX Runtime plans its buffers by the names, which are untrue here.
+    for dim in model.graph.input[1].type.tensor_type.shape.dim:
+        dim.Clear()
     for part in (feeds["mask"][:, :1], feeds["mask"][:1]):
         assert error(model, result, {**feeds, "mask": part}) < 3e-3
     assert error(model, result, {**batch("right"), "x": feeds["x"][:1]}) < 3e-3

@@ -3,11 +3,12 @@
 import ast
 import operator
 import re
+from collections import Counter
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import ModelProto, helper
+from onnx import ModelProto, ValueInfoProto, helper
 
 from support.rounding import plain_session
 
@@ -18,6 +19,7 @@ FUNCTIONS: dict[str, Any] = {
     "max": max,
     "broadcast": lambda *sizes: np.broadcast_shapes(*zip(sizes))[0],
     "nonzero": lambda a, b: a or b,
+    "float": lambda size, bits: int({11: np.float16, 24: np.float32, 53: np.float64}[bits](size)),
 }
 FRESH = re.compile(r"unk__\d+")
 
@@ -42,6 +44,29 @@ def evaluate(text: str, sizes: dict[str, int]) -> int:
     return sizes[text] if text in sizes else value(ast.parse(text, mode="eval").body)
 
 
+def axis_symbols(inputs: list[ValueInfoProto], feeds: dict[str, np.ndarray]) -> dict[str, int]:
+    """The size that each symbol stands for. Axes that share a name are numbered."""
+    axes = [
+        (dim.dim_param, size)
+        for value in inputs
+        if value.name in feeds
+        for dim, size in zip(value.type.tensor_type.shape.dim, feeds[value.name].shape, strict=True)
+        if dim.dim_param
+    ]
+    uses = Counter(label for label, _ in axes)
+    sizes: dict[str, int] = {}
+    seen: Counter[str] = Counter()
+    for label, size in axes:
+        word = re.sub(r"[^\w.]", "_", label)
+        seen[label] += 1
+        sizes[label if uses[label] == 1 and word == label else f"{word}__{seen[label]}"] = size
+    # A declared output keeps its exporter's name, which holds where that name has one size.
+    for label in uses:
+        if len(own := {size for name, size in axes if name == label}) == 1:
+            sizes[label] = own.pop()
+    return sizes
+
+
 class Claims:
     """What `inferred` says of each value in the main graph of `original`."""
 
@@ -55,7 +80,7 @@ class Claims:
         probe = ModelProto()
         probe.CopyFrom(original)
         del probe.graph.output[:], probe.graph.value_info[:]
-        probe.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+        probe.graph.output.extend(ValueInfoProto(name=name) for name in names)
         self.session = plain_session(probe, threads=1)
 
     def gaps(self) -> list[str]:
@@ -75,15 +100,7 @@ class Claims:
 
     def faults(self, feeds: dict[str, np.ndarray]) -> list[str]:
         """The claims that are untrue for these feeds."""
-        sizes = {
-            dim.dim_param: size
-            for value in self.inputs
-            if value.name in feeds
-            for dim, size in zip(
-                value.type.tensor_type.shape.dim, feeds[value.name].shape, strict=True
-            )
-            if dim.dim_param
-        }
+        sizes = axis_symbols(self.inputs, feeds)
         faults, dims = [], []
         values = self.session.run(None, feeds)
         for (name, kind), value in zip(self.types.items(), values, strict=True):

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use graphlathe_inspect::stats::Stats;
+use graphlathe_ir::infer::infer_by_labels;
 use graphlathe_ir::verify::Diagnostic;
 use graphlathe_ir::{Model, Type};
 use graphlathe_passes as passes;
@@ -34,10 +35,13 @@ pub fn with_types(model: Model) -> Model {
 }
 
 /// Counts a model's operators, weights and multiply-adds, at the input shapes that `settings` fix.
+/// Axes of one name count as equal, unless the model cannot run that way.
 pub fn stats(model: &Model, settings: &Settings) -> Result<Stats, Error> {
     let mut typed = settings.with_fixed_shapes(model)?.into_owned();
     run(&mut typed, "inline-functions,infer-shapes{outputs=false}")?;
-    Ok(Stats::of(model, &typed.graph))
+    let mut expected = typed.clone();
+    let counted = if infer_by_labels(&mut expected).is_ok() { expected } else { typed };
+    Ok(Stats::of(model, &counted.graph))
 }
 
 /// Verifies a model and infers its types, and lists all that this finds, by node.

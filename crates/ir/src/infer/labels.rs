@@ -11,14 +11,7 @@ use crate::{Dim, Graph, Name, NamePool, Type, name};
 /// The type of each input of the main block. An axis whose label no other has is named by it; the
 /// axes that share the label `batch` are `batch__1`, `batch__2` and so on.
 pub(super) fn input_types(graph: &mut Graph, ir_version: i64) -> Vec<Type> {
-    let declared = graph.inputs().iter().map(|port| {
-        let is_weight = ir_version < 4 || port.declared == Type::Unknown;
-        match &graph[port.value()].weight {
-            Some(weight) if is_weight => weight.ty(),
-            _ => port.declared.clone(),
-        }
-    });
-    let declared: Vec<Type> = declared.collect();
+    let declared = declared_types(graph, ir_version);
     let mut uses = FxHashMap::<Name, usize>::default();
     let mut pool = NamePool::default();
     for label in declared.iter().flat_map(Type::leaf_dims).filter_map(label_of) {
@@ -43,6 +36,27 @@ pub(super) fn input_types(graph: &mut Graph, ir_version: i64) -> Vec<Type> {
         _ => without_labels(declared),
     };
     declared.iter().map(&mut type_of).collect()
+}
+
+/// The type of each input if every label were true, arithmetic included.
+pub(super) fn expected_types(graph: &mut Graph, ir_version: i64) -> Vec<Type> {
+    let size = |dim: &Dim| match label_of(dim) {
+        Some(_) => dim.read_label(),
+        None => fixed_or_unknown(dim),
+    };
+    let declared = declared_types(graph, ir_version);
+    declared.iter().map(|ty| name_unknowns(graph, ty.map_dims(size))).collect()
+}
+
+fn declared_types(graph: &Graph, ir_version: i64) -> Vec<Type> {
+    let declared = graph.inputs().iter().map(|port| {
+        let is_weight = ir_version < 4 || port.declared == Type::Unknown;
+        match &graph[port.value()].weight {
+            Some(weight) if is_weight => weight.ty(),
+            _ => port.declared.clone(),
+        }
+    });
+    declared.collect()
 }
 
 /// `None` also for the spellings of "any size" that look like a name.

@@ -47,9 +47,23 @@ pub fn infer(model: &mut Model) -> Result<(), Diagnostics> {
 /// Like [`infer`], for a model that has only been rewritten since. What its original required of the
 /// inputs stays known, though the nodes that showed it may be gone.
 pub fn infer_again(model: &mut Model) -> Result<(), Diagnostics> {
+    infer_from(model, labels::input_types)
+}
+
+/// Like [`infer`], but believes the names of the inputs' axes. This gives the sizes that the exporter
+/// expects, which suit an estimate. No rewrite may rest on them.
+pub fn infer_by_labels(model: &mut Model) -> Result<(), Diagnostics> {
+    forget_constraints(&mut model.graph);
+    infer_from(model, labels::expected_types)
+}
+
+fn infer_from(
+    model: &mut Model,
+    input_types: fn(&mut Graph, i64) -> Vec<Type>,
+) -> Result<(), Diagnostics> {
     let Model { graph, functions, info, .. } = model;
     graph.fresh_symbols = first_free_symbol(graph);
-    let inputs = labels::input_types(graph, info.ir_version);
+    let inputs = input_types(graph, info.ir_version);
     let axes = inputs.iter().flat_map(Type::leaf_dims).filter_map(Dim::as_symbol);
     if !graph[Graph::MAIN].constraints.as_ref().is_some_and(|known| known.has_axes(axes.clone())) {
         forget_constraints(graph);
