@@ -150,7 +150,7 @@ def test_both_branches_are_checked():
 )
 def test_fused_operators_and_back(norm, fused):
     model = block("none", norm)
-    result = tool.apply(model, "optimize", *CUDA, "--verify")
+    result = tool.apply(model, "optimize", *CUDA, "--verify", "--dim", "B=2", "--dim", "T=8")
     wanted = {"ms.Attention": 1, fused: 1, "ms.BiasGelu": 1, "ms.QuickGelu": 1}
     assert judge.operators(result.graph) == {**wanted, "MatMul": 2, "Add": 1}
     for opset in (17, 23):
@@ -158,6 +158,16 @@ def test_fused_operators_and_back(norm, fused):
         onnx.checker.check_model(back, full_check=True)
         assert [entry.domain for entry in back.opset_import] == [""]
         assert error(model, back, batch()) < 1e-5
+
+
+@pytest.mark.parametrize("opset", [13, 17, 23])
+def test_packed_attention_on_empty_inputs(opset):
+    model = tool.apply(block("none"), "convert", "--opset", opset)
+    result = tool.apply(model, "optimize", *CUDA)
+    assert judge.operators(result.graph)["ms.Attention"] == 1
+    feeds = batch()
+    for x in (feeds["x"], feeds["x"][:0], feeds["x"][:, :0]):
+        assert error(model, result, {**feeds, "x": x}) < 1e-5
 
 
 @pytest.mark.parametrize("mask", ["padding", "causal"])

@@ -130,8 +130,10 @@ fn attention_fuses_with_its_scale_and_bias() {
 #[test]
 fn attention_expands_operands_that_its_products_may_broadcast() {
     let result = transform(23, "fuse,simplify", ATTENTION);
-    let attention = result.lines().find(|line| line.contains("= Attention(")).unwrap();
-    assert_eq!(attention.matches("%y/Expand").count(), 3, "{result}");
+    for operand in ["%q", "%k", "%v"] {
+        assert!(result.contains(&format!("Expand({operand}, ")), "{result}");
+    }
+    assert!(result.contains("= Attention("), "{result}");
 }
 
 #[test]

@@ -15,7 +15,7 @@ pub(crate) const CLEAN: &str = "canonicalize,remove-dead,standardize-contrib,\
     fixpoint(fold-linear,move-transposes,simplify,share),remove-dead,suggest-opset";
 const LOWER: &str = "pack-projections,branch-on-mask,fixpoint(simplify,resolve-control-flow),\
     lower-to-target,share,remove-dead";
-const FINISH: &str = "legalize,report-custom-ops,suggest-freezing,unique-names";
+const FINISH: &str = "pad-empty-attention,legalize,report-custom-ops,suggest-freezing,unique-names";
 
 /// The choices that all pipelines share.
 #[derive(Clone, Debug, Default)]

@@ -2,6 +2,7 @@
 
 use graphlathe_ir::{DType, Dim, Graph, NodeId, ValueId, attrs};
 
+use super::attention_empty::may_be_empty;
 use super::attention_mask::{Mask, Term};
 use super::attention_shapes::Operands;
 use super::statistics::{attempt, take, times_number};
@@ -154,14 +155,12 @@ fn rewrite(patch: &mut Patch<'_>, root: NodeId) -> Rewrite {
     let mask = Mask::of(patch, &terms, q, is_guarded)?;
     let matched = Operands { q, k, v, mask: mask.map(|mask| mask.value) };
     let given = matched.conformed(patch, &shape)?;
-    let is_padded = given.need_padding(patch)?;
     // A step of generation has few queries, so fusing saves less than such a copy costs.
-    let copies_values = is_padded || given.v != v;
+    let copies_values = given.v != v || may_be_empty(patch, [given.q, given.k, given.v])?;
     ensure(!copies_values || !matched.read_a_cache(patch), "its cache would have to be copied")?;
-    let operands = if is_padded { given.padded(patch)? } else { given };
     let Operands { q, k, v, mask } = match mask {
-        Some(mask) => mask.for_operator(patch, operands)?,
-        None => operands,
+        Some(mask) => mask.for_operator(patch, given)?,
+        None => given,
     };
     let mut attributes = attrs![scale = scale as f32];
     attributes.extend(cap.into_iter().flat_map(|cap| attrs![softcap = cap as f32]));
@@ -170,7 +169,6 @@ fn rewrite(patch: &mut Patch<'_>, root: NodeId) -> Rewrite {
     }
     let fused =
         patch.emit("Attention", vec![q.into(), k.into(), v.into(), mask.into()], attributes);
-    let fused = if is_padded { given.unpadded(patch, fused)? } else { fused };
     let fused = if flipped.is_some() { op!(patch, Transpose(fused; perm = order)) } else { fused };
     patch.finish(fused)
 }

@@ -1,7 +1,7 @@
 //! The shapes that the fused Attention needs, and that its spelled-out form does not.
 //!
-//! Products and sums broadcast, and take empty tensors. The operator does neither. Where inference
-//! cannot show that this makes no difference, the operands are expanded or padded.
+//! Products and sums broadcast, and the operator does not. Where inference cannot show that this
+//! makes no difference, the operands are expanded.
 
 use graphlathe_ir::{DType, Dim, NodeId, Source, ValueId, attrs};
 
@@ -110,49 +110,6 @@ impl Operands {
             .made_by(self.v, "Concat")
             .is_some_and(|concat| patch[concat].operands().any(is_input));
         (is_input(self.v) || appended) && !is_input(self.q)
-    }
-
-    /// Whether an operand can be empty though no input of the model is, or while the result is not.
-    pub fn need_padding(self, patch: &Patch<'_>) -> Rewrite<bool> {
-        let (q, k, v) = (patch.shape(self.q)?, patch.shape(self.k)?, patch.shape(self.v)?);
-        let (length, known) = (q.len() - 2, patch.known_sizes());
-        let follows_inputs = |size: &Dim| {
-            known.is_positive(size)
-                || (known.follows_from_inputs(size) && size.is_positive_where(&|_| true))
-        };
-        let has_rows = q[..=length].iter().chain(v.last()).all(follows_inputs);
-        let has_keys = known.is_positive(&k[length]) || q[length].at_most(&k[length]);
-        let has_head = known.is_positive(&k[length + 1]) || k[length + 1].same_as(&v[length + 1]);
-        Ok(!(has_rows && has_keys && has_head))
-    }
-
-    /// With zeros for the one position that each empty axis is given. Where there was no key, the
-    /// result is then the zeros that a product over nothing gives.
-    pub fn padded(self, patch: &mut Patch<'_>) -> Rewrite<Operands> {
-        let mut pad = |x: ValueId| {
-            if patch.shape(x)?.iter().all(|size| size.bounds().0 > 0) {
-                return Ok(x);
-            }
-            let shape = op!(patch, Shape(x));
-            let missing = op!(patch, Sub(op!(patch, Max(shape, [1])), shape));
-            let before = vec![0; patch.rank(x)? as usize];
-            Ok(op!(patch, Pad(x, op!(patch, Concat(before, missing; axis = 0)))))
-        };
-        Ok(Operands {
-            q: pad(self.q)?,
-            k: pad(self.k)?,
-            v: pad(self.v)?,
-            mask: self.mask.map(pad).transpose()?,
-        })
-    }
-
-    /// The result of the padded operands, cut back to that of these.
-    pub fn unpadded(self, patch: &mut Patch<'_>, result: ValueId) -> Rewrite<ValueId> {
-        let (rank, width) = (patch.rank(result)?, patch.size(self.v, -1));
-        let ends = op!(patch, Concat(op!(patch, Shape(self.q; end = -1)), width; axis = 0));
-        let cut = op!(patch, Slice(result, vec![0; rank as usize], ends));
-        // This changes nothing, but shows later inference what the sizes are.
-        Ok(op!(patch, Reshape(cut, ends; allowzero = 1)))
     }
 }
 

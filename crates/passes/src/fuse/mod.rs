@@ -3,6 +3,7 @@
 mod activations;
 mod affine;
 mod attention;
+pub(crate) mod attention_empty;
 mod attention_inputs;
 mod attention_mask;
 mod attention_shapes;
@@ -37,6 +38,13 @@ pub(crate) fn passes() -> Vec<PassInfo> {
             "Fuses activations, RMS normalisation, rotary embeddings and attention.",
             [&rules(), attention_inputs::RULES].concat(),
         ),
+        PassInfo::new(
+            "pad-empty-attention",
+            "Pads the operands of a fused attention that may be empty, which the runtime refuses.",
+            attention_empty::run,
+        )
+        .canonical()
+        .essential(),
         PassInfo::new(
             "suggest-opset",
             "Says what opset 23 would fuse, if the opset is lower and free to rise.",

@@ -17,6 +17,7 @@ use graphlathe_ir::{Graph, Model, Node, NodeId};
 use itertools::Itertools;
 
 use crate::context::Form;
+use crate::fuse::attention_empty;
 use crate::manager::{Options, PassInfo};
 use crate::rewrite::{self, Need};
 use crate::sanitize::{constants, dead_code, inline, ir_version, names, structure};
@@ -120,6 +121,18 @@ fn limit_opset(model: &Model, target: &mut Target) {
 }
 
 fn legalize(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
+    // The runtime's own attention operators take empty tensors.
+    let spells_out_contrib =
+        context.target.contrib == Contrib::None && model.opsets.get(MICROSOFT).is_some();
+    let pads_attention = spells_out_contrib || attention_empty::is_wanted(context);
+    legalize_nodes(model, context, pads_attention)
+}
+
+fn legalize_nodes(
+    model: &mut Model,
+    context: &mut Context<'_>,
+    pads_attention: bool,
+) -> Result<(), Error> {
     let opset = context.target.opset;
     let lowest = model.opset().unwrap_or(LOWEST_DOWNGRADE).clamp(OLDEST, LOWEST_DOWNGRADE);
     if !(lowest..=NEWEST_OPSET).contains(&opset) {
@@ -138,7 +151,10 @@ fn legalize(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
             lift::lift(graph, node, &context.target);
         }
     }
-    let rules = [decompose::RULE, runtime_gaps::RULE];
+    let mut rules = vec![decompose::RULE, runtime_gaps::RULE];
+    if pads_attention {
+        rules.push(attention_empty::RULE);
+    }
     let declines = rewrite::apply(graph, context, &rules, Need::Essential);
     // What was spelled out may have raised the opset.
     let (opset, mut target) = (context.target.opset, context.target.clone());
@@ -214,5 +230,5 @@ pub(crate) fn is_native(graph: &Graph, node: NodeId, target: &Target) -> bool {
 
 /// A canonical model, made legal on the side.
 pub(crate) fn legalized(mut model: Model, target: &Target) -> Result<Model, Error> {
-    legalize(&mut model, &mut Context::new(target.clone())).map(|()| model)
+    legalize_nodes(&mut model, &mut Context::new(target.clone()), true).map(|()| model)
 }

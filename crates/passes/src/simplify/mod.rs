@@ -13,11 +13,16 @@ pub(crate) mod sizes;
 pub(crate) mod tied;
 mod transposes;
 
+use graphlathe_ir::Model;
+
 use crate::fold;
 use crate::manager::PassInfo;
+use crate::rewrite::{self, Need, Rule};
+use crate::sanitize::dead_code::remove_dead;
+use crate::{Context, Error};
 
-pub(crate) fn passes() -> Vec<PassInfo> {
-    let rules = [
+fn rules() -> Vec<Rule> {
+    [
         sizes::RULES,
         &[fold::RULE],
         arithmetic::RULES,
@@ -26,12 +31,23 @@ pub(crate) fn passes() -> Vec<PassInfo> {
         positions::RULES,
         sequences::RULES,
     ]
-    .concat();
+    .concat()
+}
+
+/// For a pass that has added arithmetic on sizes, after the main clean-up.
+pub(crate) fn tidy(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
+    rewrite::apply(&mut model.graph, context, &rules(), Need::Optional);
+    share::run(model, context)?;
+    remove_dead(&mut model.graph);
+    Ok(())
+}
+
+pub(crate) fn passes() -> Vec<PassInfo> {
     vec![
         PassInfo::of_rules(
             "simplify",
             "Folds constants and known sizes, and removes or merges nodes that add nothing.",
-            rules,
+            rules(),
         ),
         PassInfo::new(
             "resolve-control-flow",
