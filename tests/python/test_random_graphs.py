@@ -4,6 +4,7 @@ GRAPHLATHE_SEEDS  other seeds to try, as FIRST:END
 """
 
 import copy
+import itertools
 import os
 
 import numpy as np
@@ -12,7 +13,7 @@ import pytest
 
 from support import judge, tool
 from support.random_graphs import RUNS, Generator, feeds
-from support.rounding import plain_session
+from support.rounding import plain_session, subgraphs
 
 SEEDS = range(*map(int, os.environ.get("GRAPHLATHE_SEEDS", "0:1200").split(":")))
 ODD_RUNS = 8
@@ -30,6 +31,24 @@ def relabelled(model, label):
             if dim.dim_param:
                 dim.dim_param = label(dim.dim_param)
     return model
+
+
+def make_concat_strict(graph):
+    """ONNX Runtime's Concat skips an empty operand of any shape, and can leave part of its result
+    unwritten. Such a run is made to fail, by a Gather out of range."""
+    for body in [body for node in graph.node for body in subgraphs(node)]:
+        make_concat_strict(body)
+    for node in [node for node in graph.node if node.op_type == "Concat"]:
+        names = (f"{node.output[0]}/{number}" for number in itertools.count())
+
+        def add(op, *inputs, names=names):
+            graph.node.append(onnx.helper.make_node(op, inputs, [next(names)]))
+            return graph.node[-1].output[0]
+
+        rest = total = add("Size", node.output[0])
+        for part in node.input:
+            rest = add("Sub", rest, add("Size", part))
+        add("Gather", add("Shape", add("Shape", total)), rest)
 
 
 def compare(model, result, runs, *, may_fail=False):
@@ -62,6 +81,7 @@ def test_random_graph(seed):
 
     # The reference has no names, by which ONNX Runtime would plan its buffers.
     reference = relabelled(model, lambda _: "")
+    make_concat_strict(reference.graph)
     compare(reference, result, [feeds(model, sizes) for sizes in RUNS])
     odd_runs = [feeds(model, sizes) for sizes in generator.empty_runs]
     sizes = (0, 1, 1, 2, 3, 4) if generator.empty_runs else (1, 1, 2, 3, 4)

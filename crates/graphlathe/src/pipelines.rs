@@ -9,10 +9,10 @@ use graphlathe_passes::precision::{self, Plan, PrecisionOptions};
 use graphlathe_passes::{Error, Target, TargetKind, newest_opset_at};
 
 /// Fusions come before `share`, which could tie two of their patterns together, and before
-/// `fold-linear`, which could take their constants.
+/// `fold-linear`, which could take their constants. They can raise the opset, hence the second `canonicalize`.
 pub(crate) const CLEAN: &str = "canonicalize,remove-dead,standardize-contrib,\
     fixpoint(simplify,resolve-control-flow,fuse-layer-norm,fuse,share,infer-shapes{outputs=false}),\
-    fixpoint(fold-linear,move-transposes,simplify,share),remove-dead,suggest-opset";
+    canonicalize,fixpoint(fold-linear,move-transposes,simplify,share),remove-dead,suggest-opset";
 const LOWER: &str = "pack-projections,branch-on-mask,fixpoint(simplify,resolve-control-flow),\
     lower-to-target,share,remove-dead";
 const FINISH: &str = "pad-empty-attention,legalize,report-custom-ops,suggest-freezing,unique-names";

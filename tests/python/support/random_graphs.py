@@ -534,7 +534,7 @@ class Generator:
         shape = (*lead, x.shape[-2], keys.shape[-2])
         masks = [v for v in self.values if v.exact and broadcast(v.shape, shape) == shape]
         for mask in self.random.sample(masks, min(len(masks), self.pick(0, 1, 1, 2))):
-            keep, low = self.node("Less", mask, self.scalar(0.5)), self.scalar(-3e38)
+            keep, low = self.node("Less", mask, self.scalar(0.5)), self.scalar(-1e38)
             if self.chance():
                 scores = self.node("Where", keep, scores, low)
             else:

@@ -60,6 +60,7 @@ pub(crate) fn passes() -> Vec<PassInfo> {
 
 pub(crate) fn canonicalize(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
     if context.form == Form::Canonical {
+        lift_waiting(&mut model.graph, &context.target);
         return Ok(());
     }
     structure::drop_carried(model, context);
@@ -94,6 +95,15 @@ pub(crate) fn canonicalize(model: &mut Model, context: &mut Context<'_>) -> Resu
     }
     context.form = Form::Canonical;
     Ok(())
+}
+
+/// Lifts the old versions that were left as they are for an opset which has risen since.
+fn lift_waiting(graph: &mut Graph, target: &Target) {
+    for node in graph.walk() {
+        if lift::can_wait(graph, node) && !is_native(graph, node, target) {
+            lift::lift(graph, node, target);
+        }
+    }
 }
 
 /// The version of a standard node that is not canonical.
@@ -146,11 +156,7 @@ fn legalize_nodes(
         legacy::replace(model, context)?;
     }
     let graph = &mut model.graph;
-    for node in graph.walk() {
-        if lift::can_wait(graph, node) && !is_native(graph, node, &context.target) {
-            lift::lift(graph, node, &context.target);
-        }
-    }
+    lift_waiting(graph, &context.target);
     let mut rules = vec![decompose::RULE, runtime_gaps::RULE];
     if pads_attention {
         rules.push(attention_empty::RULE);
