@@ -82,7 +82,15 @@ def optimize(
     pairs = [(key, value) for key, values in lists.items() for value in values]
     if not precision and (pairs or save_plan):
         raise OptionError("the options for a change of precision need `precision`")
-    settled = ("opset", "target", "input_shapes", "dims", "freeze_weights", "max_ir_version", "skip")
+    settled = (
+        "opset",
+        "target",
+        "input_shapes",
+        "dims",
+        "freeze_weights",
+        "max_ir_version",
+        "skip",
+    )
     if plan and (precision or any(options.get(key) for key in settled)):
         raise OptionError(f"a plan settles `precision` and {', '.join(settled)}")
     return run(model, output, options, optimize=pairs, plan=plan, save_plan=save_plan)

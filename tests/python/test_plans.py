@@ -245,3 +245,17 @@ def test_plan_that_cannot_be_saved_writes_no_model(path):
     model = onnx.load(ENCODER)
     assert path in tool.refusal(model, "optimize", *FP16, "--save-plan", path)
     assert onnx.load(SOURCE) == model
+
+
+def test_a_plan_of_the_first_release_is_fitted_to_todays_fusions():
+    PLAN.write_bytes((tool.ROOT / "tests/rust/fixtures/encoder.v1.plan.json").read_bytes())
+    report = json.loads(repeat("--json", env=NO_RUNTIME).stdout)
+    assert report["plan_was_fitted"]
+    types = {
+        node.op_type: types[node.input[0]].tensor_type.elem_type
+        for node, types in judge.typed_nodes(onnx.load(REPEATED))
+    }
+    assert (types["Gelu"], types["Attention"]) == (TensorProto.FLOAT, TensorProto.FLOAT16)
+    assert not wide_products(REPEATED)
+    assert "NOT RUN" in repeat().stdout
+    assert json.loads(repeat("--json", *DATA).stdout)["check"]["error"] < 3e-3

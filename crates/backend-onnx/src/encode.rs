@@ -151,11 +151,14 @@ struct Encoder<'a, 'e> {
     opsets: &'a Opsets,
     names: Names,
     external: Option<&'a mut External<'e>>,
+    /// False if some subgraph can never run. A runtime that is shown why refuses the whole model.
+    states_shapes: bool,
 }
 
 impl<'a, 'e> Encoder<'a, 'e> {
     fn new(graph: &'a Graph, opsets: &'a Opsets, external: Option<&'a mut External<'e>>) -> Self {
-        Encoder { graph, opsets, names: Names::scoped(graph), external }
+        let states_shapes = graph.blocks().into_iter().all(|block| !graph[block].always_fails);
+        Encoder { graph, opsets, names: Names::scoped(graph), external, states_shapes }
     }
 
     fn block(&mut self, block: BlockId) -> Result<Rope, Error> {
@@ -230,7 +233,9 @@ impl<'a, 'e> Encoder<'a, 'e> {
 
     fn value_infos(&self, block: BlockId) -> Result<Vec<ValueInfoProto>, Error> {
         let graph = self.graph;
-        let results = graph.nodes(block).flat_map(|node| graph[node].results());
+        let nodes = graph.nodes(block);
+        let nodes = nodes.filter(|&node| self.states_shapes || graph[node].op.schema().is_none());
+        let results = nodes.flat_map(|node| graph[node].results());
         let stated = |ty: &Type| ty.leaf_dtype().is_some() || matches!(ty, Type::Opaque(_));
         let typed = results.filter(|&value| stated(&graph[value].ty) && !graph.is_output(value));
         let weights = graph.weights(block).map(|(value, _)| value);

@@ -68,7 +68,7 @@ pub fn label_of(dim: &Dim) -> Option<Name> {
 }
 
 /// What a declared type proves: its element type, its rank and its fixed axes.
-pub(super) fn without_labels(declared: &Type) -> Type {
+pub fn without_labels(declared: &Type) -> Type {
     declared.map_dims(fixed_or_unknown)
 }
 

@@ -21,8 +21,7 @@ use crate::{
     BlockId, Constraints, Dim, Function, Graph, Model, NodeId, Op, Source, Type, User, ValueId,
     name,
 };
-pub use labels::label_of;
-use labels::without_labels;
+pub use labels::{label_of, without_labels};
 use site::Findings;
 pub use site::{Fact, Outcome, Site, Stop};
 

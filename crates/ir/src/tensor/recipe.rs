@@ -7,8 +7,10 @@ use itertools::Itertools;
 use super::{Data, Tensor, convert};
 use crate::DType;
 
-/// Rows that are gathered together, so that a transposed read uses all of each cache line.
+/// Columns that are gathered together, so that a transposed read uses all of each cache line.
 const TILE: usize = 16;
+/// With this many rows it reads several cache lines in a row, which the processor fetches ahead.
+const TILE_ROWS: usize = 256;
 
 #[derive(Clone)]
 pub(super) enum Recipe {
@@ -238,8 +240,8 @@ impl View<'_> {
         while done < out.len() {
             let (first, left) = (elements.start + done, out.len() - done);
             let columns = (length - first % length).min(left);
-            let rows = if columns == length { TILE.min(left / length) } else { 1 };
-            let mut starts = [0; TILE];
+            let rows = if columns == length { TILE_ROWS.min(left / length) } else { 1 };
+            let mut starts = [0; TILE_ROWS];
             (0..rows).for_each(|row| starts[row] = self.position(first + row * length));
             for tile in (0..columns).step_by(TILE) {
                 for (row, start) in starts[..rows].iter().enumerate() {

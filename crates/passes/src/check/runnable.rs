@@ -1,6 +1,7 @@
 //! The least that must be done to a model before it can be run and compared.
 
 use graphlathe_ir::evaluate::{EvalError, Evaluator, Session};
+use graphlathe_ir::infer::without_labels;
 use graphlathe_ir::{Graph, Model, NodeId, Source, Type};
 use itertools::Itertools;
 
@@ -34,6 +35,10 @@ pub(crate) fn prepare(model: &Model, partial: bool, emulate: bool) -> Result<Mod
     // Declared types may be stale, and a runtime would act on them.
     shapes::establish_types(&mut model, context)?;
     let graph = &mut model.graph;
+    // A runtime shares buffers between axes of one name, which may differ in size.
+    for block in graph.blocks() {
+        graph.update_ports(block, |declared, _| without_labels(declared));
+    }
     if partial {
         cut_at_custom_operators(graph);
     }

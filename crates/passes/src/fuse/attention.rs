@@ -143,6 +143,9 @@ fn rewrite(patch: &mut Patch<'_>, root: NodeId) -> Rewrite {
             && [q, keys, v, product].iter().all(|&x| patch.rank(x).ok() == Some(rank)),
         "its operands do not all have rank 3 or 4",
     )?;
+    // The inference of `onnx` makes 0 of an unknown width, and runtimes plan their buffers by that.
+    let has_width = patch.shape(v)?.last().is_some_and(|width| width.fixed().is_some());
+    ensure(rank == 4 || has_width, "its values have rank 3 and no fixed width")?;
     patch.may_round_otherwise(v, product, Visible::LAST_DIGIT)?;
     let order = swap_last(rank as usize);
     let mut shape = patch.shape(product)?;

@@ -13,11 +13,14 @@ use crate::opset::is_native;
 use crate::rewrite::{self, Matching, Need, OrDecline, Patch, Rewrite, Rule, matches};
 use crate::{Context, Error, op, simplify};
 
-pub const RULE: Rule = Rule {
-    name: "pad-empty-attention",
-    roots: &["Attention", "com.microsoft.Attention", "com.microsoft.MultiHeadAttention"],
-    rewrite: pad,
-};
+const NAME: &str = "pad-empty-attention";
+const ATTENTIONS: &[&str] =
+    &["Attention", "com.microsoft.Attention", "com.microsoft.MultiHeadAttention"];
+
+pub const RULES: &[Rule] = &[
+    Rule { name: NAME, roots: ATTENTIONS, rewrite: pad },
+    Rule { name: NAME, roots: &["ReduceMax"], rewrite: any_of_none },
+];
 
 /// An Attention that the model came with has always failed on empty tensors, and is left as it is.
 pub fn is_wanted(context: &Context<'_>) -> bool {
@@ -26,9 +29,9 @@ pub fn is_wanted(context: &Context<'_>) -> bool {
 
 pub fn run(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
     if is_wanted(context) {
-        rewrite::apply(&mut model.graph, context, &[RULE], Need::Essential);
+        rewrite::apply(&mut model.graph, context, RULES, Need::Essential);
     }
-    if context.findings.rewrites.contains_key(RULE.name) {
+    if context.findings.rewrites.contains_key(NAME) {
         simplify::tidy(model, context)?;
     }
     Ok(())
@@ -40,14 +43,16 @@ pub fn may_be_empty(patch: &Patch<'_>, [q, k, v]: [ValueId; 3]) -> Rewrite<bool>
     let (q, k, v) = (patch.shape(q)?, patch.shape(k)?, patch.shape(v)?);
     let (length, known) = (q.len().checked_sub(2).or_no_match()?, patch.known_sizes());
     matches(k.len() == q.len() && v.len() == q.len())?;
-    let has_elements = |size: &Dim| {
-        let follows_inputs = known.follows_from_inputs(size) && size.is_positive_where(&|_| true);
-        known.is_positive(size) || (follows_inputs && counts_tokens(patch, size))
-    };
-    let has_rows = q[..=length].iter().chain(v.last()).all(has_elements);
+    let has_rows = q[..=length].iter().chain(v.last()).all(|size| has_elements(patch, size));
     let has_keys = known.is_positive(&k[length]) || q[length].at_most(&k[length]);
     let has_head = known.is_positive(&k[length + 1]) || k[length + 1].same_as(&v[length + 1]);
     Ok(!(has_rows && has_keys && has_head))
+}
+
+fn has_elements(patch: &Patch<'_>, size: &Dim) -> bool {
+    let known = patch.known_sizes();
+    let follows_inputs = known.follows_from_inputs(size) && size.is_positive_where(&|_| true);
+    known.is_positive(size) || (follows_inputs && counts_tokens(patch, size))
 }
 
 /// Whether `size` depends on an axis of an input of indices.
@@ -125,4 +130,16 @@ fn padded(
     }
     let visible = patch.number(Some(DType::Bool), 1.0);
     Ok(op!(patch, Pad(x, pads, visible)))
+}
+
+/// The test for the live rows of a mask. The runtime takes no maximum of no booleans.
+fn any_of_none(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
+    let [mask] = patch.operands(node)?;
+    matches(patch.dtype(mask)? == DType::Bool)?;
+    matches(!patch.shape(mask)?.iter().all(|size| has_elements(patch, size)))?;
+    let numbers = patch.cast(mask, DType::I32);
+    let most = patch.emit_like(node, &[(0, numbers)], Vec::new());
+    let zero = patch.number(Some(DType::I32), 0.0);
+    let any = op!(patch, Greater(most, zero));
+    patch.finish(any)
 }

@@ -146,6 +146,7 @@ fn with_batch_of(patch: &mut Patch<'_>, past: ValueId, new: ValueId) -> Rewrite<
 fn pack(patch: &mut Patch<'_>, value: ValueId) -> Rewrite<ValueId> {
     let [batch, heads, length, size] =
         <[Dim; 4]>::try_from(patch.shape(value)?).ok().or_no_match()?;
+    matches(size.fixed().is_some())?;
     let (count, packed) =
         (heads.fixed().or_no_match()?, [batch.clone(), length.clone(), heads.clone() * &size]);
     let node = patch.producer(value).or_no_match()?;

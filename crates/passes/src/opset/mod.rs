@@ -159,7 +159,7 @@ fn legalize_nodes(
     lift_waiting(graph, &context.target);
     let mut rules = vec![decompose::RULE, runtime_gaps::RULE];
     if pads_attention {
-        rules.push(attention_empty::RULE);
+        rules.extend_from_slice(attention_empty::RULES);
     }
     let declines = rewrite::apply(graph, context, &rules, Need::Essential);
     // What was spelled out may have raised the opset.
