@@ -10,9 +10,9 @@ import pytest
 
 from support.circle import convert, reference
 from support.kit import sketch
+from support.random_graphs import MOVES, RUNS, Generator, feeds
 from support.tool import Refused
 from test_circle_quantized import check_layers
-from support.random_graphs import MOVES, RUNS, Generator, feeds
 
 SEEDS = range(*map(int, os.environ.get("GRAPHLATHE_SEEDS", "0:150").split(":")))
 CONTROL_FLOW = {"sequence", "branch", "uneven_branch", "loop", "growing_loop"}

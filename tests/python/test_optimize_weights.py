@@ -52,9 +52,10 @@ def test_a_tied_embedding_is_stored_once(differs):
 
 @pytest.mark.parametrize(("variance", "folds"), [(0.7, True), (1e-7, False)])
 def test_batch_norm_folds_into_halves_that_can_hold_it(variance, folds):
-    text = """(float16[1,3,8,8] x) => (float16[1,4,8,8] y) <float16[4] g = {15360,15360,15360,15360}> {
+    text = """(float16[1,3,8,8] x) => (float16[1,4,8,8] y) {
         c = Conv<pads=[1,1,1,1]>(x, w)  y = BatchNormalization<epsilon=1e-9>(c, g, b, b, v) }"""
     arrays = {"w": 300 * weight("w", 4, 3, 3, 3), "b": np.zeros(4), "v": np.full(4, variance)}
+    arrays["g"] = np.ones(4)
     model = parse(15, text, **{name: array.astype(np.float16) for name, array in arrays.items()})
     x = (numbers(1, 3, 8, 8) / 300).astype(np.float16)
     result = contract.check(model, [{"x": x}], tolerance=5e-3)

@@ -212,9 +212,10 @@ def test_axes_of_size_0_and_1(command):
         assert differing(model, cases, sequences(*sizes)) == [], sizes
 
 
-def test_norms_over_an_empty_axis():
+@COMMANDS
+def test_norms_over_an_empty_axis(command):
     cases = ["F.layer_norm(x, x.shape[1:])", "F.rms_norm(x, x.shape[1:])"]
-    model = convert(cases, {"x": torch.randn(2, 5)}, axes={"x": {1: Dim.DYNAMIC}})
+    model = convert(cases, {"x": torch.randn(2, 5)}, command, axes={"x": {1: Dim.DYNAMIC}})
     for length in (0, 1, 7):
         assert differing(model, cases, {"x": torch.randn(2, length)}) == []
 
