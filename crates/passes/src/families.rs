@@ -1,6 +1,7 @@
 //! Groups of standard operators that several passes treat alike.
 
 use graphlathe_ir::Node;
+pub use graphlathe_ir::dialect::is_elementwise;
 
 /// Operators whose float results are copies of elements of their operands, or zero.
 pub fn moves_data(op: &str) -> bool {
@@ -119,54 +120,4 @@ pub fn is_random(node: &Node) -> bool {
         "Dropout" => node.input(2).is_some(),
         op => op.starts_with("Random") || matches!(op, "Bernoulli" | "Multinomial"),
     }
-}
-
-/// Operators that compute each element from the elements at the same place, with broadcasting.
-pub fn is_elementwise(op: &str) -> bool {
-    matches!(
-        op,
-        "Abs"
-            | "Add"
-            | "And"
-            | "Cast"
-            | "Ceil"
-            | "Clip"
-            | "Cos"
-            | "Div"
-            | "Elu"
-            | "Equal"
-            | "Erf"
-            | "Exp"
-            | "Floor"
-            | "Gelu"
-            | "Greater"
-            | "HardSigmoid"
-            | "HardSwish"
-            | "LeakyRelu"
-            | "Less"
-            | "Log"
-            | "Max"
-            | "Min"
-            | "Mish"
-            | "Mul"
-            | "Neg"
-            | "Not"
-            | "Or"
-            | "PRelu"
-            | "Pow"
-            | "Reciprocal"
-            | "Relu"
-            | "Round"
-            | "Selu"
-            | "Sigmoid"
-            | "Sign"
-            | "Sin"
-            | "Softplus"
-            | "Sqrt"
-            | "Sub"
-            | "Sum"
-            | "Swish"
-            | "Tanh"
-            | "Where"
-    )
 }

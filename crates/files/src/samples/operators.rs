@@ -1,6 +1,6 @@
 //! How operators treat the axes of their operands, as far as that tells whether rows stay apart.
 
-use graphlathe_ir::dialect::ML;
+use graphlathe_ir::dialect::{ML, is_elementwise};
 use graphlathe_ir::{Graph, NodeId};
 
 /// When a node keeps the rows apart, given that its result has as many, along one axis.
@@ -47,16 +47,12 @@ impl Kind {
             list.is_some_and(|list| list.iter().all(|&x| x >= least))
         };
         match node.op.name() {
-            "Abs" | "Acos" | "Acosh" | "Add" | "And" | "Asin" | "Asinh" | "Atan" | "Atanh"
-            | "BiasGelu" | "Cast" | "CastLike" | "Ceil" | "Celu" | "Clip" | "Cos" | "Cosh"
-            | "DequantizeLinear" | "Div" | "Dropout" | "Elu" | "Equal" | "Erf" | "Exp"
-            | "FastGelu" | "Floor" | "Gelu" | "Greater" | "GreaterOrEqual" | "HardSigmoid"
-            | "HardSwish" | "Identity" | "IsInf" | "IsNaN" | "LeakyRelu" | "Less"
-            | "LessOrEqual" | "Log" | "Max" | "Mean" | "Min" | "Mish" | "Mod" | "Mul" | "Neg"
-            | "Not" | "Or" | "PRelu" | "Pow" | "QuantizeLinear" | "QuickGelu" | "Reciprocal"
-            | "Relu" | "Round" | "Selu" | "Shrink" | "Sigmoid" | "Sign" | "Sin" | "Sinh"
-            | "Softplus" | "Softsign" | "Sqrt" | "Sub" | "Sum" | "Swish" | "Tan" | "Tanh"
-            | "ThresholdedRelu" | "Where" | "Xor" => Kind::ShapeShows,
+            op if is_elementwise(op) => Kind::ShapeShows,
+            "Acos" | "Acosh" | "Asin" | "Asinh" | "Atan" | "Atanh" | "BiasGelu" | "CastLike"
+            | "Celu" | "Cosh" | "DequantizeLinear" | "Dropout" | "FastGelu" | "GreaterOrEqual"
+            | "Identity" | "IsInf" | "IsNaN" | "LessOrEqual" | "Mean" | "Mod"
+            | "QuantizeLinear" | "QuickGelu" | "Shrink" | "Sinh" | "Softsign" | "Tan"
+            | "ThresholdedRelu" | "Xor" => Kind::ShapeShows,
             "ArgMax" | "ArgMin" | "Concat" | "Gemm" | "MatMul" | "MatMulInteger"
             | "MatMulNBits" | "QLinearMatMul" | "ReduceL1" | "ReduceL2" | "ReduceLogSum"
             | "ReduceLogSumExp" | "ReduceMax" | "ReduceMean" | "ReduceMin" | "ReduceProd"

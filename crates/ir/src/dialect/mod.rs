@@ -1,6 +1,7 @@
 //! Dialects: families of operators, each with its schemas and its shape rules.
 
 mod check;
+mod elementwise;
 pub mod legacy;
 mod schema;
 mod table;
@@ -11,6 +12,7 @@ use rustc_hash::FxHashMap;
 
 use crate::infer::{self, ShapeRules};
 pub use check::Operands;
+pub use elementwise::is_elementwise;
 pub use schema::{Arity, AttrSchema, Formal, Schema, TypeSet};
 
 /// The domain of the standard operators, which files may also spell `ai.onnx`.
