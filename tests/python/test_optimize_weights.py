@@ -58,7 +58,9 @@ def test_batch_norm_folds_into_halves_that_can_hold_it(variance, folds):
     arrays["g"] = np.ones(4)
     model = parse(15, text, **{name: array.astype(np.float16) for name, array in arrays.items()})
     x = (numbers(1, 3, 8, 8) / 300).astype(np.float16)
-    result = contract.check(model, [{"x": x}], tolerance=5e-3)
+    np.savez("data.npz", x=x)
+    verify = ("--verify", "--inputs", "data.npz")
+    result = contract.check(model, [{"x": x}], *verify, tolerance=5e-3)
     assert ("BatchNormalization" not in judge.operators(result.graph)) == folds
 
 

@@ -26,6 +26,11 @@ MASKS = {
     "arithmetic": f"{PADDING}  f = Cast<to=1>(keys)  off = Sub(one, f)  bias = Mul(off, lowest)",
     "causal-arithmetic": f"""{CAUSAL}  f = Cast<to=1>(keep)  off = Sub(one, f)
         bias = Mul(off, lowest)""",
+    # As in GPT-2, where nothing shows that the mask is square.
+    "causal-by-two-lengths": f"""{PADDING}  shape = Shape(x)  n = Gather(shape, i1)  at = Range(i0, n, i1)
+        other = Shape(mask)  m = Gather(other, i1)  columns = Range(i0, m, i1)
+        rows = Unsqueeze(at, a1)  past = LessOrEqual(columns, rows)  keep = And(past, keys)
+        bias = Where(keep, zero, lowest)""",
     # It looks causal and is not, so the unmasked branch must never be taken for it.
     "reversed": CAUSAL.replace("LessOrEqual", "GreaterOrEqual")
     + "  bias = Where(keep, zero, lowest)",
@@ -99,6 +104,7 @@ def test_every_padding_keeps_its_result(mask):
         ("padding", "ms.MultiHeadAttention", "ms.Attention"),
         ("arithmetic", "Attention", "ms.Attention"),
         ("causal", "ms.MultiHeadAttention", "Attention"),
+        ("causal-by-two-lengths", "ms.MultiHeadAttention", "Attention"),
         ("causal-arithmetic", "Attention", "Attention"),
     ],
 )

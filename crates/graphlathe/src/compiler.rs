@@ -9,7 +9,9 @@ use graphlathe_passes::check::{Checker, Tolerances, with_generated_inputs};
 use graphlathe_passes::manager::{
     Hook, PassManager, PassRecord, Pipeline, Registry, Size, announce,
 };
-use graphlathe_passes::precision::{self, Plan, PrecisionOptions, PrecisionRule, fingerprint};
+use graphlathe_passes::precision::{
+    self, LowPrecision, Plan, PrecisionOptions, PrecisionRule, fingerprint,
+};
 use graphlathe_passes::{Context, Error as PassError};
 
 use crate::report::{Report, Summary};
@@ -17,6 +19,24 @@ use crate::{Error, Settings};
 
 /// The relative L2 error that `verify` allows rewrites that keep the precision.
 pub(crate) const EXACT_TOLERANCE: f64 = 1e-4;
+
+/// Folding into half weights rounds them anew, so results that multiply in a half type get its tolerance.
+pub(crate) fn same_precision_tolerances<'a>(
+    results: impl IntoIterator<Item = &'a Model>,
+) -> Tolerances {
+    let mut types = Vec::new();
+    for Model { graph, .. } in results {
+        let products = graph.walk().into_iter().filter(|&node| {
+            matches!(graph[node].op.standard_name(), "Conv" | "ConvTranspose" | "Gemm" | "MatMul")
+        });
+        types.extend(products.filter_map(|node| graph[graph[node].output(0)?].ty.dtype()));
+    }
+    let halves = [LowPrecision::Bf16, LowPrecision::Fp16];
+    match halves.into_iter().find(|half| types.contains(&half.dtype())) {
+        Some(half) => PrecisionOptions::new(half).tolerances(false),
+        None => Tolerances::new(EXACT_TOLERANCE, &[]),
+    }
+}
 
 const UNSTABLE: &str = "this model quantizes its activations at run time, where the smallest change can flip a \
     rounding and move the output by several percent; little of it can be converted, so convert its fp32 original";
@@ -229,10 +249,10 @@ impl<'a> Compiler<'a> {
         if let Some(checker) = &mut job.checker {
             announce(&mut manager.hooks, "check", &model)?;
             let start = Instant::now();
-            let tolerances =
-                job.precision.as_ref().map_or(Tolerances::new(EXACT_TOLERANCE, &[]), |options| {
-                    options.tolerances(checker.has_generated_inputs())
-                });
+            let tolerances = match &job.precision {
+                Some(options) => options.tolerances(checker.has_generated_inputs()),
+                None => same_precision_tolerances([&model]),
+            };
             check = Some(checker.compare(&model, &tolerances)?);
             let seconds = start.elapsed().as_secs_f64();
             manager.records.push(PassRecord {

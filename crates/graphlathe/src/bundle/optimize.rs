@@ -12,7 +12,7 @@ use itertools::Itertools;
 
 use super::write::{Contents, Member, Writer};
 use super::{Bundle, ModelReport, Optimized, refused};
-use crate::compiler::EXACT_TOLERANCE;
+use crate::compiler::same_precision_tolerances;
 use crate::{Compiler, Error, PrecisionOptions, Report, Saved, Settings};
 
 /// A shorter sequence is repeated, with the state carried on, until it has this many steps.
@@ -187,15 +187,15 @@ impl Search<'_> {
         let (models, reports): (Vec<_>, _) = compiled.into_iter().unzip();
         let check = self.reference.as_ref().map(|reference| {
             (self.how.progress)("checking the pipeline");
-            reference.compare(&models, &self.tolerances())
+            reference.compare(&models, &self.tolerances(&models))
         });
         Ok(Attempt { check: check.transpose()?, models, reports, repair: strategy.repair })
     }
 
-    fn tolerances(&self) -> Tolerances {
+    fn tolerances(&self, results: &[Model]) -> Tolerances {
         match &self.how.precision {
             Some(options) => options.tolerances(self.how.sequence.is_none()),
-            None => Tolerances::new(EXACT_TOLERANCE, &[]),
+            None => same_precision_tolerances(results),
         }
     }
 
@@ -210,7 +210,7 @@ impl Search<'_> {
         compiler.precision_rules.extend(path.map(|path| Arc::new(path) as _));
 
         let options = self.how.precision.clone().map(|mut options| {
-            let Tolerances { default, by_output, .. } = self.tolerances();
+            let Tolerances { default, by_output, .. } = self.tolerances(&[]);
             let strictest = by_output.iter().map(|(_, limit)| *limit).fold(default, f64::min);
             let limit = strategy.share.map_or(LAX, |share| share * strictest);
             // A pattern may be meant for another model.

@@ -97,9 +97,8 @@ fn droppable_mask(
     let per_head = shape.len() == 4 && !shape[1].is(1);
     let covers_keys =
         value != mask || (node.input(4).is_none() && shape.last()?.same_as(length(k)?));
-    let [rows, columns] = shape.last_chunk()?;
-    let is_square =
-        node.input(4).is_none() && rows.same_as(columns) && length(q)?.same_as(length(k)?);
+    let [rows, _] = shape.last_chunk()?;
+    let is_square = node.input(4).is_none() && !rows.is(1) && length(q)?.same_as(length(k)?);
     let causal = is_square && *guesses.entry(value).or_insert_with(|| looks_causal(graph, value));
     let is_half = graph[q].ty.dtype()?.is_half()
         && [Some(DType::Bool), graph[q].ty.dtype()].contains(&graph[value].ty.dtype());
