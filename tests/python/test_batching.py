@@ -48,6 +48,10 @@ MIXED = {
     "running sum": "y = CumSum(x, first)",
     "time steps": "y = RNN<hidden_size=8>(x, r, r)",
     "all pairs": "f = Flatten(x)  s = Gemm<transB=1>(f, f)  y = MatMul(s, f)",
+    "divided by the count": "n = Shape<end=1>(x)  f = Cast<to=1>(n)  y = Div(x, f)",
+    "convolution along them": "t = Transpose<perm=[2,1,0]>(x)  y = Conv<pads=[1,1]>(t, k)",
+    "standardised": "y = MeanVarianceNormalization<axes=[0,2]>(x)",
+    "in groups of five": "s = Constant<value_ints=[-1,5,32]>()  y = Reshape(x, s)",
     "shared scale": "q, s, z = DynamicQuantizeLinear(x)  y = DequantizeLinear(q, s, z)",
 }
 UNCLEAR = {
@@ -55,7 +59,6 @@ UNCLEAR = {
     "row before": OFFSETS.format("last"),
     "shifted": "y = Pad(x, shift)",
     "scrambled": TIME_FIRST + "y = Reshape(t, by_row)",
-    "divided by the count": "n = Shape<end=1>(x)  f = Cast<to=1>(n)  y = Div(x, f)",
 }
 
 
@@ -94,6 +97,31 @@ def test_input_without_rows_serves_for_every_part():
 
 
 @pytest.mark.filterwarnings("ignore")
+def test_recurrent_state_keeps_its_batch_whole():
+    nodes = TIME_FIRST + 'y = RNN<hidden_size=8>(t, r, r, "", "", h)'
+    model = sketch(17, "float[batch,4,8] x, float[1,batch,8] h", nodes, WEIGHTS)
+    assert batches(model, x=np.ones((ROWS, 4, 8), "f4"), h=np.ones((1, ROWS, 8), "f4")) == 1
+
+
+def test_rows_that_meet_inside_a_function():
+    text = """(float[batch,8] x) => (float[batch,8] y) { y = local.Mix(x) }
+        <domain: "local", opset_import: ["": 17]> Mix (a) => (b) { b = Softmax<axis=0>(a) }"""
+    np.savez("data.npz", x=np.ones((ROWS, 8), "f4"))
+    path, flags = tool.save(parse(17, text, "local"), "m.onnx"), ("--inputs", "data.npz")
+    assert (
+        tool.report("optimize", path, "-o", "o.onnx", "--verify", *flags)["check"]["batches"] == 1
+    )
+
+
+def test_a_last_row_is_not_judged_alone():
+    """Its result is nearly 0, so its own relative error is large."""
+    model = sketch(17, "float[N,2] x", "y = MatMul(x, w)", "float[2,1] w = {1, 1}")
+    x = np.ones((17, 2), "f4")
+    x[-1] = [1.0003, -1]
+    np.savez("data.npz", x=x)
+    tool.apply(model, "optimize", "--precision", "fp16", "--calibration", "data.npz")
+
+
 def test_exported_transformer():
     layer = torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
     module, ids = torch.nn.Sequential(torch.nn.Embedding(9, 16), layer), torch.ones(ROWS, 5).long()

@@ -1,5 +1,7 @@
 """The name of a dimension is a label. Only what operators require makes two sizes equal."""
 
+import json
+
 import numpy as np
 import onnx
 import pytest
@@ -126,6 +128,9 @@ def test_generated_inputs_tell_axes_of_one_name_apart():
         tool.save(sketch(17, "float[side,side] x", body.format(axis), SIZES), f"{axis}.onnx")
     tool.run("validate", "zero.onnx", "zero.onnx")
     tool.run("validate", "zero.onnx", "one.onnx", status=1)
+    assert not json.loads(tool.run("sbs", "zero.onnx", "one.onnx", "--json", status=None).stdout)[
+        "outputs_agree"
+    ]
 
 
 def test_samples_whose_axes_of_one_name_differ():

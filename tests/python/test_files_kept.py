@@ -20,7 +20,7 @@ import pytest
 
 import graphlathe
 from support import tool
-from support.kit import parse, weight
+from support.kit import parse, sketch, weight
 
 X = np.ones((1, 64), np.float32)
 RENAMES = "rename,renameat,renameat2"
@@ -500,3 +500,34 @@ def test_result_of_a_job_in_place_is_a_view_of_the_new_file():
     assert f"{Path('Relu.onnx').resolve()} (deleted)" not in Path("/proc/self/maps").read_text()
     result.save("again.onnx")
     assert kind_of("again.onnx") == "Relu"
+
+
+def small_model():
+    return tool.save(sketch(17, "float[2,64] x", "y = MatMul(x, w)", "float[64,64] w"), "m.onnx")
+
+
+def test_numbered_data_files_do_not_pile_up():
+    for precision in ("fp16", "bf16") * 2:
+        tool.run("convert", small_model(), "-o", "out.onnx", "--external-data")
+        Path("backup.onnx").write_bytes(Path("out.onnx").read_bytes())
+        tool.run(
+            "optimize", "m.onnx", "-o", "out.onnx", "--external-data", "--precision", precision
+        )
+        Path("backup.onnx").unlink()
+        tool.run("convert", "m.onnx", "-o", "out.onnx")
+    assert {path.name for path in Path().glob("*.data")} == {"out.onnx.data", "out.onnx.1.data"}
+
+
+@pytest.mark.parametrize(("umask", "mode"), [(0o077, 0o600), (0o022, 0o640), (0o007, 0o660)])
+def test_umask_holds_for_a_model_of_a_group(umask, mode):
+    small_model().chmod(0o660)
+    tool.run("convert", "m.onnx", "-o", "out.onnx", umask=umask)
+    assert Path("out.onnx").stat().st_mode & 0o777 == mode
+
+
+def test_link_to_standard_output_is_not_replaced():
+    Path("out.onnx").symlink_to("/proc/self/fd/1")
+    with Path("log").open("w") as log:
+        done = tool.run("convert", small_model(), "-o", "out.onnx", stdout=log, status=1)
+    assert "stands for an open file" in done.stderr
+    assert Path("out.onnx").is_symlink()

@@ -259,3 +259,5 @@ def test_a_plan_of_the_first_release_is_fitted_to_todays_fusions():
     assert not wide_products(REPEATED)
     assert "NOT RUN" in repeat().stdout
     assert json.loads(repeat("--json", *DATA).stdout)["check"]["batches"] == 1
+    PLAN.write_text(PLAN.read_text().replace("/embeddings/Add_8", "/embeddings/Ad_8"))
+    assert 'are ignored: "/embeddings/Ad_8"' in repeat().stdout

@@ -83,6 +83,16 @@ def test_zeros_that_calibration_lacks(name):
     judge.check(Case("fp16", model, inputs={"x": (normal(), 0, normal())}))
 
 
+def test_without_data_a_power_spectrum_takes_audio_at_any_level():
+    body = """re = Conv<strides=[8]>(x, cos)  im = Conv<strides=[8]>(x, sin)  a = Mul(re, re)
+        b = Mul(im, im)  power = Add(a, b)  level = Log(power)  y = MatMul(w, level)"""
+    model = sketch(17, "float[1,1,N] x", body, "float[9,1,16] cos, float[9,1,16] sin, float[4,9] w")
+    result = tool.apply(model, "optimize", "--precision", "fp16")
+    loud = {"x": np.random.default_rng(0).normal(0, 8000, (1, 1, 64)).astype(np.float32)}
+    want, got = (rounding.run_as_device(each, loud)[0] for each in (model, result))
+    assert judge.relative_error(got, want) < 0.01
+
+
 def test_branch_that_calibration_never_takes():
     body = """h = MatMul(x, w)  y = If(c) <
         then_branch = a () => (float[B,8] p) { p = Relu(h) },

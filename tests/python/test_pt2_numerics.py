@@ -220,6 +220,28 @@ def test_norms_over_an_empty_axis(command):
         assert differing(model, cases, {"x": torch.randn(2, length)}) == []
 
 
+def test_instance_norm_of_an_empty_image():
+    cases = ["F.instance_norm(x)"]
+    model = convert(cases, {"x": torch.randn(2, 3, 5)}, axes={"x": {2: Dim("n", min=0)}})
+    for length in (0, 7):
+        assert differing(model, cases, {"x": torch.randn(2, 3, length)}) == []
+
+
+@pytest.mark.parametrize("layer", ["lstm", "gru"])
+def test_recurrent_layers_on_an_empty_batch(layer):
+    gates, state = (4, "[h, h]") if layer == "lstm" else (3, "h")
+    call = f"torch.{layer}(x, {state}, [w, w], False, 1, 0.0, False, False, True)"
+    cases, w = [f"{call}[0]", f"{call}[1]"], torch.randn(gates * 4, 4)
+
+    def inputs(rows):
+        return {"x": torch.randn(rows, 5, 4), "h": torch.randn(1, rows, 4), "w": w}
+
+    batch = Dim("batch")
+    model = convert(cases, inputs(2), axes={"x": {0: batch}, "h": {1: batch}, "w": None})
+    for rows in (0, 3):
+        assert differing(model, cases, inputs(rows)) == []
+
+
 @COMMANDS
 def test_axes_that_the_data_empty(command):
     cases = [

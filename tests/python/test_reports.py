@@ -243,7 +243,7 @@ def test_agg_loses_no_column():
 @pytest.mark.parametrize("cells", [
     ("1,200", "3,400"), ("1,200", "950", "3,400"), ("1,5", "2,25"), ("1 200", "12\u00a0000"),
     ("1.200,5", "3.400,5"), ("12,00,000", "1,00,000"), ("12%", "7.5%"), ("$5", "$1,200.50"),
-    ("12 ms", "3ms"), ("(3)", "(4)"), ("\u22123", "\u22124"), (".5", "+2"), ("n/a", "n/a", "3"),
+    ("12 ms", "3ms"), ("(3)", "(4)"), ("\u22123", "\u22124"), (".5", "+2"), ("n/a", "2", "3"),
 ])  # fmt: skip
 def test_agg_refuses_numbers_that_it_would_leave_out(cells):
     Path("r.csv").write_text("k,tokens\n" + "".join(f'a,"{x}"\n' for x in cells), "utf-8")
@@ -258,3 +258,9 @@ def test_agg_names_the_columns_of_text_that_it_leaves_out():
     Path("r.json").write_text(json.dumps(row))
     done = tool.run("agg", "r.json", "--by", "k")
     assert "seconds.mean" in done.stdout and '["node", "version", "day"]' in done.stderr
+
+
+def test_agg_takes_names_of_which_one_looks_like_a_number():
+    Path("r.csv").write_text("k,gpu,seconds\na,A100,1\na,4090,2\na,H100,3\n")
+    done = tool.run("agg", "r.csv", "--by", "k")
+    assert "seconds.mean" in done.stdout and '["gpu"]' in done.stderr

@@ -27,10 +27,10 @@ MASKS = {
     "causal-arithmetic": f"""{CAUSAL}  f = Cast<to=1>(keep)  off = Sub(one, f)
         bias = Mul(off, lowest)""",
     # As in GPT-2, where nothing shows that the mask is square.
-    "causal-by-two-lengths": f"""{PADDING}  shape = Shape(x)  n = Gather(shape, i1)  at = Range(i0, n, i1)
-        other = Shape(mask)  m = Gather(other, i1)  columns = Range(i0, m, i1)
-        rows = Unsqueeze(at, a1)  past = LessOrEqual(columns, rows)  keep = And(past, keys)
-        bias = Where(keep, zero, lowest)""",
+    "causal-by-two-lengths": f"""{PADDING}  shape = Shape(x)  n = Gather(shape, i1)
+        at = Range(i0, n, i1)  other = Shape(mask)  m = Gather(other, i1)
+        columns = Range(i0, m, i1)  rows = Unsqueeze(at, a1)  past = LessOrEqual(columns, rows)
+        keep = And(past, keys)  bias = Where(keep, zero, lowest)""",
     # It looks causal and is not, so the unmasked branch must never be taken for it.
     "reversed": CAUSAL.replace("LessOrEqual", "GreaterOrEqual")
     + "  bias = Where(keep, zero, lowest)",

@@ -67,7 +67,8 @@ impl Readers {
             Readers::Group(group) if fchown(file, None, Some(group)).is_ok() => 0o770,
             _ => 0o700,
         };
-        let mode = replaced.map_or(0o640, Metadata::mode) & allowed;
+        let as_created = file.metadata().map_or(0o600, |own| own.mode());
+        let mode = replaced.map_or(as_created, Metadata::mode) & allowed;
         let _ = file.set_permissions(PermissionsExt::from_mode(mode));
         if let Some(replaced) = replaced {
             let _ = fchown(file, Some(replaced.uid()), None);

@@ -23,6 +23,9 @@ impl StagedFile {
         if replaced.as_ref().is_some_and(|replaced| !replaced.is_file()) {
             return Err(io::Error::other("it exists, and is not a regular file"));
         }
+        if crate::entries(target).iter().any(|entry| is_descriptor(entry)) {
+            return Err(io::Error::other("it stands for an open file, which cannot be replaced"));
+        }
         let mut options = readers.and(Readers::of(target)).open_options();
         options.read(true).write(true);
         let staged = match unnamed::create(folder_of(target), options.clone()) {
@@ -109,6 +112,11 @@ impl StagedFile {
     }
 }
 
+/// Such as `/proc/7/fd/1`, to which `/dev/stdout` leads.
+fn is_descriptor(entry: &Path) -> bool {
+    entry.starts_with("/proc") || entry.starts_with("/dev/fd")
+}
+
 /// Where links are forbidden, as in some sandboxes, the name is that of a copy.
 fn give_name(mut file: &File, folder: &Path) -> io::Result<Temporary> {
     if let Ok((name, ())) = Temporary::create(folder, |path| unnamed::link(file, path)) {
@@ -155,6 +163,8 @@ mod unnamed {
 
     /// `None` if the file system has no such files, or if /proc is not there to name one later.
     pub fn create(folder: &Path, mut options: OpenOptions) -> Option<File> {
+        // Nobody can open it yet, so it may start with all that the umask allows.
+        options.mode(0o666);
         let file = options.custom_flags(OFlags::TMPFILE.bits().cast_signed()).open(folder).ok()?;
         if in_proc(&file).exists() { Some(file) } else { None }
     }

@@ -38,11 +38,6 @@ impl Neighbours {
         Neighbours { folder: folder_of(path).into(), users: OnceCell::new() }
     }
 
-    /// Whether the model at `model` needs `file`.
-    pub fn needs(&self, model: &Path, file: &Path) -> bool {
-        self.users_of(file).any(|user| user.is(model))
-    }
-
     /// A model that needs `file`, other than those in `replaced` and links to them.
     pub fn other_user(&self, file: &Path, replaced: &[&Path]) -> Option<&Path> {
         let mut users = self.users_of(file);

@@ -94,9 +94,13 @@ impl Settings {
         Ok(if sets_ir_version { self.with_ir_version(pipeline) } else { pipeline })
     }
 
-    /// The model with the input shapes that these settings fix, which samples must fit.
+    /// The model that samples must fit: with the input shapes that these settings fix, and with its
+    /// functions inlined, so that it shows whether a batch may be cut.
     pub fn with_fixed_shapes<'a>(&self, model: &'a Model) -> Result<Cow<'a, Model>, Error> {
-        let (pipeline, mut model) = (self.fix_shapes(), Cow::Borrowed(model));
+        let (mut pipeline, mut model) = (self.fix_shapes(), Cow::Borrowed(model));
+        if !model.functions.is_empty() {
+            pipeline.append("inline-functions")?;
+        }
         if !pipeline.0.is_empty() {
             run(model.to_mut(), &pipeline.to_string())?;
         }

@@ -45,7 +45,10 @@ impl Cutter {
         let Some((_, first)) = feeds.iter().find(|(name, _)| names.contains(name)) else {
             return Ok(vec![feeds]);
         };
-        (0..first.shape()[0]).step_by(PART_ROWS).map(|row| from_row(&feeds, names, row)).collect()
+        // The last part overlaps the one before it. Over a few rows, a relative error is mostly chance.
+        let count = first.shape()[0];
+        let starts = (0..count).step_by(PART_ROWS).map(|row| row.min(count - PART_ROWS));
+        starts.map(|row| from_row(&feeds, names, row)).collect()
     }
 }
 
@@ -87,7 +90,7 @@ fn from_row(feeds: &Feeds, names: &[Name], row: usize) -> Result<Feeds, Problem>
     let rows_of = |tensor: &Tensor| {
         let mut shape = tensor.shape().to_vec();
         let first = row * (tensor.len() / shape[0]);
-        shape[0] = PART_ROWS.min(shape[0] - row);
+        shape[0] = PART_ROWS;
         part(tensor, first, &shape)
     };
     let mut cut = feeds.clone();

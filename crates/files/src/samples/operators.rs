@@ -7,8 +7,8 @@ use graphlathe_ir::{Graph, NodeId};
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Kind {
     /// Always: if it worked across the rows, the result's shape would show that.
-    ShapeShows,
-    /// Likewise, and it may take a shape to repeat its operand to.
+    Plain,
+    /// Always, and it may take a shape to repeat its operand to.
     Repeating,
     /// Always: it takes only a shape.
     Filling,
@@ -18,7 +18,7 @@ pub(super) enum Kind {
     Reshaping,
     /// If the rows are along the first axis.
     Leading,
-    /// Likewise, and it may take the shape of its result.
+    /// If the rows are along the first axis. It may take the shape of its result.
     Resizing,
     /// If the rows come before this axis, along which it works, as it may along later ones.
     WorkingFrom(i64),
@@ -47,19 +47,19 @@ impl Kind {
             list.is_some_and(|list| list.iter().all(|&x| x >= least))
         };
         match node.op.name() {
-            op if is_elementwise(op) => Kind::ShapeShows,
+            op if is_elementwise(op) => Kind::Plain,
             "Acos" | "Acosh" | "Asin" | "Asinh" | "Atan" | "Atanh" | "BiasGelu" | "CastLike"
             | "Celu" | "Cosh" | "DequantizeLinear" | "Dropout" | "FastGelu" | "GreaterOrEqual"
             | "Identity" | "IsInf" | "IsNaN" | "LessOrEqual" | "Mean" | "Mod"
             | "QuantizeLinear" | "QuickGelu" | "Shrink" | "Sinh" | "Softsign" | "Tan"
-            | "ThresholdedRelu" | "Xor" => Kind::ShapeShows,
+            | "ThresholdedRelu" | "Xor" => Kind::Plain,
             "ArgMax" | "ArgMin" | "Concat" | "Gemm" | "MatMul" | "MatMulInteger"
             | "MatMulNBits" | "QLinearMatMul" | "ReduceL1" | "ReduceL2" | "ReduceLogSum"
             | "ReduceLogSumExp" | "ReduceMax" | "ReduceMean" | "ReduceMin" | "ReduceProd"
-            | "ReduceSum" | "ReduceSumSquare" | "Split" | "Transpose" => Kind::ShapeShows,
+            | "ReduceSum" | "ReduceSumSquare" | "Split" | "Transpose" => Kind::Plain,
             // Otherwise they could reverse or shift the rows.
-            "Slice" if all_from(1, list(4, "steps")) => Kind::ShapeShows,
-            "Pad" if all_from(0, list(1, "pads")) => Kind::ShapeShows,
+            "Slice" if all_from(1, list(4, "steps")) => Kind::Plain,
+            "Pad" if all_from(0, list(1, "pads")) => Kind::Plain,
             "ConstantOfShape" => Kind::Filling,
             "Expand" | "Tile" => Kind::Repeating,
             "Einsum" | "Gather" | "OneHot" => Kind::Indexing,
@@ -97,6 +97,10 @@ impl Kind {
                 Some(&[axis]) => Kind::WorkingFrom(axis),
                 _ => Kind::Other,
             },
+            "MeanVarianceNormalization" => {
+                let first = node.ints("axes").and_then(|axes| axes.iter().min());
+                Kind::WorkingFrom(first.map_or(0, |&axis| axis.max(0)))
+            }
             "Trilu" => Kind::WorkingFrom(-2),
             "GRU" | "LSTM" | "RNN" => {
                 Kind::Recurrent { batch_axis: if node.flag("layout") { 0 } else { 1 } }

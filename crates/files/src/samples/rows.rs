@@ -8,7 +8,7 @@ use std::collections::HashMap;
 
 use graphlathe_ir::evaluate::Feeds;
 use graphlathe_ir::infer::infer;
-use graphlathe_ir::{Graph, Model, NodeId, Type, ValueId};
+use graphlathe_ir::{DType, Graph, Model, NodeId, Type, ValueId};
 
 use super::operators::Kind;
 use super::own_row::reads_own_row;
@@ -72,9 +72,9 @@ struct Analysis {
 
 /// `part` is `whole` with fewer rows in some inputs, and `counts` are the rows of each.
 pub(super) fn analyse(graph: &Graph, whole: &Feeds, part: &Feeds, counts: [usize; 2]) -> Rows {
-    let (Some(whole), Some(part)) = (typed(graph, whole), typed(graph, part)) else {
-        return Rows::Unknown;
-    };
+    let Some(whole) = typed(graph, whole) else { return Rows::Unknown };
+    // Something else is as long as the whole batch, such as the state of a recurrent layer.
+    let Some(part) = typed(graph, part) else { return Rows::Mixed };
     let mut analysis = Analysis { whole, part, counts, facts: HashMap::new() };
     for port in graph.inputs() {
         if let Growth::Along(axis) = analysis.growth(port.value()) {
@@ -214,6 +214,10 @@ impl Analysis {
             match self.fact(operand).content {
                 Content::Shared => {}
                 Content::Count if kind.takes_shape_at(position) => {}
+                // A mean over the batch may be spelled as a division by its length.
+                Content::Count if self.whole[operand].ty.dtype().is_some_and(DType::is_float) => {
+                    return Err(Rows::Mixed);
+                }
                 Content::Rows(layout) => with_rows.push((self.shape(operand), layout)),
                 _ => return Err(Rows::Unknown),
             }
@@ -233,8 +237,9 @@ impl Analysis {
         let keeps_size = with_rows.iter().all(|(own, layout)| own[layout.axis] == shape[axis]);
         let keeps_rows_apart = match kind {
             Kind::Reshaping => return self.rounds_after_reshape(first_shape, *first, &shape, axis),
-            Kind::ShapeShows | Kind::Repeating => true,
+            Kind::Plain | Kind::Repeating => true,
             Kind::Indexing => with_rows.len() == 1,
+            Kind::Leading | Kind::Resizing if first.axis > 0 => return Err(Rows::Mixed),
             Kind::Leading | Kind::Resizing => {
                 first_shape.len() > 1 && with_rows.iter().all(|(_, layout)| layout.axis == 0)
             }

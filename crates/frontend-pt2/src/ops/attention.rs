@@ -50,13 +50,13 @@ fn above_lowest(mask: Val<'_>) -> Val<'_> {
     mask.equal(-largest).choose(step - largest, mask)
 }
 
-fn is_padded(x: Val<'_>, axis: i64) -> bool {
+pub(super) fn is_padded(x: Val<'_>, axis: i64) -> bool {
     x.builder.was_exported_for_zero(&x.dim(axis))
 }
 
-/// ONNX Runtime's Attention rejects an empty axis, so that gets one layer of zeros. For no keys the
-/// result is then zeros, as in PyTorch.
-fn never_empty(x: Val<'_>) -> Val<'_> {
+/// ONNX Runtime's Attention and recurrent layers reject an empty axis, so that gets one layer of
+/// zeros. For no keys the result is then zeros, as in PyTorch.
+pub(super) fn never_empty(x: Val<'_>) -> Val<'_> {
     let axes = (0..x.rank()).filter(|&axis| is_padded(x, axis)).collect_vec();
     if axes.is_empty() {
         return x;

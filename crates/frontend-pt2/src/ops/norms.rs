@@ -75,8 +75,8 @@ fn centred<'a>(x: Val<'a>, axes: &[i64]) -> Val<'a> {
 fn instance_norm<'a>(x: Val<'a>, weight: Val<'a>, bias: Val<'a>, epsilon: f32) -> Val<'a> {
     let axes = (2..x.rank()).collect_vec();
     let x = centred(x, &axes);
-    // ONNX Runtime lacks the operator for f64.
-    if x.dtype() == DType::F64 {
+    // ONNX Runtime lacks the operator for f64, and crashes on an empty image.
+    if x.dtype() == DType::F64 || x.may_be_empty(2..x.rank()) {
         return over_root_mean_square(x, &axes, epsilon.into()) * weight.along(x, 1)
             + bias.along(x, 1);
     }

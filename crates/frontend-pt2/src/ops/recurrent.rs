@@ -4,6 +4,7 @@ use graphlathe_ir::{AttrValue, Attribute, attrs};
 use itertools::Itertools;
 
 use super::activations::TRAINING;
+use super::attention::{is_padded, never_empty};
 use super::linear::linear;
 use super::{Many, One, Rule, many, one};
 use crate::build::{Operand, Val, op};
@@ -26,7 +27,7 @@ fn layers<'a>(c: &Call<'a>, name: &str, gates: &[i64]) -> Many<'a> {
     ensure(!training || dropout == 0.0, TRAINING)?;
     let typed =
         |name| -> Many<'a> { Ok(c.vals(name)?.into_iter().map(|x| x.cast(c.dtype())).collect()) };
-    let (states, parameters) = (typed("hx")?, typed("params")?);
+    let (mut states, parameters) = (typed("hx")?, typed("params")?);
     let directions = if c.flag("bidirectional")? { 2 } else { 1 };
     let per_direction = if c.flag("has_biases")? { 4 } else { 2 };
     let per_layer = directions as usize * per_direction;
@@ -50,7 +51,15 @@ fn layers<'a>(c: &Call<'a>, name: &str, gates: &[i64]) -> Many<'a> {
             .concat(gates.iter().map(|gate| x.narrow(0, gate * hidden, (gate + 1) * hidden)), 0)
     };
     let order = if c.flag("batch_first")? { [1, 0, 2] } else { [0, 1, 2] };
-    let mut x = c.typed(0)?.permute(order);
+    let given = c.typed(0)?.permute(order);
+    let mut x = given;
+    if is_padded(given, 1) {
+        x = never_empty(given);
+        states = states.into_iter().map(never_empty).collect();
+    }
+    let unpadded = |y: Val<'a>| {
+        if is_padded(given, 1) { y.slice(1, c.builder.int(0), given.size(1)) } else { y }
+    };
     let mut finals = Vec::new();
     for (layer, own) in (0..).zip(parameters.chunks(per_layer)) {
         let stacked = |index: usize| {
@@ -73,7 +82,7 @@ fn layers<'a>(c: &Call<'a>, name: &str, gates: &[i64]) -> Many<'a> {
     }
     let states = (1..=states.len())
         .map(|index| c.builder.concat(finals.iter().map(|results| results[index]), 0));
-    Ok([x.permute(order)].into_iter().chain(states).collect_vec())
+    Ok([unpadded(x).permute(order)].into_iter().chain(states.map(unpadded)).collect_vec())
 }
 
 /// What the input and the hidden state each give to the gates.

@@ -32,7 +32,8 @@ pub(crate) struct Staged {
 impl Staged {
     pub fn single(file: StagedFile) -> io::Result<Staged> {
         let bytes = file.byte_len()?;
-        Ok(Staged { external_data: false, ..Staged::pair(bytes, || file.commit()) })
+        let commit = Box::new(|| file.commit());
+        Ok(Staged { bytes, external_data: false, notes: Vec::new(), commit })
     }
 
     pub fn pair(bytes: u64, commit: impl FnOnce() -> io::Result<()> + 'static) -> Staged {
@@ -78,10 +79,12 @@ impl<'a> Staging<'a> {
         if file.changes_nothing()? {
             return Ok(file);
         }
-        let is_only_ours = |path: &Path| {
-            neighbours.needs(self.path, path) && neighbours.other_user(path, &[self.path]).is_none()
+        // A numbered file that no other model needs is reused, so that they do not pile up.
+        let is_free = |path: &Path| {
+            is_unused(path)
+                || (path.is_file() && neighbours.other_user(path, &[self.path]).is_none())
         };
-        file.set_target(self.numbered(usual, |path| is_unused(path) || is_only_ours(path)));
+        file.set_target(self.numbered(usual, is_free));
         let [chosen, user, usual] =
             [file.target(), user, usual].map(|path| path.file_name().unwrap_or_default().display());
         self.notes.push(format!("the weights are in {chosen}, since {user} still needs {usual}"));

@@ -38,7 +38,7 @@ pub fn with_types(model: Model) -> Model {
 /// Axes of one name count as equal, unless the model cannot run that way.
 pub fn stats(model: &Model, settings: &Settings) -> Result<Stats, Error> {
     let mut typed = settings.with_fixed_shapes(model)?.into_owned();
-    run(&mut typed, "inline-functions,infer-shapes{outputs=false}")?;
+    run(&mut typed, "infer-shapes{outputs=false}")?;
     let mut expected = typed.clone();
     let counted = if infer_by_labels(&mut expected).is_ok() { expected } else { typed };
     Ok(Stats::of(model, &counted.graph))

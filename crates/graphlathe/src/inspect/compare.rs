@@ -10,7 +10,7 @@ use graphlathe_ir::evaluate::{Evaluator, Samples};
 use graphlathe_ir::{Graph, Model, Opsets};
 use graphlathe_passes::Error as PassError;
 use graphlathe_passes::check::{
-    Checker, Comparison, Tolerance, Tolerances, generate_inputs, with_generated_inputs,
+    Checker, Comparison, RESULT, Tolerance, Tolerances, with_generated_inputs,
 };
 use graphlathe_passes::manager::run;
 
@@ -89,16 +89,15 @@ fn tolerances(narrowest: Option<LowPrecision>, given: &[Tolerance], generated: b
 fn with_samples<T>(
     (reference, candidate): (&Model, &Model),
     samples: Option<&dyn Samples>,
-    run: impl FnOnce(&dyn Samples) -> Result<T, Error>,
+    mut run: impl FnMut(&dyn Samples) -> Result<T, PassError>,
 ) -> Result<T, Error> {
-    match samples {
+    Ok(match samples {
         Some(samples) => run(samples),
         None if is_recording(reference) && !candidate.graph.inputs().is_empty() => {
-            Err(PassError::Refused("recorded values need the inputs that they came from".into())
-                .into())
+            Err(PassError::Refused("recorded values need the inputs that they came from".into()))
         }
-        None => run(&generate_inputs(&stricter(reference, candidate).graph)?),
-    }
+        None => with_generated_inputs(&stricter(reference, candidate).graph, |inputs| run(inputs)),
+    }?)
 }
 
 /// Runs two models on the same inputs, which are generated if none are given, and compares the
@@ -117,14 +116,9 @@ pub fn validate(
             graph.outputs().iter().any(|port| graph[port.value()].name == recorded.name)
         });
     }
-    let compare = |samples: &dyn Samples| {
+    with_samples((reference, candidate), samples, |samples| {
         Checker::new(evaluator, &wanted, samples).compare(candidate, &tolerances)
-    };
-    if samples.is_none() && !is_recording(reference) {
-        let graph = &stricter(reference, candidate).graph;
-        return Ok(with_generated_inputs(graph, |inputs| compare(inputs))?);
-    }
-    with_samples((reference, candidate), samples, |samples| Ok(compare(samples)?))
+    })
 }
 
 /// Runs two models on one batch, compares the values that they share, and finds the node at which they part.
@@ -135,42 +129,49 @@ pub fn side_by_side(
     options: &SbsOptions,
 ) -> Result<SideBySide, Error> {
     let tolerances = tolerances(narrowest([models.0, models.1])?, &[], false);
-    with_samples(models, samples, |samples| {
+    let (feeds, note) = with_samples(models, samples, |samples| {
         let count = samples.batches().count();
-        // Where the two cannot be run whole, the first batch shows why.
-        let worst = || {
-            Some(
-                Checker::new(evaluator, models.0, samples)
-                    .compare(models.1, &tolerances)
-                    .ok()?
-                    .worst()?
-                    .worst_batch,
-            )
+        let batch = match options.batch {
+            Some(batch) => batch,
+            None if count > 1 && !is_recording(models.0) => {
+                worst_batch(evaluator, models, samples, &tolerances)
+            }
+            None => 0,
         };
-        let batch = options
-            .batch
-            .or_else(|| (count > 1 && !is_recording(models.0)).then(worst).flatten())
-            .unwrap_or(0);
-        let feeds = samples.batches().nth(batch).ok_or_else(|| {
-            PassError::Refused(format!(
-                "there is no batch {batch}; the last is {}",
-                count.saturating_sub(1)
-            ))
-        })?;
-        let options = sbs::Options {
-            criterion: options.criterion.unwrap_or(Criterion::Tolerance(tolerances.default)),
-            likeness: tolerances.default,
-            reset: options.reset.clone(),
+        let Some(feeds) = samples.batches().nth(batch) else {
+            let last = count.saturating_sub(1);
+            return Err(PassError::Refused(format!(
+                "there is no batch {batch}; the last is {last}"
+            )));
         };
-        let mut comparison =
-            sbs::compare(evaluator, models, &feeds.map_err(PassError::Runtime)?, &options)?;
         let made_up = if samples.are_generated() { "generated " } else { "" };
-        comparison
-            .report
-            .notes
-            .extend((count > 1).then(|| {
-                format!("this is batch {batch} of {count} {made_up}ones, counted from 0")
-            }));
-        Ok(comparison)
-    })
+        let note = format!("this is batch {batch} of {count} {made_up}ones, counted from 0");
+        Ok((feeds.map_err(PassError::Runtime)?, (count > 1).then_some(note)))
+    })?;
+    let options = sbs::Options {
+        criterion: options.criterion.unwrap_or(Criterion::Tolerance(tolerances.default)),
+        likeness: tolerances.default,
+        reset: options.reset.clone(),
+    };
+    let mut comparison = sbs::compare(evaluator, models, &feeds, &options)?;
+    comparison.report.notes.extend(note);
+    Ok(comparison)
+}
+
+/// The batch on which the outputs differ most.
+fn worst_batch(
+    evaluator: &dyn Evaluator,
+    (reference, candidate): (&Model, &Model),
+    samples: &dyn Samples,
+    tolerances: &Tolerances,
+) -> usize {
+    match Checker::new(evaluator, reference, samples).compare(candidate, tolerances) {
+        Ok(comparison) => comparison.worst().map_or(0, |output| output.worst_batch),
+        // The last generated batch has the unusual sizes.
+        Err(PassError::Evaluation { model: RESULT, .. }) if samples.are_generated() => {
+            samples.batches().count() - 1
+        }
+        // Where the two cannot be run whole, the first batch shows why.
+        Err(_) => 0,
+    }
 }

@@ -42,8 +42,8 @@ pub(super) fn take(graph: &mut Graph, most_bytes: usize) -> Vec<Record> {
     let (names, mut records) = (Names::unique(graph), Vec::new());
     for id in graph.walk() {
         let node = &graph[id];
-        // The attributes of standard operators are settings. Constant is treated as a weight.
-        if !node.op.standard_name().is_empty() {
+        // The attributes of other standard operators are settings. Constant is treated as a weight.
+        if !matches!(node.op.standard_name(), "" | "TfIdfVectorizer") {
             continue;
         }
         let Some(result) = node.results().next() else { continue };

@@ -130,7 +130,8 @@ impl Table {
             .iter()
             .filter(|cell| cell.as_str().is_some_and(is_formatted_number))
             .collect_vec();
-        let is_of_numbers = !numbers.is_empty() || 2 * formatted.len() >= others.len();
+        // A name or a hash can look like a number, so the majority decides.
+        let is_of_numbers = 2 * (numbers.len() + formatted.len()) >= numbers.len() + others.len();
         let problem = match (formatted.first(), others.first()) {
             _ if !is_of_numbers => return Ok(()),
             (Some(cell), _) => format!(

@@ -21,7 +21,8 @@ pub use loaded::Loaded;
 pub(crate) use runnable::{behind_custom_operators, inline_for_running, load, prepare};
 
 const ORIGINAL: &str = "the original model";
-const RESULT: &str = "the result";
+/// What errors call the model that is held against the original.
+pub const RESULT: &str = "the result";
 /// The original's outputs are kept up to this many bytes. Beyond it they are computed again when needed.
 const REFERENCE_BUDGET: usize = 512 << 20;
 
@@ -238,14 +239,26 @@ impl<'a> Checker<'a> {
             batches += 1;
         }
         self.reference = Some(reference);
+        let mut outputs = tally.finish();
+        if self.has_generated_inputs() {
+            outputs.iter_mut().for_each(|output| self.add_input_shapes(output));
+        }
         Ok(Comparison {
             evaluator: self.evaluator.describe(),
             emulated: !self.evaluator.rounds_natively() && emulate::has_half_type(&result.graph),
             batches,
             generated_inputs: self.has_generated_inputs(),
             partial,
-            outputs: tally.finish(),
+            outputs,
         })
+    }
+
+    /// Nobody knows the shapes of generated inputs, and they may be what shows the problem.
+    fn add_input_shapes(&self, output: &mut OutputError) {
+        let Some(problem) = &mut output.problem else { return };
+        let Some(Ok(feeds)) = self.batches().nth(output.worst_batch) else { return };
+        let shapes = feeds.iter().take(4).map(|(name, x)| format!("{name:?} of {:?}", x.shape()));
+        *problem += &format!(", given {}", shapes.collect::<Vec<_>>().join(", "));
     }
 }
 

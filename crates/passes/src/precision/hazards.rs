@@ -32,6 +32,9 @@ pub(super) fn find(
         search.forward(Reason::GrowingSum, |search, unit| search.sums_a_dynamic_axis(unit));
         search.forward(Reason::Epsilon, |search, unit| search.guards_with_epsilon(unit, precision));
         search.forward(Reason::Mask, |search, unit| search.makes_a_mask(unit));
+        if options.distrusts_samples {
+            search.power_spectra();
+        }
     }
     search.forward(Reason::Mask, |search, unit| search.reads_a_given_mask(unit));
     search.backward();
@@ -55,6 +58,21 @@ fn from_weights(graph: &Graph) -> Vec<bool> {
         node.results().for_each(|value| fixed[value.index()] = constant);
     }
     fixed
+}
+
+/// The values from `value` back to an input, if only a few products and moves lie between.
+fn linear_steps(graph: &Graph, mut value: ValueId) -> Option<Vec<ValueId>> {
+    const MOST_STEPS: usize = 16;
+    let mut steps = Vec::new();
+    while let Some(node) = graph.producer(value) {
+        let is_linear = is_heavy(graph, node) || families::moves_data(graph[node].kind());
+        if !is_linear || steps.len() == MOST_STEPS {
+            return None;
+        }
+        steps.push(value);
+        value = graph[node].operands().find(|&operand| graph.constant(operand).is_none())?;
+    }
+    Some(steps)
 }
 
 struct Search<'a> {
@@ -174,6 +192,30 @@ impl Search<'_> {
                 node.input(1).and_then(|exponent| graph.item(exponent)) == Some(2.0) && summed()
             }
             _ => false,
+        }
+    }
+
+    /// The power spectrum of an input grows with the square of its level, of which made-up samples
+    /// say nothing: audio may reach 1 or 32768. Pins `re² + im²` and the transform before it.
+    fn power_spectra(&mut self) {
+        let graph = self.graph;
+        let base = |square: ValueId| {
+            let [a, b] = graph.operands(graph.made_by(square, "Mul")?).ok()?;
+            if a == b { Some(a) } else { None }
+        };
+        for unit in self.flow.units.iter().filter(|unit| unit.op(graph) == "Add") {
+            if !unit.operands().all(|value| base(value).is_some()) {
+                continue;
+            }
+            for square in unit.operands() {
+                let Some(steps) = base(square).and_then(|x| linear_steps(graph, x)) else {
+                    continue;
+                };
+                let writers = steps.into_iter().chain([square]).chain(unit.results());
+                for (index, _) in writers.filter_map(|value| self.flow.writer(value)) {
+                    self.found[index].get_or_insert(Reason::Statistics);
+                }
+            }
         }
     }
 

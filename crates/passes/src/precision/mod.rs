@@ -103,11 +103,7 @@ impl Pass for PrecisionOptions {
 
         let flow = Flow::new(graph, &context.target, &options);
         let mut pins = match context.plan {
-            Some(plan) => {
-                let (pins, is_current) = plan.pins(graph, &flow)?;
-                context.findings.plan_was_fitted = !is_current;
-                pins
-            }
+            Some(plan) => plan.pins(graph, &flow, context)?,
             None => classify::classify(
                 graph,
                 &flow,

@@ -13,7 +13,7 @@ use super::flow::{Flow, Role};
 use super::options::{LowPrecision, PrecisionOptions};
 use super::ranges::Ranges;
 use super::report::{PrecisionReport, Reason, unit_names};
-use crate::{Error, families};
+use crate::{Context, Error, families};
 
 /// `docs/precision.md` describes the file.
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
@@ -151,12 +151,13 @@ impl Plan {
         }
     }
 
-    /// A pin for each unit, and whether the plan was made for these very nodes.
+    /// A pin for each unit. If the plan was made for other nodes, it is fitted to these, with a note.
     pub(super) fn pins(
         &self,
         graph: &Graph,
         flow: &Flow,
-    ) -> Result<(Vec<Option<Pin>>, bool), Error> {
+        context: &mut Context<'_>,
+    ) -> Result<Vec<Option<Pin>>, Error> {
         let refuse = |node: &Name, problem: &str| {
             Err(Error::Refused(format!("the plan's node {node:?} {problem}")))
         };
@@ -194,20 +195,17 @@ impl Plan {
                 }
             }
         }
-        // A node that is not listed stays fp32, unless other rules added it to move converted data.
-        for (index, unit) in flow.units.iter().enumerate() {
-            let is_low = |value| {
-                flow.writer(value).is_some_and(|(writer, _)| {
-                    pins[writer].as_ref().is_some_and(|pin: &Pin| pin.low)
-                })
-            };
-            let low = !is_current
-                && unit.role == Role::Node
-                && families::moves_data(unit.op(graph))
-                && unit.operands().all(is_low);
-            pins[index].get_or_insert(Pin { low, reason: Reason::Plan, detail: None });
+        let unknown = self.nodes.iter().filter(|entry| !units.contains_key(&entry.node));
+        let unknown = unknown.map(|entry| format!("{:?}", entry.node)).collect_vec();
+        if !unknown.is_empty() {
+            let (count, some) = (unknown.len(), unknown.iter().take(5).join(", "));
+            context.note(format!(
+                "{count} of the plan's entries name no node, and are ignored: {some}"
+            ));
         }
-        Ok((pins, is_current))
+        context.findings.plan_was_fitted = !is_current;
+        pin_unlisted(graph, flow, &mut pins, is_current);
+        Ok(pins)
     }
 
     /// Whether the pipeline has given the nodes that it gave when the plan was made.
@@ -216,6 +214,21 @@ impl Plan {
         let nodes = hash_of_nodes(nodes.map(|(_, name, op)| (name, op.as_str())));
         let listed = || hash_of_nodes(self.nodes.iter().map(|node| (&node.node, node.op.as_str())));
         nodes == self.fused_model.clone().unwrap_or_else(listed)
+    }
+}
+
+/// A node that is not listed stays fp32, unless other rules added it to move converted data.
+fn pin_unlisted(graph: &Graph, flow: &Flow, pins: &mut [Option<Pin>], is_current: bool) {
+    for (index, unit) in flow.units.iter().enumerate() {
+        let is_low = |value| {
+            let pin = flow.writer(value).and_then(|(writer, _)| pins[writer].as_ref());
+            pin.is_some_and(|pin| pin.low)
+        };
+        let low = !is_current
+            && unit.role == Role::Node
+            && families::moves_data(unit.op(graph))
+            && unit.operands().all(is_low);
+        pins[index].get_or_insert(Pin { low, reason: Reason::Plan, detail: None });
     }
 }
 

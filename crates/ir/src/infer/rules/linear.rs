@@ -94,6 +94,16 @@ pub fn recurrent(site: &mut Site<'_>) -> Outcome {
         .int("hidden_size")
         .map(Dim::Fixed)
         .or_else(|_| site.dims::<3>(2).map(|r| r[2].clone()))?;
+    let (batch, state_axis) = if site.node.flag("layout") { (&first, 0) } else { (&second, 1) };
+    for state in [5, 6] {
+        if let Ok(shape) = site.dims::<3>(state) {
+            site.require_equal(
+                batch,
+                &shape[state_axis],
+                "the batches of its input and its state",
+            )?;
+        }
+    }
     let (all, last) = match site.node.flag("layout") {
         true => ([&first, &second, &directions, &hidden], [&first, &directions, &hidden]),
         false => ([&first, &directions, &second, &hidden], [&directions, &second, &hidden]),
