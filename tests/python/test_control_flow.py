@@ -63,27 +63,39 @@ def test_a_loop_whose_body_can_never_run():
     contract.check(parse(13, text), [{"x": numbers(3, 4), "n": np.array(0)}])
 
 
-@pytest.mark.parametrize(
-    ("outputs", "body"),
-    [
-        ("int64[R] y", """parts = SplitToSequence<axis=2, keepdims=0>(x, one)
-            first = SequenceAt(parts, zero)  y = Shape(first)"""),
-        ("float[1,3,P,Q] y", """c = ConvTranspose<auto_pad="SAME_UPPER", strides=[2,2],
-            output_padding=[1,1]>(x, w)  y = Relu(c)"""),
-        ("float[1,2,P,Q] y", """c = MaxPool<kernel_shape=[2,2], strides=[3,3], pads=[1,1,1,1],
-            ceil_mode=1>(x)  y = Relu(c)"""),
-        ("float[1,2,P,Q] y", """c = AveragePool<kernel_shape=[1,1], strides=[3,3], ceil_mode=1>(x)
-            y = Relu(c)"""),
-        ("float[1,2,P,Q] y", """c = MaxPool<kernel_shape=[2,2], strides=[2,2], auto_pad="VALID",
-            ceil_mode=1>(x)  y = Relu(c)"""),
-        ("float[1,2,P,Q] y", """c = MaxPool<kernel_shape=[2,2], dilations=[2,2],
-            auto_pad="SAME_UPPER">(x)  y = Relu(c)"""),
-        ("float[1,2,P,Q] y", 'c = Resize(x, "", scales)  y = Relu(c)'),
-    ],
-)  # fmt: skip
-@pytest.mark.parametrize("opset", [13, 22])
-def test_sizes_on_which_onnx_and_the_runtime_may_disagree(opset, outputs, body):
-    constants = """float[2,3,3,3] w, int64 one = {1}, int64 zero = {0},
-        float[4] scales = {1, 1, 1.4, 0.6}"""
-    model = parse(opset, f"(float[1,2,5,5] x) => ({outputs}) <{constants}> {{ {body} }}")
-    contract.check(model, [{"x": numbers(1, 2, 5, 5)}])
+@pytest.mark.parametrize(("opset", "stacked"), [(10, "w"), (17, "w"), (17, "u")])
+def test_a_loop_keeps_a_result_for_state_that_has_to_stay(opset, stacked):
+    text = f"""(int64 n, float[2] x) => (float[2] y, float[T,2] z) <bool go = {{1}}> {{
+        y, z = Loop(n, go, x) <body = b (int64 i, bool c, float[2] u)
+            => (bool d, float[2] v, float[2] {stacked}) {{
+            d = Identity(c)  v = Identity(u)  w = Neg(u) }}> }}"""
+    model = parse(opset, text)
+    assert all(all(node.output) for node in tool.apply(model, "optimize").graph.node)
+    contract.check(model, [{"n": np.array(2), "x": numbers(2)}])
+
+
+def test_invariant_sequence_that_is_an_output():
+    text = """(int64 n, float[2] x) => (float[2] y, seq(float[2]) t) <bool go = {1}> {
+        s = SequenceConstruct(x, x)
+        y, t = Loop(n, go, x, s) <body = b (int64 i, bool c, float[2] u, seq(float[2]) v)
+            => (bool d, float[2] w, seq(float[2]) v) {
+            d = Identity(c)  e = SequenceAt(v, i)  w = Add(u, e) }> }"""
+    result = tool.apply(parse(13, text), "optimize")
+    x = numbers(2)
+    y, items = plain_session(result).run(None, {"n": np.array(2), "x": x})
+    np.testing.assert_allclose([y, *items], [3 * x, x, x], rtol=1e-6)
+
+
+def test_a_branch_that_runs_only_on_an_empty_operand_stays():
+    text = """(bool c, float[N,3] p, float[M,K] x) => (float[A,B] y, float[M,4] u) <float[4,4] w> {
+        u = MatMul(x, w)
+        y = If(c) <then_branch = t () => (float[C,D] a) { a = Concat<axis=0>(p, x) },
+                   else_branch = e () => (float[E,F] b) { b = Neg(x) }> }"""
+    contract.check(parse(17, text), [{"c": np.array(True), "p": numbers(0, 3), "x": numbers(2, 4)}])
+
+
+def test_a_branch_that_takes_the_top_of_too_few():
+    text = """(float[3] x, bool c) => (float[N] y) <int64[1] two = {2}> {
+        y = If(c) <then_branch = t () => (float[A] a) { a = Neg(x) },
+                   else_branch = e () => (float[B] b) { k = Add(two, two)  b, i = TopK(x, k) }> }"""
+    contract.check(parse(17, text), [{"x": numbers(3), "c": np.array(True)}])

@@ -26,6 +26,8 @@ SHARED_NAMES = {
         [[(1, 4), (5, 4)], [(5, 4), (1, 4)], [(1, 4), (0, 4)]]),
     "zeros-that-broadcast": ("float[n] a, float[n] b", """s = Shape(b)  z = ConstantOfShape(s)
         y = Add(a, z)""", [[(1,), (5,)], [(5,), (5,)]]),
+    "slope-that-broadcasts": ("float[n] a, float[n] b", "p = PRelu(a, b)  y = Shape(p)",
+        [[(1,), (3,)], [(3,), (1,)]]),
     "slice-that-cuts": ("float[n] a, float[n] b", "s = Shape(b)  y = Slice(a, zero, s)",
         [[(5,), (2,)], [(2,), (5,)], [(2,), (0,)]]),
     "mask-longer-than-cache": ("float[1,n,4] past, float[1,1,4] new, float[1,n] mask",

@@ -96,6 +96,12 @@ def test_rows_of_minus_infinity(masking, tail):
     contract.check(model, [{**heads(1, 4, 4), "keep": keep}])
 
 
+@pytest.mark.parametrize("to", [6, 9])
+def test_weights_that_are_cast_to_integers(to):
+    tail = f"i = Cast<to={to}>(w)  f = Cast<to=1>(i)  y = MatMul(f, v)"
+    assert fused(attention(HEADS, tail=tail), [heads(1, 3, 5)]) == 0
+
+
 @pytest.mark.parametrize("centred", ["mean = ReduceMean(x, last)  d = Sub(x, mean)", "d = Abs(x)"])
 def test_norm_over_an_axis_that_can_be_empty(centred):
     body = f"""{centred}  sq = Mul(d, d)  var = ReduceMean(sq, last)  e = Add(var, eps)

@@ -194,3 +194,10 @@ def test_einsum(equation):
 def test_plain_products_need_no_shape_arithmetic(equation, inputs, operators):
     model = sketch(12, inputs, f'y = Einsum<equation="{equation}">(a, b)')
     assert judge.operators(opsets.convert(model, 11).graph) == operators
+
+
+def test_a_note_names_what_the_runtime_no_longer_loads():
+    path = tool.save(sketch(17, "float[2] x", "y = RandomNormalLike(x)"), "m.onnx")
+    for opset, is_noted in ((21, False), (22, True)):
+        summary = tool.run("convert", path, "-o", "out.onnx", "--opset", opset).stdout
+        assert ("no RandomNormalLike at opset" in summary) == is_noted

@@ -79,3 +79,25 @@ def test_group_norm_of_a_flat_image():
         s = Shape(x)  back = Reshape(n, s)  m = Mul(back, g)  y = Add(m, b) }"""
     runs = [{"x": np.full((1, 4, 16, 16), level, np.float32)} for level in (0, 20.3, 200.7)]
     contract.check(parse(21, text), runs)
+
+
+def test_a_designed_filter_behind_a_trained_layer():
+    body = """h = Conv(x, w)  r = Relu(h)  a = Add(r, one)  sum = Conv(a, box)
+        mean = Div(sum, area)  y = GreaterOrEqual(mean, one)"""
+    text = f"(float[1,4,9,9] x) => (bool[1,1,3,3] y) <{CONSTANTS}> {{ {body} }}"
+    model = parse(17, text, w=abs(numbers(1, 4, 3, 3)), box=np.ones((1, 1, 5, 5), np.float32))
+    contract.check(model, [{"x": -abs(numbers(1, 4, 9, 9))}])
+
+
+def test_a_bias_stays_apart_from_a_long_mean_before_a_cast():
+    text = """(float[1,600] x) => (int32[1,1] y) <float[1] b = {128}> {
+        p = MatMul(x, w)  q = Add(p, b)  y = Cast<to=6>(q) }"""
+    model = parse(17, text, w=np.full((600, 1), 1 / 600, np.float32))
+    contract.check(model, [{"x": np.full((1, 600), level, np.float32)} for level in range(50)])
+
+
+def test_a_filter_bank_passes_tiny_numbers_on_to_a_logarithm():
+    text = """(float[8] x) => (float[8] y) <float one = {1}> {
+        n = Neg(x)  e = Exp(n)  d = Add(e, one)  p = Reciprocal(d)
+        m = MatMul(p, w)  y = Log(m) }"""
+    contract.check(parse(17, text, w=abs(numbers(8, 8))), [{"x": np.full(8, -25, np.float32)}])

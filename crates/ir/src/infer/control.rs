@@ -92,7 +92,7 @@ impl Inference<'_> {
     fn branch(&mut self, graph: &mut Graph, node: NodeId, block: BlockId) -> Outcome<Vec<Type>> {
         let outer = graph.constraints(graph[node].block());
         if !graph[block].constraints.as_ref().is_some_and(|own| own.extends(outer)) {
-            graph[block].constraints = Some(Arc::new(outer.for_branch()));
+            graph[block].constraints = self.branches_learn.then(|| Arc::new(outer.for_branch()));
         }
         let types = self.body(graph, block, &[])?;
         result_count(graph, node, types.len())?;

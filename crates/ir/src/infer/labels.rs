@@ -32,8 +32,9 @@ pub(super) fn input_types(graph: &mut Graph, ir_version: i64) -> Vec<Type> {
     };
     let mut type_of = |declared: &Type| match declared {
         Type::Tensor(_) => name_unknowns(graph, declared.map_dims(&mut symbol)),
-        // The elements of a sequence need not be alike.
-        _ => without_labels(declared),
+        Type::Optional(inner) if inner.as_tensor().is_some() => without_labels(declared),
+        // The elements of a sequence need not be alike, and no runtime holds them to their sizes.
+        _ => declared.map_dims(|_| Dim::Unknown),
     };
     declared.iter().map(&mut type_of).collect()
 }

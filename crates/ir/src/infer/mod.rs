@@ -34,6 +34,9 @@ const FRESH: &str = "unk__";
 /// How often the graph is gone through, while its later nodes still tell something about earlier ones.
 const MAX_ROUNDS: usize = 6;
 
+/// Each branch starts from a copy of what is known of the axes. Past this many in all, branches learn nothing.
+const MAX_BRANCH_FACTS: usize = 1 << 18;
+
 /// Infers the type of every value of the main graph, whose nodes must be in order.
 ///
 /// Fails with the nodes of the main block that can never run. Such a node in a subgraph only leaves
@@ -64,6 +67,7 @@ fn infer_from(
     graph.fresh_symbols = first_free_symbol(graph);
     let inputs = input_types(graph, info.ir_version);
     let axes = inputs.iter().flat_map(Type::leaf_dims).filter_map(Dim::as_symbol);
+    let axes_count = axes.clone().count();
     if !graph[Graph::MAIN].constraints.as_ref().is_some_and(|known| known.has_axes(axes.clone())) {
         forget_constraints(graph);
         graph[Graph::MAIN].constraints = Some(Arc::new(Constraints::of_axes(axes)));
@@ -73,6 +77,7 @@ fn infer_from(
         errors: Vec::new(),
         needed: needed_nodes(graph),
         has_learnt: false,
+        branches_learn: graph.blocks().len() * axes_count <= MAX_BRANCH_FACTS,
     };
     let first_fresh = graph.fresh_symbols;
     for _ in 0..MAX_ROUNDS {
@@ -107,6 +112,8 @@ struct Inference<'a> {
     /// By node: whether some output needs it. A runtime may skip the others, whatever they require.
     needed: Vec<bool>,
     has_learnt: bool,
+    /// Whether branches get constraints of their own.
+    branches_learn: bool,
 }
 
 impl Inference<'_> {
@@ -150,7 +157,9 @@ impl Inference<'_> {
             let Some(value) = graph[node].output(index) else { continue };
             let declared = &graph[value].ty;
             let ty = match (&outcome, ty.leaf_dtype(), declared.leaf_dtype()) {
-                (Err(Stop::NoRule), ..) if *declared != Type::Unknown => without_labels(declared),
+                (Err(Stop::NoRule), ..) if *declared != Type::Unknown => {
+                    believed(graph, node, declared)
+                }
                 // An operand of unknown type must not cost its users their declared element types.
                 (_, None, Some(_)) if ty.leaf().is_none() => declared.with_shape(None),
                 (_, None, Some(dtype)) => ty.with_dtype(dtype),
@@ -166,6 +175,19 @@ impl Inference<'_> {
             _ => Ok(()),
         }
     }
+}
+
+/// What is believed of the declared type of a result that no rule gives.
+///
+/// People make an input dynamic and leave the `value_info` of the fixed model, mostly with a batch of 1.
+fn believed(graph: &Graph, node: NodeId, declared: &Type) -> Type {
+    let is_fixed = |ty: &Type| ty.leaf_dims().iter().all(|dim| dim.fixed().is_some());
+    if graph[node].operands().all(|operand| is_fixed(&graph[operand].ty)) {
+        return without_labels(declared);
+    }
+    let may_be_stale = |dim: &Dim| dim.is(1) || is_fixed(declared);
+    without_labels(declared)
+        .map_dims(|dim| if may_be_stale(dim) { Dim::Unknown } else { dim.clone() })
 }
 
 fn forget_constraints(graph: &mut Graph) {

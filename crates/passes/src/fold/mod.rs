@@ -70,9 +70,9 @@ fn byte_len(graph: &Graph, value: ValueId) -> Option<usize> {
 /// runtime where a later one rounds or compares its result.
 fn is_exact_or_unseen(patch: &Patch<'_>, id: NodeId, results: &[Tensor]) -> bool {
     let node = &patch[id];
-    let is_seen = |(operand, result)| {
-        patch.may_round_otherwise(operand, result, Visible::LAST_DIGIT).is_err()
-    };
+    // ONNX Runtime's Sigmoid is 0 far out in its tail.
+    let change = if node.kind() == "Sigmoid" { Visible::ANY } else { Visible::LAST_DIGIT };
+    let is_seen = |(operand, result)| patch.may_round_otherwise(operand, result, change).is_err();
     let has_short_numbers = |tensor: &Tensor| {
         let is_small = tensor.len() <= MAX_ELEMENTS;
         is_small && tensor.to_f64s().is_some_and(|numbers| numbers.into_iter().all(is_short))

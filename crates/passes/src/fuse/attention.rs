@@ -92,8 +92,13 @@ fn with_other_batch_axes(graph: &Graph, value: ValueId) -> Option<(ValueId, Vec<
 
 /// The Softmax behind the weights of the values, past casts; and whether a guard turns its NaN into 0.
 fn softmax(graph: &Graph, weights: ValueId, inner: &mut Vec<NodeId>) -> Option<(NodeId, bool)> {
-    let uncast =
-        |value, inner: &mut Vec<NodeId>| take(graph, value, "Cast", inner).map_or(value, |[x]| x);
+    let is_float = |value: ValueId| graph[value].ty.dtype().is_some_and(DType::is_float);
+    let uncast = |value: ValueId, inner: &mut Vec<NodeId>| {
+        if !is_float(value) {
+            return value;
+        }
+        take(graph, value, "Cast", inner).map_or(value, |[x]| x)
+    };
     let regrouped =
         with_other_batch_axes(graph, weights).inspect(|_| inner.extend(graph.producer(weights)));
     let weights = uncast(regrouped.map_or(weights, |(x, _)| x), inner);

@@ -196,6 +196,11 @@ fn legalize_nodes(
         }
     }
     Diagnostics::check(failures).map_err(|nodes| Error::Inexpressible { opset, nodes })?;
+    if let Some(old) = own_opset
+        && old < opset
+    {
+        runtime_gaps::note_unloadable(graph, old, context);
+    }
     // What computed the arguments that have become attributes.
     dead_code::remove_dead(graph);
     names::name_nodes(graph, false);

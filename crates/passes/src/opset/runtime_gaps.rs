@@ -1,8 +1,10 @@
 //! Valid nodes that ONNX Runtime loads at some opsets and not at others.
 
-use graphlathe_ir::{DType, Node, NodeId};
+use graphlathe_ir::{DType, Graph, Node, NodeId};
+use itertools::Itertools;
 
 use super::decompose;
+use crate::Context;
 use crate::rewrite::{Matching, Patch, Rewrite, Rule, matches};
 
 /// Spells out such a node where it would not load. If that fails it stays, since it is valid.
@@ -33,5 +35,28 @@ pub fn last_opset(node: &Node) -> Option<i64> {
     match node.op.standard_name() {
         "MaxRoiPool" | "Multinomial" => Some(21),
         _ => None,
+    }
+}
+
+/// Says which nodes the CPU provider no longer loads, if the opset has risen from `old`.
+pub fn note_unloadable(graph: &Graph, old: i64, context: &mut Context<'_>) {
+    let opset = context.target.opset;
+    let is_lost = |op: &&str| {
+        let first_without = match *op {
+            "Bernoulli" | "MaxRoiPool" | "Multinomial" | "RandomNormal" | "RandomNormalLike"
+            | "RandomUniform" | "RandomUniformLike" | "RoiAlign" => 22,
+            "DequantizeLinear" | "Optional" | "OptionalGetElement" | "OptionalHasElement"
+            | "QuantizeLinear" => 28,
+            _ => return false,
+        };
+        old < first_without && first_without <= opset
+    };
+    let ops = graph.walk().into_iter().map(|node| graph[node].op.standard_name());
+    let lost = ops.filter(is_lost).unique().join(", ");
+    if !lost.is_empty() {
+        context.note(format!(
+            "ONNX Runtime 1.32 does not load this result on the CPU, having no {lost} at opset {opset}; \
+            give a lower --opset for it"
+        ));
     }
 }

@@ -154,10 +154,13 @@ fn hidden_by(graph: &Graph, id: NodeId) -> Visible {
     let node = &graph[id];
     let is_offset = |value: ValueId| graph.item(value).is_some_and(|number| number >= 0.01);
     match node.op.standard_name() {
-        "Conv" | "ConvTranspose" | "Einsum" | "GRU" | "Gemm" | "LSTM" | "MatMul" | "RNN"
-            if node.operands().take(2).any(|operand| is_trained(graph, operand)) =>
-        {
-            Visible::ANY
+        "Conv" | "ConvTranspose" | "Einsum" | "GRU" | "Gemm" | "LSTM" | "MatMul" | "RNN" => {
+            match node.operands().take(2).find_map(|operand| trained_sample(graph, operand)) {
+                Some(weights) if weights.iter().any(|&weight| weight < 0.0) => Visible::ANY,
+                // Nothing cancels in a filter bank, so a sum of tiny terms is tiny and exact.
+                Some(_) => Visible::ANY.without(Visible::EXTREMES),
+                None => Visible::NONE,
+            }
         }
         "Exp" | "Sigmoid" | "Softmax" | "Softplus" => Visible::EXTREMES | Visible::ZERO_SIGN,
         "Add" if node.operands().any(is_offset) => Visible::ZERO_SIGN,
@@ -173,7 +176,8 @@ fn spread_digits(graph: &Graph, id: NodeId, table: &mut [bool]) {
     let op = node.op.standard_name();
     let is_arbitrary = |value: ValueId| table[value.index()] || is_trained(graph, value);
     let mut floats = node.operands().filter(|&value| may_be_float(graph, value));
-    let saturates = families::is_bounded(op) || matches!(op, "Ceil" | "Clip" | "Floor" | "Round");
+    let saturates = families::is_bounded(op)
+        || matches!(op, "Ceil" | "Celu" | "Clip" | "Elu" | "Exp" | "Floor" | "Round" | "Selu");
     let inherits = if saturates || op.is_empty() || node.blocks().next().is_some() {
         false
     } else if families::selects(op) {
@@ -187,7 +191,12 @@ fn spread_digits(graph: &Graph, id: NodeId, table: &mut [bool]) {
 }
 
 /// Whether `value` is a weight that looks learnt, and not designed as a filter or a scale is.
-fn is_trained(graph: &Graph, mut value: ValueId) -> bool {
+fn is_trained(graph: &Graph, value: ValueId) -> bool {
+    trained_sample(graph, value).is_some()
+}
+
+/// Some elements of such a weight.
+fn trained_sample(graph: &Graph, mut value: ValueId) -> Option<Vec<f64>> {
     const SAMPLE: usize = 64;
     const FEWEST_DISTINCT: usize = 24;
     let stores = |node: &NodeId| {
@@ -197,9 +206,9 @@ fn is_trained(graph: &Graph, mut value: ValueId) -> bool {
         let stored = graph.producer(value).filter(stores).and_then(|node| graph[node].input(0));
         value = stored.unwrap_or(value);
     }
-    let Some(Weight::Dense(tensor)) = &graph[value].weight else { return false };
+    let Some(Weight::Dense(tensor)) = &graph[value].weight else { return None };
     if tensor.len() < FEWEST_DISTINCT {
-        return false;
+        return None;
     }
     // From the middle, since a table often starts with a row of zeros. It must start on a byte.
     let start = tensor.len().saturating_sub(SAMPLE) / 16 * 8;
@@ -207,8 +216,9 @@ fn is_trained(graph: &Graph, mut value: ValueId) -> bool {
     let numbers = tensor.read_f64s(sample.clone()).unwrap_or_default();
     tensor.release(sample);
     let is_quantized = tensor.dtype().bits() <= 8;
-    let long = numbers.into_iter().filter(|&number| is_quantized || !is_short(number));
-    long.map(f64::to_bits).sorted_unstable().dedup().count() >= FEWEST_DISTINCT
+    let long = numbers.iter().copied().filter(|&number| is_quantized || !is_short(number));
+    let distinct = long.map(f64::to_bits).sorted_unstable().dedup().count();
+    if distinct >= FEWEST_DISTINCT { Some(numbers) } else { None }
 }
 
 /// Whether a number has so few binary digits that sums and products of such are exact.

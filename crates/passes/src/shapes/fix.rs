@@ -61,6 +61,7 @@ impl Pass for FixShapes {
             let declared = &mut graph[Graph::MAIN].inputs_mut()[index].declared;
             *declared = declared.with_shape(Some(sizes.into()));
         }
+        check_defaults_fit(graph)?;
         // The results of custom operators have nothing but their declared types.
         for value in graph.values().collect_vec() {
             graph[value].ty = substitute(&graph[value].ty, &named);
@@ -126,6 +127,21 @@ fn with_implied_bindings(
         }
     }
     Ok(bindings)
+}
+
+fn check_defaults_fit(graph: &Graph) -> Result<(), Error> {
+    for port in graph.inputs() {
+        let input = &graph[port.value()];
+        let Some(default) = input.weight.as_ref().map(|weight| weight.ty()) else { continue };
+        let mut sizes = port.declared.leaf_dims().iter().zip(default.leaf_dims());
+        if sizes.any(|(size, own)| matches!(size, Dim::Fixed(0..)) && size != own) {
+            return Err(Error::Refused(format!(
+                "the input {:?} cannot be {}, since its default is {default}",
+                input.name, port.declared
+            )));
+        }
+    }
+    Ok(())
 }
 
 fn check_agrees(bindings: &Bindings, name: &Name, size: &Dim) -> Result<(), Error> {

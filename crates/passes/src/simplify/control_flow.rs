@@ -1,6 +1,6 @@
 //! If, Loop and Scan nodes that do less than they seem to.
 
-use graphlathe_ir::{BlockId, Graph, Model, NodeId, Port, ValueId};
+use graphlathe_ir::{BlockId, Graph, Model, NodeId, Port, ValueId, name};
 use itertools::Itertools;
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -161,13 +161,35 @@ impl Repeat {
                 && !graph[initial].ty.kind_differs(&graph[carried].ty);
             let reads = graph[carried].uses().iter().filter(|used| used.node().is_some());
             let reads = reads.copied().collect_vec();
-            let is_used = !reads.is_empty() || graph.uses_result(self.node, index);
-            if is_invariant && is_used && context.permit(RULE, || graph.describe(self.node)) {
-                reads.into_iter().for_each(|used| graph.set_use(used, initial));
+            // An output needs an Identity, which older opsets have only for tensors.
+            let is_tensor = graph[initial].ty.as_tensor().is_some();
+            let forwards_result = is_tensor && graph.uses_result(self.node, index);
+            let is_used = !reads.is_empty() || forwards_result;
+            if !is_invariant || !is_used || !context.permit(RULE, || graph.describe(self.node)) {
+                continue;
+            }
+            reads.into_iter().for_each(|used| graph.set_use(used, initial));
+            if forwards_result {
                 results.extend(graph[self.node].output(index).map(|last| (last, initial)));
             }
         }
         Edit::forward_some(graph, self.node, results, RULE);
+        if !graph[self.node].is_removed() {
+            self.fill_results(graph);
+        }
+    }
+
+    /// A result that was an output has moved to an Identity. The state may have to stay all the same,
+    /// and ONNX Runtime crashes on a loop with an omitted result.
+    fn fill_results(&self, graph: &mut Graph) {
+        for index in 0..self.state {
+            if graph[self.node].output(index).is_none() {
+                let (block, carried) = (graph[self.node].block(), self.carried(graph, index));
+                let (name, ty) = (name!("{}/last", graph[carried].name), graph[carried].ty.clone());
+                let unused = graph.add_value(block, name, ty);
+                graph.set_result(self.node, index, Some(unused));
+            }
+        }
     }
 
     /// For each result, whether it is used, or is state that something used depends on.

@@ -107,6 +107,8 @@ impl Layer {
         let is_power_of_two = |factor: &f64| factor.log2().fract() == 0.0;
         let is_exact = shift.is_none() && scale.iter().flatten().all(is_power_of_two);
         if !is_exact {
+            // A designed filter can meet a threshold exactly, and so can any filter on a flat input.
+            patch.may_round_otherwise(self.weight.0, result, Visible::ANY)?;
             patch.may_round_otherwise(x, result, Visible::ANY)?;
         }
         let bias = self.new_bias(scale.as_deref(), shift.as_deref())?;
@@ -271,6 +273,8 @@ fn gemm(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     ensure(patch.same_shape(product, patch.result(node)?), "the bias may broadcast the result")?;
     // Quantized runtimes match a MatMul between DequantizeLinear nodes, and a Gemm only with a quantized bias.
     ensure(patch.made_by(b, "DequantizeLinear").is_none(), "its weight is quantized")?;
+    // A Gemm starts its sums from the bias.
+    patch.may_round_otherwise(a, patch.result(node)?, Visible::LAST_DIGIT)?;
     patch.absorb(matmul);
     let gemm = op!(patch, Gemm(a, b, bias));
     patch.finish(gemm)

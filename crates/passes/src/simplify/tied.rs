@@ -2,6 +2,7 @@
 
 use graphlathe_ir::{Graph, NodeId, Op, Origin, Place, Tensor, ValueId, attrs, name};
 use itertools::Itertools;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::Context;
 use crate::rewrite::Matching;
@@ -14,26 +15,38 @@ const ROWS: usize = 2048;
 
 /// Replaces the transposed copy by a Transpose of the table, which a runtime computes as it loads.
 pub fn store_once(graph: &mut Graph, context: &mut Context<'_>) {
-    let matrices = graph.weights(Graph::MAIN).filter_map(|(value, _)| {
-        let tensor = graph.constant(value).filter(is_large_matrix)?;
-        Some((tensor.shape().to_vec(), (value, tensor)))
-    });
-    let matrices = matrices.collect_vec();
-    let tables = matrices.iter().filter(|(_, (value, _))| is_table(graph, *value));
-    let tables = tables.map(|(_, table)| table.clone()).collect_vec();
-    let mut by_shape = matrices.into_iter().into_group_map();
-    for (table, tensor) in tables {
-        let swapped = vec![tensor.shape()[1], tensor.shape()[0]];
-        let Some(candidates) = by_shape.get_mut(&swapped) else { continue };
-        let is_copy = |(value, other): &(ValueId, Tensor)| {
-            !is_table(graph, *value) && !graph.is_output(*value) && is_transpose(&tensor, other)
-        };
-        if let Some(position) = candidates.iter().position(is_copy)
-            && context.permit(RULE, || format!("{:?}", graph[candidates[position].0].name))
-        {
-            replace_by_transpose(graph, candidates.swap_remove(position).0, table);
+    let matrices = graph
+        .weights(Graph::MAIN)
+        .filter_map(|(value, _)| Some((value, graph.constant(value).filter(is_large_matrix)?)));
+    let (tables, others): (Vec<_>, Vec<_>) =
+        matrices.partition(|(value, _)| is_table(graph, *value));
+    let shapes: FxHashSet<_> = tables.iter().map(|(_, table)| table.shape()).collect();
+    let mut copies = FxHashMap::<_, Vec<_>>::default();
+    for (value, tensor) in others {
+        let [width, rows] = [tensor.shape()[0], tensor.shape()[1]];
+        if !graph.is_output(value) && shapes.contains([rows, width].as_slice()) {
+            let key = ([rows, width], sample(&tensor, rows / 2, rows, width));
+            copies.entry(key).or_default().push((value, tensor));
         }
     }
+    if copies.is_empty() {
+        return;
+    }
+    for (table, tensor) in &tables {
+        let [rows, width] = [tensor.shape()[0], tensor.shape()[1]];
+        let key = ([rows, width], sample(tensor, rows / 2 * width, 1, width));
+        let Some(candidates) = copies.get_mut(&key) else { continue };
+        if let Some(position) = candidates.iter().position(|(_, copy)| is_transpose(tensor, copy))
+            && context.permit(RULE, || format!("{:?}", graph[candidates[position].0].name))
+        {
+            replace_by_transpose(graph, candidates.swap_remove(position).0, *table);
+        }
+    }
+}
+
+/// The first few of `length` elements that start at `first` and lie `stride` apart.
+fn sample(tensor: &Tensor, first: usize, stride: usize, length: usize) -> Option<Vec<u8>> {
+    Some(tensor.strided(&[length.min(4)], first, &[stride as isize])?.bytes().to_vec())
 }
 
 /// Whether folding `node` would store a table a second time.
@@ -62,14 +75,12 @@ fn is_table(graph: &Graph, value: ValueId) -> bool {
 
 fn is_transpose(table: &Tensor, other: &Tensor) -> bool {
     let (rows, width) = (table.shape()[0], table.shape()[1]);
-    let are_equal = |first: usize, count: usize, columns: usize| {
-        let own = table.strided(&[count, columns], first * width, &[width as isize, 1]);
-        own.is_some() && own == other.strided(&[count, columns], first, &[1, rows as isize])
+    let are_equal = |first: usize| {
+        let shape = [ROWS.min(rows - first), width];
+        let own = table.strided(&shape, first * width, &[width as isize, 1]);
+        own.is_some() && own == other.strided(&shape, first, &[1, rows as isize])
     };
-    // Most pairs differ in the few elements of one row.
-    table.dtype() == other.dtype()
-        && are_equal(rows / 2, 1, width.min(4))
-        && (0..rows).step_by(ROWS).all(|first| are_equal(first, ROWS.min(rows - first), width))
+    table.dtype() == other.dtype() && (0..rows).step_by(ROWS).all(are_equal)
 }
 
 fn replace_by_transpose(graph: &mut Graph, copy: ValueId, table: ValueId) {

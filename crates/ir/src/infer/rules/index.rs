@@ -137,6 +137,9 @@ pub fn top_k(site: &mut Site<'_>) -> Outcome {
     let mut shape = site.shape(0)?.to_vec();
     let axis = site.axis(shape.len())?;
     let count = site.argument("k", 1).ok().flatten().and_then(|k| k.into_iter().exactly_one().ok());
+    if let Some((count, size)) = count.as_ref().and_then(Dim::fixed).zip(shape[axis].fixed()) {
+        require(count <= size, || format!("it takes the top {count} of {size} elements"))?;
+    }
     shape[axis] = count.unwrap_or(Dim::Unknown);
     (0..2).try_for_each(|output| site.set_shape(output, shape.clone()))
 }

@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 
-use crate::infer::site::{normal_axes, normal_axis, require, unify, unknown_dims};
+use crate::infer::site::{normal_axes, normal_axis, require, unknown_dims};
 use crate::infer::{Outcome, Site, Stop};
 use crate::{DType, Dim, Source};
 
@@ -227,16 +227,12 @@ fn common_size(
     is_complete: bool,
 ) -> Outcome<Dim> {
     let what = format!("the sizes of axis {index}");
-    let nonempty = parts.iter().filter(|part| !part.iter().any(|dim| dim.is(0)));
-    nonempty.into_iter().try_fold(Dim::Unknown, |size, part| unify(&size, &part[index], &what))?;
     parts.iter().tuple_windows().for_each(|(a, b)| site.expect_alike(&a[index], &b[index]));
     let is_filled = |part: &&&[Dim]| {
         part.iter().enumerate().all(|(other, size)| other == index || site.is_positive(size))
     };
-    for (a, b) in parts.iter().filter(is_filled).tuple_windows() {
-        if !a[index].is(0) && !b[index].is(0) {
-            site.require_equal(&a[index], &b[index], &what)?;
-        }
+    for (a, b) in parts.iter().filter(is_filled).filter(|part| !part[index].is(0)).tuple_windows() {
+        site.require_equal(&a[index], &b[index], &what)?;
     }
     let adding = parts.iter().filter(|part| site.is_positive(&part[axis])).map(|part| &part[index]);
     if let Some(size) = adding.min_by_key(|size| size.fixed().is_none()) {

@@ -61,6 +61,7 @@ pub fn einsum(site: &mut Site<'_>) -> Outcome {
     require(terms.split(',').count() == site.input_count(), bad)?;
     // For each letter, and for the ellipsis, its axes and how often it occurs.
     let mut letters = BTreeMap::<char, (Vec<Dim>, usize)>::new();
+    let mut disputed = Vec::new();
     for (input, term) in terms.split(',').enumerate() {
         let mut shape = site.shape(input)?;
         let spare = (shape.len() + 1).saturating_sub(term.chars().count());
@@ -69,9 +70,18 @@ pub fn einsum(site: &mut Site<'_>) -> Outcome {
                 .split_off(..if letter == '.' { spare } else { 1 })
                 .ok_or_else(|| Stop::Invalid(bad()))?;
             let (known, count) = letters.entry(letter).or_default();
-            (*known, *count) = (site.broadcast(known, axes)?, *count + 1);
+            let joined = site.broadcast(known, axes)?;
+            // `onnx` takes a letter's first size, where ONNX Runtime broadcasts it.
+            if letter != '.' && *known == [Dim::ONE] && joined != [Dim::ONE] {
+                disputed.push(letter);
+            }
+            *known = joined;
+            *count += 1;
         }
         require(shape.is_empty(), bad)?;
+    }
+    for letter in disputed {
+        letters.entry(letter).or_default().0 = vec![Dim::Unknown];
     }
     // The ellipsis sorts before every letter.
     let implicit: String = letters

@@ -24,6 +24,11 @@ fn none(_: &mut Site<'_>) -> Outcome {
 
 pub fn standard(site: &mut Site<'_>) -> Outcome {
     let rule = match site.schema.name {
+        // ONNX Runtime also broadcasts the input to the slope. Before opset 7 a slope went by channel.
+        "PRelu" if site.schema.since >= 7 => {
+            |site: &mut Site<'_>| elementwise::broadcast_inputs(site, 0..2)
+        }
+        "PRelu" => |site: &mut Site<'_>| site.copy_shape(0, 0),
         "Abs" | "Ceil" | "Floor" | "Neg" | "Not" | "Relu" | "Round" | "Sign" => elementwise::unary,
         "Acos"
         | "Acosh"
@@ -58,7 +63,6 @@ pub fn standard(site: &mut Site<'_>) -> Outcome {
         | "LpNormalization"
         | "MeanVarianceNormalization"
         | "Mish"
-        | "PRelu"
         | "Reciprocal"
         | "RegexFullMatch"
         | "ReverseSequence"

@@ -79,7 +79,11 @@ fn slide(site: &Site<'_>, spatial: &[Dim], kernel: Option<&[Dim]>) -> Outcome<Ve
             size.ceil_div(stride)
         } else if site.node.flag("ceil_mode") {
             // A window that would start in the padding at the end is left out.
-            (room.ceil_div(stride) + 1).minimum((size.clone() + pads[0]).ceil_div(stride))
+            let all = room.ceil_div(stride) + 1;
+            let kept = all.clone().minimum((size.clone() + pads[0]).ceil_div(stride));
+            // Before opset 22 `onnx` counts it, and with a dynamic axis no padding can settle that.
+            let is_dynamic = spatial.iter().any(|size| size.fixed().is_none());
+            if is_dynamic && all.fixed() != kept.fixed() { Dim::Unknown } else { kept }
         } else if site.schema.name.contains("Pool") && stride > 1 && !room.is_non_negative() {
             // Where the window does not fit, a convolution fails, but a pool rounds toward zero.
             (room.floor_div(stride) + 1).maximum(room.ceil_div(stride).minimum(0) + 1)
