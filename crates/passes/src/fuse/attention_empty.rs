@@ -136,7 +136,10 @@ fn padded(
 fn any_of_none(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let [mask] = patch.operands(node)?;
     matches(patch.dtype(mask)? == DType::Bool)?;
-    matches(!patch.shape(mask)?.iter().all(|size| has_elements(patch, size)))?;
+    let is_of_tokens =
+        |size: &Dim| patch.known_sizes().follows_from_inputs(size) && counts_tokens(patch, size);
+    let is_filled = |size: &Dim| has_elements(patch, size) || is_of_tokens(size);
+    matches(!patch.shape(mask)?.iter().all(is_filled))?;
     let numbers = patch.cast(mask, DType::I32);
     let most = patch.emit_like(node, &[(0, numbers)], Vec::new());
     let zero = patch.number(Some(DType::I32), 0.0);
