@@ -13,7 +13,9 @@ use graphlathe::passes::{Context, op};
 use graphlathe::{Compiler, LowPrecision, Model, PrecisionOptions, load};
 use insta::assert_snapshot;
 
-use crate::support::{checked, compiler, count, fixture, message, model, must, outline, refusal};
+use crate::support::{
+    checked, compiler, count, fixture, has_runtime, message, model, must, outline, refusal,
+};
 
 const ADD_NEGATED: &str = "graph g(%a: f32[N], %b: f32[1]) {
     %negated = Neg(%b) #{name = neg}
@@ -78,6 +80,9 @@ fn the_engine_declines_a_replacement_of_another_type() {
 
 #[test]
 fn verifying_catches_a_rule_that_changes_the_result() {
+    if !has_runtime() {
+        return;
+    }
     let mut compiler = with_rule(|patch, add| {
         let [a, b] = patch.operands(add)?;
         let product = op!(patch, Mul(a, b));
@@ -168,6 +173,9 @@ fn a_dialect_is_typed_and_verified() {
 
 #[test]
 fn a_precision_rule_sees_calibration_and_has_its_way() {
+    if !has_runtime() {
+        return;
+    }
     // This picks the first row of the weights, whose largest element is 1.
     let samples: Vec<Feeds> =
         vec![vec![("x".into(), Tensor::new(&[1, 4], [50f32, 0.0, 0.0, 0.0]))]];

@@ -4,7 +4,7 @@ use graphlathe::passes::precision::Plan;
 use graphlathe::{Job, LowPrecision, Model, PrecisionOptions, Task, load, load_plan, to_bytes};
 use insta::assert_snapshot;
 
-use crate::support::{compiler, fixture, message, must, outline};
+use crate::support::{compiler, fixture, has_runtime, message, must, outline};
 
 fn layers() -> Model {
     must(load(fixture("layers.v1.glir"))).0
@@ -36,6 +36,9 @@ fn the_stored_plan_of_version_1_still_applies() {
 
 #[test]
 fn a_saved_plan_repeats_its_run_byte_for_byte() {
+    if !has_runtime() {
+        return;
+    }
     let mut compiler = compiler();
     let options = PrecisionOptions::new(LowPrecision::Bf16);
     let folder = tempfile::tempdir().unwrap();

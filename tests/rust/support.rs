@@ -3,12 +3,29 @@
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
+use graphlathe::ir::evaluate::{EvalError, Evaluator};
 use graphlathe::ir::text::{self, Detail};
 use graphlathe::runtime::{OnnxRuntime, RuntimeOptions};
 use graphlathe::{Compiler, Model, Report};
 
 static RUNTIME: LazyLock<OnnxRuntime> =
     LazyLock::new(|| OnnxRuntime::new(RuntimeOptions { offline: true, ..Default::default() }));
+
+/// Whether models can be run. A test skips what needs that, unless the environment forbids skipping.
+pub fn has_runtime() -> bool {
+    static ABSENCE: LazyLock<Option<String>> = LazyLock::new(|| {
+        let probe = model(17, "graph g(%x: f32[1]) { %y = Relu(%x) return %y: f32[1] }");
+        match RUNTIME.accepts(&probe) {
+            Ok(()) => None,
+            Err(EvalError::Unavailable(reason)) => Some(reason),
+            Err(error) => panic!("{error}"),
+        }
+    });
+    let Some(reason) = &*ABSENCE else { return true };
+    let is_required = std::env::var("GRAPHLATHE_REQUIRE_RUNTIME").is_ok_and(|value| value == "1");
+    assert!(!is_required, "GRAPHLATHE_REQUIRE_RUNTIME is set, but {reason}");
+    false
+}
 
 pub fn compiler<'a>() -> Compiler<'a> {
     let mut compiler = Compiler::new(&*RUNTIME);
@@ -50,12 +67,15 @@ pub fn message<T>(result: Result<T, impl std::fmt::Display>) -> String {
     result.err().expect("this should have failed").to_string()
 }
 
-/// Runs the result against the original, so that no snapshot can record a wrong rewrite.
+/// Runs the result against the original where there is a runtime, so that no snapshot can record a
+/// wrong rewrite.
 #[track_caller]
 pub fn checked(compiler: &mut Compiler<'_>, model: Model, passes: &str) -> (Model, Report) {
-    compiler.settings.verify = true;
+    compiler.settings.verify = has_runtime();
     let (model, report) = must(compiler.transform(model, must(passes.parse())));
-    assert!(report.check.as_ref().is_some_and(|check| check.passed() && !check.partial));
+    if has_runtime() {
+        assert!(report.check.as_ref().is_some_and(|check| check.passed() && !check.partial));
+    }
     (model, report)
 }
 
