@@ -10,6 +10,7 @@ mod extending;
 mod filetests;
 mod findings;
 mod graph_edits;
+mod independent_reader;
 mod pipelines;
 mod plans;
 mod recipes;
