@@ -1,9 +1,9 @@
 //! Circle through the library: the legalized graph as text, and weights that stay recipes.
 
 use fastrand::Rng;
+use graphlathe::circle::{FINISH, LEGALIZE, PREPARE};
 use graphlathe::ir::text::{self, Detail};
 use graphlathe::ir::{DType, Tensor};
-use graphlathe::passes::circle::{FINISH, LEGALIZE, PREPARE};
 use graphlathe::{Destination, Model};
 use insta::assert_snapshot;
 

@@ -2,14 +2,12 @@
 
 use std::sync::Arc;
 
-use graphlathe::ir::dialect;
 use graphlathe::ir::evaluate::Feeds;
 use graphlathe::ir::infer::{Outcome, Site};
-use graphlathe::ir::{NodeId, Tensor};
-use graphlathe::passes::manager::{Hook, Options, PassInfo, PassRecord};
-use graphlathe::passes::precision::{NodeFacts, Verdict};
-use graphlathe::passes::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule};
-use graphlathe::passes::{Context, op};
+use graphlathe::ir::{NodeId, Op, Tensor, dialect, op};
+use graphlathe::precision::{NodeFacts, Verdict};
+use graphlathe::rewrite::manager::{Hook, Options, PassInfo, PassRecord};
+use graphlathe::rewrite::{Context, Matching, OrDecline, Patch, Rewrite, Rule};
 use graphlathe::{Compiler, LowPrecision, Model, PrecisionOptions, load};
 use insta::assert_snapshot;
 
@@ -24,7 +22,7 @@ const ADD_NEGATED: &str = "graph g(%a: f32[N], %b: f32[1]) {
 }";
 
 fn subtract(patch: &mut Patch<'_>, add: NodeId) -> Rewrite {
-    let found = patch.commuted(add).find_map(|(a, b)| Some((a, patch.made_by(b, "Neg")?)));
+    let found = patch.commuted(add).find_map(|(a, b)| Some((a, patch.made_by(b, Op::Neg)?)));
     let (a, neg) = found.or_no_match()?;
     let [b] = patch.operands(neg)?;
     patch.absorb(neg);
@@ -36,7 +34,7 @@ fn subtract(patch: &mut Patch<'_>, add: NodeId) -> Rewrite {
 fn with_rule<'a>(rewrite: fn(&mut Patch<'_>, NodeId) -> Rewrite) -> Compiler<'a> {
     let mut compiler = compiler();
     compiler.settings.trace = true;
-    let rule = Rule { name: "my-rule", roots: &["Add"], rewrite };
+    let rule = Rule { name: "my-rule", roots: &[Op::Add], rewrite };
     compiler.registry.register(PassInfo::of_rules("mine", "A test's own.", vec![rule]));
     compiler
 }
@@ -90,8 +88,7 @@ fn verifying_catches_a_rule_that_changes_the_result() {
     });
     compiler.settings.verify = true;
     let error = compiler.transform(model(17, ADD_NEGATED), must("mine".parse())).err();
-    let Some(graphlathe::Error::Compile(graphlathe::passes::Error::Miss { check, .. })) = error
-    else {
+    let Some(graphlathe::Error::Miss { check, .. }) = error else {
         panic!("expected a miss, not {error:?}");
     };
     assert!(check.outputs[0].name == "y" && check.outputs[0].error > 0.5);
@@ -191,7 +188,7 @@ fn a_precision_rule_sees_calibration_and_has_its_way() {
     let options = PrecisionOptions::new(LowPrecision::Fp16);
     let (model, report) = must(compiler.optimize(layers, Some(&options)));
 
-    let first = &report.findings.precision.unwrap().decisions[0];
+    let first = &report.precision.unwrap().decisions[0];
     assert_eq!(
         (first.node.as_str(), first.why.as_str()),
         ("first", "the caller's rule: it reaches 50")

@@ -1,6 +1,6 @@
 //! Inputs on which `scripts/fuzz.py` once found a fault.
 
-use graphlathe::passes::manager::Pipeline;
+use graphlathe::rewrite::manager::Pipeline;
 
 use crate::support::message;
 

@@ -61,7 +61,7 @@ impl Mirror {
                     _ => (Place::End(Graph::MAIN), self.rows.len()),
                 };
                 let unnamed = ("".into(), Type::Unknown);
-                let result = graph.add_op(place, Op::standard("Sum"), &operands, vec![], unnamed);
+                let result = graph.add_op(place, Op::Sum, &operands, vec![], unnamed);
                 let node = graph.producer(result).unwrap();
                 self.rows.insert(position, Row { node, operands, result });
             }

@@ -1,6 +1,6 @@
 //! Pipelines as text, and how they are run.
 
-use graphlathe::passes::manager::{Options, Pipeline};
+use graphlathe::rewrite::manager::{Options, Pipeline};
 use insta::assert_snapshot;
 
 use crate::support::{compiler, count, message, model, must, refusal};

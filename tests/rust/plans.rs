@@ -1,6 +1,6 @@
 //! Precision plans. The stored one stands for files that users hold, so it is never renewed.
 
-use graphlathe::passes::precision::Plan;
+use graphlathe::precision::Plan;
 use graphlathe::{Job, LowPrecision, Model, PrecisionOptions, Task, load, load_plan, to_bytes};
 use insta::assert_snapshot;
 

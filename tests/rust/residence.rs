@@ -28,8 +28,8 @@ fn simplify_leaves_no_weight_resident() -> Result<(), Error> {
     let mut builder = Builder::new("layers", 17);
     let mut x = builder.input("x", Type::tensor(DType::F32, [4, 64]));
     let mut watched = Vec::new();
-    for (index, op) in ["MatMul", "Add", "Mul", "Sub", "Div"].into_iter().enumerate() {
-        let shape: &[usize] = if op == "MatMul" { &[64, 64] } else { &[64] };
+    for (index, op) in [Op::MatMul, Op::Add, Op::Mul, Op::Sub, Op::Div].into_iter().enumerate() {
+        let shape: &[usize] = if op == Op::MatMul { &[64, 64] } else { &[64] };
         let numbers = (1..=shape.iter().product::<usize>()).map(|n| (n + index) as f32);
         let bytes: Vec<u8> = numbers.flat_map(f32::to_le_bytes).collect();
         let (all, storage) = (0..bytes.len(), Arc::new(Watched { bytes, resident: false.into() }));
@@ -37,13 +37,13 @@ fn simplify_leaves_no_weight_resident() -> Result<(), Error> {
         storage.release(all);
         let weight = builder.weight(format!("w{index}"), tensor);
         x = builder.op(op, &[x, weight], attrs![])?;
-        x = builder.op("Tanh", &[x], attrs![])?;
+        x = builder.op(Op::Tanh, &[x], attrs![])?;
         watched.push((op, storage));
     }
     builder.output("y", x);
     // Only this pass: a later one could let go of what it left.
-    graphlathe::passes::manager::run(&mut builder.finish()?, "infer-shapes,simplify")?;
+    graphlathe::passes::run(&mut builder.finish()?, "infer-shapes,simplify")?;
     watched.retain(|(_, storage)| storage.resident.load(Ordering::Relaxed));
-    assert_eq!(watched.iter().map(|(op, _)| *op).collect::<Vec<_>>(), [""; 0]);
+    assert_eq!(watched.iter().map(|(op, _)| *op).collect::<Vec<_>>(), [Op::Other; 0]);
     Ok(())
 }

@@ -1,7 +1,7 @@
 //! The text form: what is printed parses to the same model, now and in later releases.
 
 use graphlathe::ir::text::{self, Detail};
-use graphlathe::ir::{DType, Dim, Graph, Op, Place, Tensor, Type};
+use graphlathe::ir::{DType, Dim, Graph, Operator, Place, Tensor, Type};
 use graphlathe::{Destination, Model, load, load_bytes, to_bytes};
 
 use crate::support::{fixture, message, model, must};
@@ -105,7 +105,7 @@ fn odd_names_survive() {
         let ty = Type::tensor(DType::F32, [Dim::symbol(name)]);
         graph[Graph::MAIN].name = name.into();
         let x = graph.add_input(Graph::MAIN, name, ty.clone());
-        let op = Op::opaque(name, name, name);
+        let op = Operator::opaque(name, name, name);
         let node = graph.add_node(Place::End(Graph::MAIN), op.clone(), [Some(x)], Vec::new(), []);
         graph[node].name = name.into();
 

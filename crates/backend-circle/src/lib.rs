@@ -5,6 +5,7 @@
 //! it, so they are never in memory together.
 
 mod builtins;
+pub mod passes;
 mod tables;
 
 use std::io::{self, Write};

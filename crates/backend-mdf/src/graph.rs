@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::mem;
 
-use graphlathe_interchange::python_name;
+use graphlathe_files::python_name;
 use graphlathe_ir::{
     AttrValue, BlockId, Dim, Graph, Name, NodeId, Source, Type, ValueId, Weight, name,
 };

@@ -8,10 +8,11 @@ mod graph;
 mod ids;
 mod literal;
 mod operator;
+pub mod passes;
 
 use std::io::{self, Seek, Write};
 
-pub use graphlathe_interchange::Syntax;
+pub use graphlathe_files::Syntax;
 use graphlathe_ir::{Model, Name, NodeId, Tensor};
 use yaml_serde::{Mapping, Value};
 
@@ -87,7 +88,7 @@ impl Document {
 
     /// Writes the graphs.
     pub fn write(&self, syntax: Syntax, out: &mut impl Write) -> io::Result<()> {
-        graphlathe_interchange::write_text(&self.tree, syntax, out)
+        graphlathe_files::write_text(&self.tree, syntax, out)
     }
 
     /// Whether any weight is left for [`Document::write_weights`].

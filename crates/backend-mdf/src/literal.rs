@@ -3,7 +3,7 @@
 //! The engine makes an array of a list, guessing its type, and a vector of a bare number. Where that
 //! gives something else than was meant, a fixed expression around the parameter's id restores it.
 
-use graphlathe_interchange::python_name;
+use graphlathe_files::python_name;
 use graphlathe_ir::{AttrValue, DType, Tensor};
 use itertools::Itertools;
 use yaml_serde::Value;

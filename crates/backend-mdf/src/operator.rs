@@ -1,7 +1,7 @@
 //! How a node calls its operator.
 
 use graphlathe_ir::dialect::{STANDARD, Schema};
-use graphlathe_ir::{AttrValue, Attribute, DType, Name, Node, Type, name};
+use graphlathe_ir::{AttrValue, Attribute, DType, Name, Node, Op, Type, name};
 
 /// Not an expression, so the engine stops at it. The real name is in the node's metadata.
 const FOREIGN: &str = "foreign::Operator";
@@ -59,7 +59,7 @@ pub(crate) fn attributes(node: &Node) -> Vec<Attribute> {
     let mut attributes = node.attributes().to_vec();
     attributes.retain(|attribute| !is_default_text(attribute));
     // The engine reads this one without a default.
-    if node.op.standard_name() == "BatchNormalization" && node.given("training_mode").is_none() {
+    if node.op.id() == Op::BatchNormalization && node.given("training_mode").is_none() {
         attributes.push(Attribute::new("training_mode", 0));
     }
     attributes

@@ -2,8 +2,8 @@
 
 use bytes::Bytes;
 use graphlathe_ir::{
-    AttrValue, Attribute, BlockId, Function, Graph, Model, Name, Names, NodeId, Notes, Op, Opsets,
-    Port, Source, SparseTensor, Tensor, Type, ValueId, Weight,
+    AttrValue, Attribute, BlockId, Function, Graph, Model, Name, Names, NodeId, Notes, Operator,
+    Opsets, Port, Source, SparseTensor, Tensor, Type, ValueId, Weight,
 };
 use graphlathe_onnx_wire::{
     AttributeProto, EXTERNAL, FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto,
@@ -278,7 +278,7 @@ impl<'a, 'e> Encoder<'a, 'e> {
 
     fn node(&mut self, id: NodeId) -> Result<Rope, Error> {
         let node = &self.graph[id];
-        if let Op::Known(schema) = node.op
+        if let Operator::Known(schema) = node.op
             && !self
                 .opsets
                 .get(node.op.domain())

@@ -2,10 +2,9 @@
 
 use std::ops::Range;
 
+use graphlathe_check::{Checker, Comparison, Error, Loaded, Tally, Tolerances, generate_inputs};
 use graphlathe_ir::evaluate::{Batches, Datum, EvalError, Evaluator, Feeds, Samples};
 use graphlathe_ir::{Graph, Model, Name, Tensor};
-use graphlathe_passes::Error;
-use graphlathe_passes::check::{Checker, Comparison, Loaded, Tally, Tolerances, generate_inputs};
 use itertools::Itertools;
 
 use crate::{Device, Pipeline, Stepper, stack};

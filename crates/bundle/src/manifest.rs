@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
-use graphlathe_interchange::{Syntax, python_dtype, python_name, write_text};
+use graphlathe_files::{Syntax, python_dtype, python_name, write_text};
 use indexmap::IndexMap;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};

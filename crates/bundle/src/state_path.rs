@@ -5,7 +5,7 @@ use std::sync::Mutex;
 
 use graphlathe_inspect::Category;
 use graphlathe_ir::{Graph, Name, NodeId, ValueId};
-use graphlathe_passes::precision::{NodeFacts, PrecisionRule, Verdict};
+use graphlathe_precision::{NodeFacts, PrecisionRule, Verdict};
 
 use crate::drift::fed_inputs;
 use crate::{Link, Pipeline};

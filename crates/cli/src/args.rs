@@ -3,12 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use graphlathe::passes::TargetKind;
-use graphlathe::passes::check::Tolerance;
-use graphlathe::passes::manager::Pipeline;
-use graphlathe::passes::precision::{CustomPrecision, Selector};
+use graphlathe::check::Tolerance;
+use graphlathe::precision::{CustomPrecision, Selector};
+use graphlathe::rewrite::manager::Pipeline;
 use graphlathe::runtime::{OnnxRuntime, Provider, RuntimeOptions};
-use graphlathe::{LowPrecision, PrecisionOptions, Settings};
+use graphlathe::{LowPrecision, PrecisionOptions, Settings, TargetKind};
 
 use crate::autocast::AutocastArgs;
 use crate::{agg, compare, edit, inspect};

@@ -4,8 +4,8 @@ use std::fmt::{self, Formatter};
 use std::path::Path;
 
 use graphlathe::Error;
+use graphlathe::check::{fitted, generate_inputs};
 use graphlathe::ir::evaluate::{EvalError, Evaluator, Samples};
-use graphlathe::passes::check::{fitted, generate_inputs};
 use graphlathe::runtime::Latency;
 use graphlathe::samples::{self, Batching};
 use itertools::Itertools;

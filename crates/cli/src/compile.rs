@@ -4,7 +4,7 @@ use std::fmt::{self, Formatter};
 
 use graphlathe::inspect::{ByteCount, printable};
 use graphlathe::ir::evaluate::Samples;
-use graphlathe::passes::manager::{self, Dump};
+use graphlathe::rewrite::manager::{self, Dump};
 use graphlathe::samples::{self, Batching};
 use graphlathe::{Compiler, Error, Job, Outcome, Settings, Task};
 
@@ -63,7 +63,7 @@ fn compile(job: Job, mut settings: Settings, args: &Common) -> Result<Outcome, E
 fn write_text(f: &mut Formatter<'_>, outcome: &Outcome, debug: &DebugArgs) -> fmt::Result {
     let report = &outcome.report;
     report.findings.trace.iter().try_for_each(|line| writeln!(f, "{}", printable(line)))?;
-    if let Some(precision) = report.findings.precision.as_ref().filter(|_| debug.explain) {
+    if let Some(precision) = report.precision.as_ref().filter(|_| debug.explain) {
         for decision in &precision.decisions {
             let chosen = if decision.low { precision.precision.to_string() } else { "fp32".into() };
             writeln!(

@@ -3,7 +3,7 @@
 use std::io;
 use std::path::Path;
 
-use graphlathe::passes;
+use graphlathe::rewrite;
 
 pub enum Failure {
     /// Status 1.
@@ -18,13 +18,16 @@ impl Failure {
     /// Names the model, unless the error names a file already.
     pub fn about(model: &Path) -> impl Fn(graphlathe::Error) -> Failure {
         move |error| match error {
-            graphlathe::Error::Compile(passes::Error::Pipeline(_) | passes::Error::Runtime(_)) => {
-                error.into()
-            }
-            graphlathe::Error::Compile(miss @ passes::Error::Miss { .. }) => {
+            graphlathe::Error::Compile(rewrite::Error::Pipeline(_))
+            | graphlathe::Error::Check(graphlathe::check::Error::Runtime(_)) => error.into(),
+            miss @ graphlathe::Error::Miss { .. } => {
                 Failure::Refused(format!("{}: {miss}\nNothing was written.", model.display()))
             }
-            graphlathe::Error::Compile(error) => {
+            graphlathe::Error::Compile(_)
+            | graphlathe::Error::Refused(_)
+            | graphlathe::Error::Check(_)
+            | graphlathe::Error::Precision(_)
+            | graphlathe::Error::Circle(_) => {
                 Failure::Refused(format!("{}: {error}", model.display()))
             }
             _ => error.into(),
@@ -49,7 +52,9 @@ impl Failure {
 impl From<graphlathe::Error> for Failure {
     fn from(error: graphlathe::Error) -> Failure {
         match error {
-            graphlathe::Error::Compile(passes::Error::Pipeline(message)) => Failure::Usage(message),
+            graphlathe::Error::Compile(rewrite::Error::Pipeline(message)) => {
+                Failure::Usage(message)
+            }
             _ => Failure::Refused(error.to_string()),
         }
     }

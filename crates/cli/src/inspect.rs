@@ -8,7 +8,6 @@ use graphlathe::inspect::interface::Interface;
 use graphlathe::inspect::table::Table;
 use graphlathe::inspect::{self, Pattern, with_types};
 use graphlathe::ir::text::{self, Detail};
-use graphlathe::passes::manager::Registry;
 use graphlathe::{ReportFile, Settings, Summary};
 use itertools::Itertools;
 
@@ -73,7 +72,7 @@ pub struct DotArgs {
 }
 
 pub fn passes(out: &mut Output) -> Result<(), Failure> {
-    let registry = Registry::default();
+    let registry = graphlathe::registry();
     let text = from_fn(|f| {
         for pass in registry.passes() {
             writeln!(f, "{:<23} {}", pass.name, pass.summary)?;

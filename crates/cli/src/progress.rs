@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 use std::time::Duration;
 
 use graphlathe::Model;
-use graphlathe::passes::manager::Hook;
+use graphlathe::rewrite::manager::Hook;
 use indicatif::{ProgressBar, ProgressFinish};
 
 /// Draws nothing unless standard error is a terminal, and leaves nothing behind.

@@ -1,7 +1,10 @@
-//! What all formats need of files: mapped inputs, outputs that appear whole or not at all, NumPy arrays, and sample inputs.
+//! What all formats need of files: mapped inputs, outputs that appear whole or not at all, NumPy
+//! arrays, YAML and JSON that Python reads, and sample inputs.
 
 mod access;
 pub mod cleanup;
+mod document;
+mod dtype_names;
 mod folder;
 mod input;
 mod lock;
@@ -15,6 +18,8 @@ mod staged;
 mod together;
 
 pub use access::Readers;
+pub use document::{Syntax, write_text};
+pub use dtype_names::{python_dtype, python_name};
 pub use folder::StagedFolder;
 pub use input::InputFile;
 pub use lock::FolderLock;

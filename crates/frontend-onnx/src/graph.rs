@@ -5,8 +5,8 @@ use std::sync::Arc;
 use graphlathe_ir::dialect::STANDARD;
 use graphlathe_ir::verify::MAX_NESTING;
 use graphlathe_ir::{
-    AttrKind, AttrValue, Attribute, BlockId, Function, Graph, Name, Notes, Op, Opsets, Origin,
-    Place, Scopes, Source, Type, ValueId, Weight, name,
+    AttrKind, AttrValue, Attribute, BlockId, Function, Graph, Name, Notes, Operator, Opsets,
+    Origin, Place, Scopes, Source, Type, ValueId, Weight, name,
 };
 use graphlathe_onnx_wire::{
     AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto, TypeProto,
@@ -28,14 +28,14 @@ pub(crate) fn opsets(imports: Vec<OperatorSetIdProto>) -> Opsets {
     Opsets(imports.into_iter().map(import).collect())
 }
 
-pub(crate) fn function_op(proto: &FunctionProto) -> Op {
-    Op::opaque(domain(proto.domain()), &proto.name, &proto.overload)
+pub(crate) fn function_op(proto: &FunctionProto) -> Operator {
+    Operator::opaque(domain(proto.domain()), &proto.name, &proto.overload)
 }
 
 pub(crate) fn main(
     proto: GraphProto,
     opsets: &Opsets,
-    functions: &FxHashSet<Op>,
+    functions: &FxHashSet<Operator>,
     tensors: &mut TensorReader,
 ) -> Result<Graph, Error> {
     let mut reader =
@@ -46,7 +46,7 @@ pub(crate) fn main(
 
 pub(crate) fn function(
     proto: FunctionProto,
-    functions: &FxHashSet<Op>,
+    functions: &FxHashSet<Operator>,
     tensors: &mut TensorReader,
 ) -> Result<Function, Error> {
     let (op, opsets) = (function_op(&proto), opsets(proto.opset_import));
@@ -89,7 +89,7 @@ struct Reader<'a> {
     graph: Graph,
     scopes: Scopes,
     opsets: &'a Opsets,
-    functions: &'a FxHashSet<Op>,
+    functions: &'a FxHashSet<Operator>,
     tensors: &'a mut TensorReader,
 }
 
@@ -169,7 +169,7 @@ impl Reader<'_> {
     }
 
     fn node(&mut self, proto: NodeProto, block: BlockId) -> Result<(), Error> {
-        let call = || Op::opaque(domain(&proto.domain), &proto.op_type, &proto.overload);
+        let call = || Operator::opaque(domain(&proto.domain), &proto.op_type, &proto.overload);
         let op = if !proto.overload.is_empty()
             || (!self.functions.is_empty() && self.functions.contains(&call()))
         {

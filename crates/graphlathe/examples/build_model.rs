@@ -7,9 +7,9 @@ fn main() -> Result<(), Error> {
     let x = builder.input("x", Type::tensor(DType::F32, [Dim::symbol("batch"), Dim::Fixed(3)]));
     let weights = builder.weight("w", Tensor::from_slice(&[3, 2], &[1f32, 0., 0., 1., -1., 1.])?);
     let bias = builder.weight("b", Tensor::vector(&[0.5f32, -0.5]));
-    let product = builder.op("MatMul", &[x, weights], attrs![])?;
-    let scores = builder.op("Add", &[product, bias], attrs![])?;
-    let odds = builder.op("Softmax", &[scores], attrs![axis = -1])?;
+    let product = builder.op(Op::MatMul, &[x, weights], attrs![])?;
+    let scores = builder.op(Op::Add, &[product, bias], attrs![])?;
+    let odds = builder.op(Op::Softmax, &[scores], attrs![axis = -1])?;
     builder.output("odds", odds);
 
     let mut steps = 0;

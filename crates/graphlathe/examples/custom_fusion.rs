@@ -4,12 +4,12 @@ use graphlathe::prelude::*;
 
 fn softsign(patch: &mut Patch<'_>, div: NodeId) -> Rewrite {
     let [x, denominator] = patch.operands(div)?;
-    let add = patch.made_by(denominator, "Add").or_no_match()?;
-    let abs = |(one, size)| Some((one, patch.made_by(size, "Abs")?));
+    let add = patch.made_by(denominator, Op::Add).or_no_match()?;
+    let abs = |(one, size)| Some((one, patch.made_by(size, Op::Abs)?));
     let (one, abs) = patch.commuted(add).find_map(abs).or_no_match()?;
     matches(patch.operands(abs)? == [x])?;
     ensure(patch.item(one) == Some(1.0), "the constant is not 1")?;
-    patch.require("Softsign", patch.dtype(x)?)?;
+    patch.require(Op::Softsign, patch.dtype(x)?)?;
 
     patch.absorb(add);
     patch.absorb(abs);
@@ -25,7 +25,7 @@ fn main() -> Result<(), Error> {
             return %y: f32[N, 4]
         }"#
     .parse()?;
-    let rule = Rule { name: "softsign", roots: &["Div"], rewrite: softsign };
+    let rule = Rule { name: "softsign", roots: &[Op::Div], rewrite: softsign };
     let mut compiler = Compiler::default();
     compiler.registry.register(PassInfo::of_rules("fuse-softsign", "Makes Softsign.", vec![rule]));
     let (model, report) = compiler.transform(model, "simplify,fuse-softsign".parse()?)?;

@@ -6,8 +6,8 @@ use graphlathe::prelude::*;
 fn leak(model: &mut Model, context: &mut Context<'_>) -> Result<(), PassError> {
     let graph = &mut model.graph;
     for node in graph.walk() {
-        if graph[node].kind() == "Relu" && context.permit("leak", || graph.describe(node)) {
-            graph[node].op = Op::standard("LeakyRelu");
+        if graph[node].kind() == Op::Relu && context.permit("leak", || graph.describe(node)) {
+            graph[node].op = Op::LeakyRelu.into();
             graph[node].set_attribute("alpha", 0.1f32);
         }
     }

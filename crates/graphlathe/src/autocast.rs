@@ -1,7 +1,7 @@
 //! The options and defaults of ModelOpt AutoCast, in our terms.
 
-use graphlathe_passes::Error as PassError;
-use graphlathe_passes::precision::Selector;
+use graphlathe_precision::Selector;
+use graphlathe_rewrite::Error as PassError;
 
 use crate::{Error, LowPrecision, PrecisionOptions, Settings};
 

@@ -3,6 +3,7 @@
 use std::io;
 use std::path::PathBuf;
 
+use graphlathe_check::Comparison;
 use graphlathe_ir::verify::Diagnostics;
 
 pub(crate) type Cause = Box<dyn std::error::Error + Send + Sync>;
@@ -42,9 +43,50 @@ pub enum Error {
     /// Sample inputs cannot be read, or do not fit the model.
     #[error(transparent)]
     Samples(#[from] graphlathe_files::samples::SampleError),
-    /// The model is invalid, a pass refused it, or the result failed its check.
+    /// The result is further from the original than the tolerance allows.
+    #[error("{}{}", .check.describe_misses(), .advice.iter().map(|line| format!("\nNote: {line}.")).collect::<String>())]
+    Miss {
+        /// The errors of all outputs.
+        check: Box<Comparison>,
+        /// What is known of the cause, as sentences.
+        advice: Vec<String>,
+    },
+    /// An exact pass cannot do what was asked with this model.
     #[error(transparent)]
-    Compile(#[from] graphlathe_passes::Error),
+    Refused(#[from] graphlathe_passes::Refusal),
+    /// Models could not be run or compared.
+    #[error(transparent)]
+    Check(graphlathe_check::Error),
+    /// The precision cannot be changed as asked.
+    #[error(transparent)]
+    Precision(#[from] graphlathe_precision::PrecisionError),
+    /// The model cannot be lowered to Circle.
+    #[error(transparent)]
+    Circle(#[from] graphlathe_backend_circle::passes::Refusal),
+    /// The pipeline is wrong, the model is invalid, or a pass failed.
+    #[error(transparent)]
+    Compile(graphlathe_rewrite::Error),
+}
+
+impl From<graphlathe_rewrite::Error> for Error {
+    fn from(error: graphlathe_rewrite::Error) -> Error {
+        error
+            .downcast::<Error>()
+            .or_else(|error| error.downcast().map(Error::Refused))
+            .or_else(|error| error.downcast().map(Error::Check))
+            .or_else(|error| error.downcast().map(Error::Precision))
+            .or_else(|error| error.downcast().map(Error::Circle))
+            .unwrap_or_else(Error::Compile)
+    }
+}
+
+impl From<graphlathe_check::Error> for Error {
+    fn from(error: graphlathe_check::Error) -> Error {
+        match error {
+            graphlathe_check::Error::Prepare(error) => error.into(),
+            other => Error::Check(other),
+        }
+    }
 }
 
 impl Error {
@@ -62,6 +104,12 @@ impl Error {
     }
 }
 
+impl graphlathe_check::WrapsError for Error {
+    fn check_error(&self) -> Option<&graphlathe_check::Error> {
+        if let Error::Check(error) = self { Some(error) } else { None }
+    }
+}
+
 impl From<Diagnostics> for Error {
     fn from(problems: Diagnostics) -> Error {
         Error::Compile(problems.into())
@@ -70,9 +118,10 @@ impl From<Diagnostics> for Error {
 
 impl From<graphlathe_inspect::Error> for Error {
     fn from(error: graphlathe_inspect::Error) -> Error {
-        Error::Compile(match error {
-            graphlathe_inspect::Error::Model(error) => error,
-            other => graphlathe_passes::Error::Refused(other.to_string()),
-        })
+        match error {
+            graphlathe_inspect::Error::Model(error) => error.into(),
+            graphlathe_inspect::Error::Check(error) => error.into(),
+            other => graphlathe_rewrite::Error::Refused(other.to_string()).into(),
+        }
     }
 }

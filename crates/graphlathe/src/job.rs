@@ -8,8 +8,8 @@ use graphlathe_files::cleanup::Uninterrupted;
 use graphlathe_inspect::html::Page;
 use graphlathe_inspect::sbs::Criterion;
 use graphlathe_ir::Model;
-use graphlathe_passes::manager::{Pipeline, announce};
-use graphlathe_passes::precision::{Plan, PrecisionOptions};
+use graphlathe_precision::{Plan, PrecisionOptions};
+use graphlathe_rewrite::manager::{Pipeline, announce};
 
 use crate::inspect::{SbsOptions, side_by_side};
 use crate::source::{check_unchanged, input_files};
@@ -215,7 +215,7 @@ impl Compiler<'_> {
             summary,
             models: [("before", models.0), ("after", models.1)],
             comparison: comparison.as_ref().ok(),
-            precision: report.findings.precision.as_ref(),
+            precision: report.precision.as_ref(),
         };
         page.to_string()
     }

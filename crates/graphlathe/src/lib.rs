@@ -25,9 +25,9 @@
 //! | run pipelines | [`Compiler`], [`Settings`], [`Job`] |
 //! | build and edit graphs | [`ir::Builder`], [`ir::Graph`] |
 //! | write a pass or a rewrite rule | [`prelude`], and the crate's examples |
-//! | have a say in precisions | [`passes::precision::PrecisionRule`] |
+//! | have a say in precisions | [`precision::PrecisionRule`] |
 //! | run models on something else | [`ir::evaluate::Evaluator`] |
-//! | follow or cancel a run | [`passes::manager::Hook`] |
+//! | follow or cancel a run | [`rewrite::manager::Hook`] |
 //! | end on a signal, and leave no file behind | [`cleanup`] |
 //! | look into models | [`inspect`] |
 //!
@@ -47,42 +47,50 @@ mod job;
 mod neighbours;
 mod pipelines;
 mod plan_file;
+mod registry;
 mod report;
 mod report_file;
 mod source;
+mod targets;
 
 pub use autocast::AutoCast;
 pub use compiler::Compiler;
 pub use destination::{Destination, Saved};
 pub use error::Error;
 pub use files::{load, load_bytes, save, to_bytes};
+pub use graphlathe_backend_circle::passes as circle;
 pub use graphlathe_backend_onnx::Encoded;
+pub use graphlathe_check as check;
+pub use graphlathe_check::Comparison;
 pub use graphlathe_files::samples;
 pub use graphlathe_ir as ir;
 pub use graphlathe_ir::Model;
 pub use graphlathe_passes as passes;
-pub use graphlathe_passes::check::Comparison;
-pub use graphlathe_passes::precision::{LowPrecision, PrecisionOptions};
+pub use graphlathe_precision as precision;
+pub use graphlathe_precision::{LowPrecision, PrecisionOptions};
+pub use graphlathe_rewrite as rewrite;
 #[cfg(feature = "runtime")]
 pub use graphlathe_runtime as runtime;
 pub use inspect::{check, validate};
 pub use job::{Job, Outcome, Task};
 pub use pipelines::Settings;
 pub use plan_file::load_plan;
+pub use registry::registry;
 pub use report::{Report, Summary};
 pub use report_file::ReportFile;
 pub use source::Source;
+pub use targets::TargetKind;
 
 /// What it takes to build a graph, and to write a pass or a rule.
 pub mod prelude {
     pub use graphlathe_ir::{
-        Builder, DType, Dim, Graph, Model, NodeId, Op, Place, Tensor, Type, ValueId, attrs,
+        Builder, DType, Dim, Graph, Model, NodeId, Op, Operator, Place, Tensor, Type, ValueId,
+        attrs, op,
     };
-    pub use graphlathe_passes::manager::PassInfo;
-    pub use graphlathe_passes::rewrite::{
-        Matching, OrDecline, Patch, Rewrite, Rule, ensure, matches,
+    pub use graphlathe_rewrite::manager::PassInfo;
+    pub use graphlathe_rewrite::{
+        Context, Error as PassError, Matching, OrDecline, Patch, Rewrite, Rule, ensure, matches,
     };
-    pub use graphlathe_passes::{Context, Error as PassError, op};
 
     pub use crate::{Compiler, Error};
 }

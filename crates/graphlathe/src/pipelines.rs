@@ -3,10 +3,14 @@
 use std::borrow::Cow;
 use std::fmt::Display;
 
-use graphlathe_ir::Model;
-use graphlathe_passes::manager::{Options, Pipeline, run};
-use graphlathe_passes::precision::{self, Plan, PrecisionOptions};
-use graphlathe_passes::{Error, Target, TargetKind, newest_opset_at};
+use graphlathe_ir::{Model, Op};
+use graphlathe_passes::{newest_opset_at, run};
+use graphlathe_precision as precision;
+use graphlathe_precision::{Plan, PrecisionOptions};
+use graphlathe_rewrite::manager::{Options, Pipeline};
+use graphlathe_rewrite::{Error, Target};
+
+use crate::TargetKind;
 
 /// Fusions come before `share`, which could tie two of their patterns together, and before
 /// `fold-linear`, which could take their constants. They can raise the opset, hence the second `canonicalize`.
@@ -128,21 +132,17 @@ impl Settings {
     }
 
     pub(crate) fn target_for(&self, model: &Model) -> Target {
-        let max_opset = self.max_ir_version.and_then(newest_opset_at);
-        let mut target =
-            self.target.map_or_else(|| Target::onnx(model), |kind| kind.for_model(model));
-        target.max_opset = max_opset.unwrap_or(target.max_opset);
+        let mut target = self.target.map_or_else(Target::default, TargetKind::target);
+        if let Some(max_opset) = self.max_ir_version.and_then(newest_opset_at) {
+            target.max_opset = max_opset;
+        }
         if let Some(lowest) = self.min_opset {
-            let quantized = model
-                .graph
-                .walk()
-                .iter()
-                .any(|&node| model.graph[node].op.standard_name() == "DequantizeLinear");
-            target.opset = target.opset.max(lowest).max(if quantized { 19 } else { 0 });
+            let graph = &model.graph;
+            let is_quantized =
+                graph.walk().iter().any(|&node| graph[node].op.is(Op::DequantizeLinear));
+            target.min_opset = if is_quantized { lowest.max(19) } else { lowest };
         }
-        match self.opset {
-            Some(opset) => target.at_opset(opset),
-            None => target,
-        }
+        target.opset = self.opset.or(target.opset);
+        target
     }
 }

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use graphlathe_files::Mapping;
-use graphlathe_passes::precision::Plan;
+use graphlathe_precision::Plan;
 
 use crate::Error;
 use crate::error::Cause;

@@ -2,12 +2,12 @@
 
 use std::fmt;
 
+use graphlathe_check::{Comparison, OutputError};
 use graphlathe_inspect::{ByteCount, printable};
 use graphlathe_ir::Model;
-use graphlathe_passes::Findings;
-use graphlathe_passes::check::{Comparison, OutputError};
-use graphlathe_passes::manager::{PassRecord, Size};
-use graphlathe_passes::precision::PrecisionReport;
+use graphlathe_precision::PrecisionReport;
+use graphlathe_rewrite::Findings;
+use graphlathe_rewrite::manager::{PassRecord, Size};
 use itertools::Itertools;
 
 /// How many of the most frequent rewrites the summary names.
@@ -27,6 +27,10 @@ pub struct Report {
     /// What the passes rewrote, and what they have to say.
     #[serde(flatten)]
     pub findings: Findings,
+    /// Whether a plan was made under rules that gave other nodes, and had to be fitted to these.
+    pub plan_was_fitted: bool,
+    /// `None` unless the pipeline changed the precision.
+    pub precision: Option<PrecisionReport>,
     /// `None` if the model was not run.
     pub check: Option<Comparison>,
     /// If a plan was applied: whether its precisions are the ones that were checked.
@@ -117,7 +121,7 @@ impl Report {
             );
         }
         self.findings.last_rewrite.iter().for_each(|rewrite| row(lines, "last", rewrite));
-        self.findings.precision.iter().for_each(|precision| add_precision(lines, precision));
+        self.precision.iter().for_each(|precision| add_precision(lines, precision));
         match &self.check {
             Some(check) => {
                 row(lines, "checked", check.summary());
@@ -128,7 +132,7 @@ impl Report {
                     .filter(|rows| !rows.is_empty())
                     .for_each(|rows| row(lines, "", rows));
             }
-            None if self.findings.plan_was_fitted => row(
+            None if self.plan_was_fitted => row(
                 lines,
                 "checked",
                 "NOT RUN: the plan was made under other rules, and has been fitted to today's nodes; add --calibration to check it",

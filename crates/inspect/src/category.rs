@@ -1,6 +1,6 @@
 //! Kinds of operators, for colouring.
 
-use graphlathe_ir::Op;
+use graphlathe_ir::Operator;
 
 /// What an operator is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -35,7 +35,7 @@ const LAYOUT: &str = "CenterCropPad Col2Im Compress Concat Constant ConstantOfSh
 
 impl Category {
     /// The category of an operator of any dialect.
-    pub fn of(op: &Op) -> Category {
+    pub fn of(op: &Operator) -> Category {
         let name = op.name();
         let holds = |parts: &[&str]| parts.iter().any(|part| name.contains(part));
         let is_in = |list: &str| list.split(' ').any(|listed| listed == name);

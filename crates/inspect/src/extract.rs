@@ -1,7 +1,7 @@
 //! Cutting a model between named values, and editing its outputs.
 
 use graphlathe_ir::{Graph, Model, Name, Source, ValueId};
-use graphlathe_passes::manager::run;
+use graphlathe_passes::run;
 use itertools::Itertools;
 
 use crate::Error;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use graphlathe_ir::{Graph, Model, Name, Port, Type};
-use graphlathe_passes::manager::Size;
+use graphlathe_rewrite::manager::Size;
 use itertools::Itertools;
 
 use crate::text::{ByteCount, printable};

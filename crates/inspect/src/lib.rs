@@ -33,5 +33,8 @@ pub enum Error {
     Refused(String),
     /// The model is invalid, or cannot be run.
     #[error(transparent)]
-    Model(#[from] graphlathe_passes::Error),
+    Model(#[from] graphlathe_rewrite::Error),
+    /// The models could not be run.
+    #[error(transparent)]
+    Check(#[from] graphlathe_check::Error),
 }

@@ -2,18 +2,21 @@
 
 use crate::dialect::STANDARD;
 use crate::verify::{Diagnostic, Diagnostics, Stage, verify};
-use crate::{Attribute, Graph, Model, Name, NodeId, Op, Place, RELEASES, Tensor, Type, ValueId};
+use crate::{
+    Attribute, BuildError, Graph, Model, Name, NodeBuilder, NodeId, Op, Operator, Place, RELEASES,
+    Tensor, Type, ValueId,
+};
 
 /// Builds a model's main graph, node by node. Each node is typed and checked as it is added.
 ///
 /// ```
-/// use graphlathe_ir::{Builder, DType, Tensor, Type, attrs};
+/// use graphlathe_ir::{Builder, DType, Op, Tensor, Type, attrs};
 ///
 /// let mut builder = Builder::new("scaled", 17);
 /// let x = builder.input("x", Type::tensor(DType::F32, [2, 3]));
 /// let two = builder.weight("two", Tensor::scalar(2f32));
-/// let doubled = builder.op("Mul", &[x, two], attrs![])?;
-/// let y = builder.op("Softmax", &[doubled], attrs![axis = -1])?;
+/// let doubled = builder.op(Op::Mul, &[x, two], attrs![])?;
+/// let y = builder.op(Op::Softmax, &[doubled], attrs![axis = -1])?;
 /// builder.output("y", y);
 /// assert_eq!(builder.finish()?.graph.walk().len(), 2);
 /// # Ok::<(), graphlathe_ir::verify::Diagnostics>(())
@@ -46,29 +49,27 @@ impl Builder {
         self.model.graph.add_constant(Graph::MAIN, name, tensor)
     }
 
-    /// Adds a standard node with one result.
+    /// Adds a built-in operator with one result.
     pub fn op(
         &mut self,
-        name: &str,
+        op: Op,
         inputs: &[ValueId],
         attributes: Vec<Attribute>,
     ) -> Result<ValueId, Diagnostics> {
-        let op = self.model.opsets.resolve(STANDARD, name);
-        if op.schema().is_none() {
-            let message = format!(
-                "opset {} has no operator {name:?}",
-                self.model.opset().unwrap_or_default()
-            );
+        let operator = self.model.opsets.resolve(op.domain().unwrap_or_default(), op.name());
+        if operator.schema().is_none() {
+            let opset = self.model.opset().unwrap_or_default();
+            let message = format!("opset {opset} has no operator {op}");
             return Err(Diagnostics(vec![Diagnostic { subject: String::new(), message }]));
         }
         let inputs: Vec<_> = inputs.iter().copied().map(Some).collect();
-        Ok(self.node(op, &inputs, attributes, 1)?[0])
+        Ok(self.node(operator, &inputs, attributes, 1)?[0])
     }
 
     /// Adds a node of any operator, with `results` results. `None` leaves an optional input out.
     pub fn node(
         &mut self,
-        op: Op,
+        op: Operator,
         inputs: &[Option<ValueId>],
         attributes: Vec<Attribute>,
         results: usize,
@@ -83,19 +84,12 @@ impl Builder {
         let (graph, name) = (&mut self.model.graph, name.into());
         let ty = graph[value].ty.clone();
         // An input or an earlier output must keep its own name.
-        let value = match graph.is_interface(value) && graph[value].name != name {
-            true => {
-                let identity = self.model.opsets.resolve(STANDARD, "Identity");
-                graph.add_op(
-                    Place::End(Graph::MAIN),
-                    identity,
-                    &[value],
-                    Vec::new(),
-                    (Name::default(), ty.clone()),
-                )
-            }
-            false => value,
-        };
+        let mut value = value;
+        if graph.is_interface(value) && graph[value].name != name {
+            let identity = self.model.opsets.resolve(STANDARD, Op::Identity.name());
+            let result = (Name::default(), ty.clone());
+            value = graph.add_op(Place::End(Graph::MAIN), identity, &[value], Vec::new(), result);
+        }
         graph[value].name = name;
         graph.add_output(Graph::MAIN, value, ty);
     }
@@ -112,7 +106,7 @@ impl Graph {
     pub fn insert(
         &mut self,
         place: Place,
-        op: Op,
+        op: Operator,
         inputs: &[Option<ValueId>],
         attributes: Vec<Attribute>,
         results: usize,
@@ -121,27 +115,11 @@ impl Graph {
             let message = "an input is no value of this graph".into();
             return Err(Diagnostics(vec![Diagnostic { subject: op.to_string(), message }]));
         }
-        let block = self.block_at(place);
-        let outputs: Vec<_> =
-            (0..results).map(|_| Some(self.add_value(block, "", Type::Unknown))).collect();
-        let node = self.add_node(place, op, inputs.iter().copied(), attributes, outputs);
-        let check = |graph: &Graph| {
-            graph[node]
-                .op
-                .schema()
-                .map_or(Ok(()), |schema| schema.check_node(&graph[node], |value| &graph[value].ty))
-        };
-        // Inference takes the operands to be as the schema says.
-        match check(self)
-            .and_then(|()| crate::infer::infer_node(self, node))
-            .and_then(|()| check(self))
-        {
-            Ok(()) => Ok(node),
-            Err(message) => {
-                let subject = self[node].op.to_string();
-                self.remove_node(node);
-                Err(Diagnostics(vec![Diagnostic { subject, message }]))
-            }
-        }
+        let mut builder = NodeBuilder::new(self, place).distrusting();
+        let node = builder.add_node(op, inputs, attributes, results);
+        let added = builder.finish();
+        let Some(BuildError::Node { op, problem }) = added.failure.clone() else { return Ok(node) };
+        added.undo(self);
+        Err(Diagnostics(vec![Diagnostic { subject: op.to_string(), message: problem }]))
     }
 }

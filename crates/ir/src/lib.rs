@@ -12,10 +12,13 @@ pub mod evaluate;
 mod graph;
 pub mod infer;
 mod model;
+mod node_builder;
 mod op;
+mod operator;
 mod origin;
 mod printable;
 mod releases;
+mod side_table;
 mod tensor;
 pub mod text;
 mod types;
@@ -31,10 +34,13 @@ pub use graph::{
     Source, Use, User, Value, ValueId, Weight,
 };
 pub use model::{Function, Model, ModelInfo, Notes, Opsets};
+pub use node_builder::{Added, BuildError, NodeBuilder, Operand};
 pub use op::Op;
+pub use operator::Operator;
 pub use origin::Origin;
 pub use printable::printable;
 pub use releases::RELEASES;
+pub use side_table::{Id, NodeTable, SideTable, ValueTable};
 pub use tensor::{Element, Magnitudes, SparseTensor, Storage, Tensor, TensorError};
 pub use types::{Quantization, Shape, TensorType, Type};
 

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use crate::{Attribute, Graph, Name, Op, dialect};
+use crate::{Attribute, Graph, Name, Operator, dialect};
 
 /// All that a model file holds. A clone shares the weights' data.
 #[derive(Clone, Debug, Default)]
@@ -38,8 +38,8 @@ pub struct ModelInfo {
 /// An operator that the model defines by a graph.
 #[derive(Clone, Debug)]
 pub struct Function {
-    /// Always [`Op::Opaque`], and equal to the operator of every call.
-    pub op: Op,
+    /// Always [`Operator::Opaque`], and equal to the operator of every call.
+    pub op: Operator,
     /// Attributes without a default.
     pub parameters: Vec<Name>,
     /// Attributes with a default, which a call may override.
@@ -75,7 +75,7 @@ impl Model {
     }
 
     /// The function that `op` calls.
-    pub fn function(&self, op: &Op) -> Option<&Function> {
+    pub fn function(&self, op: &Operator) -> Option<&Function> {
         self.functions.iter().find(|function| function.op == *op)
     }
 
@@ -105,8 +105,8 @@ impl Opsets {
     }
 
     /// The operator that `name` means under these imports.
-    pub fn resolve(&self, domain: &str, name: &str) -> Op {
-        Op::resolve(domain, name, self.get(domain).unwrap_or(0))
+    pub fn resolve(&self, domain: &str, name: &str) -> Operator {
+        Operator::resolve(domain, name, self.get(domain).unwrap_or(0))
     }
 }
 

@@ -15,7 +15,7 @@ use std::fmt;
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
-use crate::{AttrValue, BlockId, Graph, Model, Node, NodeId, Op, Source, Type, Use, ValueId};
+use crate::{AttrValue, BlockId, Graph, Model, Node, NodeId, Operator, Source, Type, Use, ValueId};
 
 /// How deep subgraphs may nest. Protobuf's own readers stop at about this depth.
 pub const MAX_NESTING: usize = 32;
@@ -249,9 +249,9 @@ struct Extent {
 }
 
 struct Calls<'a> {
-    bodies: FxHashMap<&'a Op, &'a Graph>,
-    known: FxHashMap<&'a Op, Extent>,
-    path: Vec<&'a Op>,
+    bodies: FxHashMap<&'a Operator, &'a Graph>,
+    known: FxHashMap<&'a Operator, Extent>,
+    path: Vec<&'a Operator>,
 }
 
 fn check_calls(model: &Model) -> Result<(), String> {
@@ -274,7 +274,7 @@ fn check_calls(model: &Model) -> Result<(), String> {
 }
 
 impl<'a> Calls<'a> {
-    fn call(&mut self, op: &'a Op) -> Result<Extent, String> {
+    fn call(&mut self, op: &'a Operator) -> Result<Extent, String> {
         let Some(&body) = self.bodies.get(op) else { return Ok(Extent::default()) };
         if let Some(start) = self.path.iter().position(|caller| *caller == op) {
             return Err(format!(

@@ -2,6 +2,7 @@
 //! the check, which then does the rounding itself.
 
 use graphlathe_ir::{AttrValue, DType, Graph, NodeId, SparseTensor, Tensor, Type, ValueId, Weight};
+use graphlathe_rewrite::{Matching, Patch, Rewrite};
 
 /// The attributes of standard operators that hold an element type.
 const TYPE_ATTRIBUTES: [&str; 7] = [
@@ -74,4 +75,9 @@ fn wide_weight(weight: &Weight) -> Weight {
             Weight::Sparse(SparseTensor { values, ..(**sparse).clone() }.into())
         }
     }
+}
+
+/// `x` in f32 if it has a half type, so that several nodes round once, as the one operator did.
+pub fn widen_half(patch: &mut Patch<'_>, x: ValueId) -> Rewrite<ValueId> {
+    Ok(if patch.dtype(x)?.is_half() { patch.cast(x, DType::F32) } else { x })
 }

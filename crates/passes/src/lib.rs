@@ -1,32 +1,24 @@
-//! The pass manager, the rewrite engine, targets and every pass. Nothing here does IO or links a
-//! runtime: passes that need to run a model are given an [`Evaluator`](graphlathe_ir::evaluate::Evaluator).
+//! The exact passes: each leaves a model that computes what the original did. None runs a model.
+//!
+//! From the bottom up: `sanitize`, `shapes`, `versions`, `decompose`, `fold`, `simplify`, `fuse`,
+//! `opset` and `lowering`. Each uses only those before it.
 
-pub mod bounds;
-pub mod check;
-pub mod circle;
-mod context;
 mod contrib;
-mod error;
-pub mod families;
+pub mod decompose;
 mod fold;
 mod fuse;
-mod halves;
+pub mod halves;
 mod lowering;
-pub mod manager;
-pub mod mdf;
-mod opset;
-pub mod precision;
-pub mod rewrite;
-mod sanitize;
-pub mod segments;
-mod shapes;
-mod simplify;
-mod target;
+pub mod opset;
+mod refusal;
+mod registry;
+pub mod sanitize;
+pub mod shapes;
+pub mod simplify;
+mod versions;
 
-pub use context::{Context, Findings};
-pub use error::Error;
+pub use fold::evaluate;
+pub use refusal::Refusal;
+pub use registry::{registry, run};
 pub use sanitize::ir_version::newest_opset_at;
-pub use target::{Contrib, Gap, Target, TargetKind};
-
-#[doc(hidden)]
-pub use graphlathe_ir as ir;
+pub use versions::is_native;

@@ -3,7 +3,8 @@
 use std::io;
 
 use graphlathe::Error;
-use graphlathe::passes::Error as PassError;
+use graphlathe::check::Error as CheckError;
+use graphlathe::rewrite::Error as PassError;
 use pyo3::call::PyCallArgs;
 use pyo3::prelude::*;
 
@@ -22,7 +23,7 @@ pub fn of_class(class: &str, message: &str) -> PyErr {
 pub fn raised(error: Error) -> PyErr {
     let message = error.to_string();
     let class = match &error {
-        Error::Compile(PassError::Miss { check, .. }) => {
+        Error::Miss { check, .. } => {
             return instance(
                 "ToleranceError",
                 (message, serde_json::to_string(check).unwrap_or_default()),
@@ -36,7 +37,7 @@ pub fn raised(error: Error) -> PyErr {
         }
         Error::Samples(_) => "DataError",
         Error::Compile(PassError::Pipeline(_)) => "OptionError",
-        Error::Compile(PassError::Runtime(_) | PassError::Evaluation { .. }) => "RunError",
+        Error::Check(CheckError::Runtime(_) | CheckError::Evaluation { .. }) => "RunError",
         Error::Compile(PassError::Broken { .. }) => "InternalError",
         _ => "RefusedError",
     };

@@ -9,12 +9,12 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use graphlathe::check::Tolerance;
 use graphlathe::inspect::diff::Diff;
 use graphlathe::inspect::interface::Interface;
 use graphlathe::inspect::sbs::Criterion;
 use graphlathe::inspect::{self, Pattern, SbsOptions, with_types};
-use graphlathe::passes::check::Tolerance;
-use graphlathe::passes::manager::Options;
+use graphlathe::rewrite::manager::Options;
 use graphlathe::runtime::{self, Host};
 use graphlathe::{Compiler, Destination, Encoded, Error, Job, ReportFile, Source};
 use pyo3::prelude::*;

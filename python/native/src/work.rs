@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::Duration;
 
-use graphlathe::passes::manager::Hook;
+use graphlathe::rewrite::manager::Hook;
 use graphlathe::runtime::{OnnxRuntime, RuntimeOptions};
 use graphlathe::{Error, Model};
 use pyo3::exceptions::PyOSError;

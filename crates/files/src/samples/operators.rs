@@ -1,7 +1,7 @@
 //! How operators treat the axes of their operands, as far as that tells whether rows stay apart.
 
-use graphlathe_ir::dialect::{ML, is_elementwise};
-use graphlathe_ir::{Graph, NodeId};
+use graphlathe_ir::dialect::ML;
+use graphlathe_ir::{Graph, NodeId, Op};
 
 /// When a node keeps the rows apart, given that its result has as many, along one axis.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -46,63 +46,105 @@ impl Kind {
         let all_from = |least: i64, list: Option<Vec<i64>>| {
             list.is_some_and(|list| list.iter().all(|&x| x >= least))
         };
-        match node.op.name() {
-            op if is_elementwise(op) => Kind::Plain,
-            "Acos" | "Acosh" | "Asin" | "Asinh" | "Atan" | "Atanh" | "BiasGelu" | "CastLike"
-            | "Celu" | "Cosh" | "DequantizeLinear" | "Dropout" | "FastGelu" | "GreaterOrEqual"
-            | "Identity" | "IsInf" | "IsNaN" | "LessOrEqual" | "Mean" | "Mod"
-            | "QuantizeLinear" | "QuickGelu" | "Shrink" | "Sinh" | "Softsign" | "Tan"
-            | "ThresholdedRelu" | "Xor" => Kind::Plain,
-            "ArgMax" | "ArgMin" | "Concat" | "Gemm" | "MatMul" | "MatMulInteger"
-            | "MatMulNBits" | "QLinearMatMul" | "ReduceL1" | "ReduceL2" | "ReduceLogSum"
-            | "ReduceLogSumExp" | "ReduceMax" | "ReduceMean" | "ReduceMin" | "ReduceProd"
-            | "ReduceSum" | "ReduceSumSquare" | "Split" | "Transpose" => Kind::Plain,
+        match node.op.id().namesake() {
+            op if op.is_elementwise() => Kind::Plain,
+            Op::Acos
+            | Op::Acosh
+            | Op::Asin
+            | Op::Asinh
+            | Op::Atan
+            | Op::Atanh
+            | Op::MsBiasGelu
+            | Op::CastLike
+            | Op::Celu
+            | Op::Cosh
+            | Op::DequantizeLinear
+            | Op::Dropout
+            | Op::MsFastGelu
+            | Op::GreaterOrEqual
+            | Op::Identity
+            | Op::IsInf
+            | Op::IsNaN
+            | Op::LessOrEqual
+            | Op::Mean
+            | Op::Mod
+            | Op::QuantizeLinear
+            | Op::MsQuickGelu
+            | Op::Shrink
+            | Op::Sinh
+            | Op::Softsign
+            | Op::Tan
+            | Op::ThresholdedRelu
+            | Op::Xor => Kind::Plain,
+            Op::ArgMax
+            | Op::ArgMin
+            | Op::Concat
+            | Op::Gemm
+            | Op::MatMul
+            | Op::MatMulInteger
+            | Op::MsMatMulNBits
+            | Op::QLinearMatMul
+            | Op::ReduceL1
+            | Op::ReduceL2
+            | Op::ReduceLogSum
+            | Op::ReduceLogSumExp
+            | Op::ReduceMax
+            | Op::ReduceMean
+            | Op::ReduceMin
+            | Op::ReduceProd
+            | Op::ReduceSum
+            | Op::ReduceSumSquare
+            | Op::Split
+            | Op::Transpose => Kind::Plain,
             // Otherwise they could reverse or shift the rows.
-            "Slice" if all_from(1, list(4, "steps")) => Kind::Plain,
-            "Pad" if all_from(0, list(1, "pads")) => Kind::Plain,
-            "ConstantOfShape" => Kind::Filling,
-            "Expand" | "Tile" => Kind::Repeating,
-            "Einsum" | "Gather" | "OneHot" => Kind::Indexing,
-            "Flatten" | "Reshape" | "Squeeze" | "Unsqueeze" => Kind::Reshaping,
-            "BatchNormalization" if node.flag("training_mode") || node.results().count() > 1 => {
+            Op::Slice if all_from(1, list(4, "steps")) => Kind::Plain,
+            Op::Pad if all_from(0, list(1, "pads")) => Kind::Plain,
+            Op::ConstantOfShape => Kind::Filling,
+            Op::Expand | Op::Tile => Kind::Repeating,
+            Op::Einsum | Op::Gather | Op::OneHot => Kind::Indexing,
+            Op::Flatten | Op::Reshape | Op::Squeeze | Op::Unsqueeze => Kind::Reshaping,
+            Op::BatchNormalization if node.flag("training_mode") || node.results().count() > 1 => {
                 Kind::WorkingFrom(0)
             }
-            "Attention"
-            | "AveragePool"
-            | "BatchNormalization"
-            | "Conv"
-            | "ConvInteger"
-            | "ConvTranspose"
-            | "DepthToSpace"
-            | "GlobalAveragePool"
-            | "GlobalLpPool"
-            | "GlobalMaxPool"
-            | "GridSample"
-            | "GroupNormalization"
-            | "InstanceNormalization"
-            | "LRN"
-            | "LpPool"
-            | "MaxPool"
-            | "MultiHeadAttention"
-            | "QLinearConv"
-            | "RotaryEmbedding"
-            | "SkipLayerNormalization"
-            | "SpaceToDepth" => Kind::Leading,
-            "Resize" | "Upsample" => Kind::Resizing,
-            "Hardmax" | "LayerNormalization" | "LogSoftmax" | "LpNormalization"
-            | "RMSNormalization" | "Softmax" | "TopK" => {
-                node.int("axis").map_or(Kind::Other, Kind::WorkingFrom)
-            }
-            "CumSum" => match list(1, "axis").as_deref() {
+            Op::Attention
+            | Op::AveragePool
+            | Op::BatchNormalization
+            | Op::Conv
+            | Op::ConvInteger
+            | Op::ConvTranspose
+            | Op::DepthToSpace
+            | Op::GlobalAveragePool
+            | Op::GlobalLpPool
+            | Op::GlobalMaxPool
+            | Op::GridSample
+            | Op::GroupNormalization
+            | Op::InstanceNormalization
+            | Op::LRN
+            | Op::LpPool
+            | Op::MaxPool
+            | Op::MsMultiHeadAttention
+            | Op::QLinearConv
+            | Op::RotaryEmbedding
+            | Op::MsSkipLayerNormalization
+            | Op::SpaceToDepth => Kind::Leading,
+            Op::Resize | Op::Upsample => Kind::Resizing,
+            Op::Hardmax
+            | Op::LayerNormalization
+            | Op::LogSoftmax
+            | Op::LpNormalization
+            | Op::RMSNormalization
+            | Op::Softmax
+            | Op::TopK => node.int("axis").map_or(Kind::Other, Kind::WorkingFrom),
+            Op::CumSum => match list(1, "axis").as_deref() {
                 Some(&[axis]) => Kind::WorkingFrom(axis),
                 _ => Kind::Other,
             },
-            "MeanVarianceNormalization" => {
+            Op::MeanVarianceNormalization => {
                 let first = node.ints("axes").and_then(|axes| axes.iter().min());
                 Kind::WorkingFrom(first.map_or(0, |&axis| axis.max(0)))
             }
-            "Trilu" => Kind::WorkingFrom(-2),
-            "GRU" | "LSTM" | "RNN" => {
+            Op::Trilu => Kind::WorkingFrom(-2),
+            Op::GRU | Op::LSTM | Op::RNN => {
                 Kind::Recurrent { batch_axis: if node.flag("layout") { 0 } else { 1 } }
             }
             _ => Kind::Other,

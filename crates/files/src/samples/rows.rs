@@ -8,7 +8,7 @@ use std::collections::HashMap;
 
 use graphlathe_ir::evaluate::Feeds;
 use graphlathe_ir::infer::infer;
-use graphlathe_ir::{DType, Graph, Model, NodeId, Type, ValueId};
+use graphlathe_ir::{DType, Graph, Model, NodeId, Op, Type, ValueId};
 
 use super::operators::Kind;
 use super::own_row::reads_own_row;
@@ -159,9 +159,9 @@ impl Analysis {
             return Fact::default();
         }
         let mut operands = self.whole.dependencies(node);
-        match self.whole[node].op.standard_name() {
-            "Shape" | "Size" => return Fact { content: Content::Count, ..Fact::default() },
-            "CastLike" => operands.truncate(1),
+        match self.whole[node].op.id() {
+            Op::Shape | Op::Size => return Fact { content: Content::Count, ..Fact::default() },
+            Op::CastLike => operands.truncate(1),
             _ => {}
         }
         if let Some(fact) = self.of_indexed_rows(node, result) {

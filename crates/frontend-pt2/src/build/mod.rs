@@ -13,9 +13,9 @@ use std::cell::{Cell, RefCell};
 use graphlathe_ir::dialect::{self, STANDARD, Schema};
 use graphlathe_ir::infer::infer_node;
 use graphlathe_ir::{
-    Attribute, BlockId, DType, Graph, Name, NodeId, Op, Place, Tensor, Type, ValueId, attrs,
+    Attribute, BlockId, DType, Graph, Name, NodeId, Operator, Place, Tensor, Type, ValueId, attrs,
 };
-use graphlathe_passes::bounds::BoundsTable;
+use graphlathe_rewrite::bounds::BoundsTable;
 use rustc_hash::FxHashMap;
 
 use crate::call::is_among;
@@ -221,7 +221,7 @@ impl Builder {
         let graph = &mut *self.graph.borrow_mut();
         let node = graph.add_node(
             Place::End(self.block()),
-            Op::Known(schema),
+            Operator::Known(schema),
             inputs.iter().map(|input| input.map(|input| input.id)),
             attributes,
             results.iter().map(|result| Some(result.id)),

@@ -2,9 +2,8 @@
 //! `Sigmoid(-20)` is 0. That is rounding until a logarithm, a division or a comparison magnifies it.
 //! A rule offers a longer form too, and that is taken where the finished graph would show the error.
 
-use graphlathe_ir::{DType, Graph, NodeId, ValueId};
-use graphlathe_passes::bounds::{Bounds, BoundsTable};
-use graphlathe_passes::families;
+use graphlathe_ir::{DType, Graph, NodeId, Op, ValueId};
+use graphlathe_rewrite::bounds::{Bounds, BoundsTable};
 use rustc_hash::FxHashMap;
 
 use super::{Builder, Val};
@@ -73,7 +72,7 @@ fn substitute(graph: &mut Graph, old: ValueId, new: ValueId) {
 
 /// The gain of one operand of a node whose results have the gain `onward`.
 fn gain(graph: &Graph, bounds: &mut BoundsTable, id: NodeId, index: usize, onward: f64) -> f64 {
-    let (node, op) = (&graph[id], graph[id].op.standard_name());
+    let (node, op) = (&graph[id], graph[id].op.id());
     let is_float = |value: ValueId| graph[value].ty.dtype().is_some_and(|dtype| dtype.is_float());
     let (Some(operand), Some(result)) = (node.input(index), node.output(0)) else { return 0.0 };
     if !is_float(operand) || graph.producer(operand).is_none() {
@@ -83,23 +82,33 @@ fn gain(graph: &Graph, bounds: &mut BoundsTable, id: NodeId, index: usize, onwar
     let mut other = || other.map_or(Bounds::FINITE, |other| bounds.of(graph, other));
     let power = |exponent: f64| onward * ERROR.powf(exponent - 1.0);
     let gain = match (op, index) {
-        ("Ceil" | "Log" | "Reciprocal" | "Sign" | "ArgMax" | "ArgMin" | "TopK", _)
-        | ("Div" | "Mod" | "NonMaxSuppression", 1) => return f64::INFINITY,
-        ("Cast", _) if graph[result].ty.dtype() == Some(DType::Bool) => return f64::INFINITY,
-        ("Equal" | "Greater" | "GreaterOrEqual" | "Less" | "LessOrEqual", _) => {
+        (
+            Op::Ceil | Op::Log | Op::Reciprocal | Op::Sign | Op::ArgMax | Op::ArgMin | Op::TopK,
+            _,
+        )
+        | (Op::Div | Op::Mod | Op::NonMaxSuppression, 1) => return f64::INFINITY,
+        (Op::Cast, _) if graph[result].ty.dtype() == Some(DType::Bool) => return f64::INFINITY,
+        (Op::Equal | Op::Greater | Op::GreaterOrEqual | Op::Less | Op::LessOrEqual, _) => {
             return other().distance_from_zero().recip();
         }
-        ("Sqrt", _) => power(0.5),
-        ("Pow", 0) => power(other().low),
-        ("Mul", _) if node.input(0) == node.input(1) => power(2.0),
-        ("Mul", _) => onward * known_factor(other().magnitude()),
-        ("Div", _) => onward * known_factor(other().distance_from_zero().recip()),
+        (Op::Sqrt, _) => power(0.5),
+        (Op::Pow, 0) => power(other().low),
+        (Op::Mul, _) if node.input(0) == node.input(1) => power(2.0),
+        (Op::Mul, _) => onward * known_factor(other().magnitude()),
+        (Op::Div, _) => onward * known_factor(other().distance_from_zero().recip()),
         // A term of either sign has rounding errors of its own, which drown this one.
-        ("Add" | "Sub", _) if other().low < 0.0 && other().high > 0.0 => return 1.0,
-        ("Add" | "Sub" | "Cast" | "Clip" | "CumSum" | "AveragePool" | "GlobalAveragePool", _) => {
-            onward
-        }
-        _ if families::selects(op) || op.starts_with("Reduce") => onward,
+        (Op::Add | Op::Sub, _) if other().low < 0.0 && other().high > 0.0 => return 1.0,
+        (
+            Op::Add
+            | Op::Sub
+            | Op::Cast
+            | Op::Clip
+            | Op::CumSum
+            | Op::AveragePool
+            | Op::GlobalAveragePool,
+            _,
+        ) => onward,
+        _ if op.selects() || op.is_reduction() => onward,
         _ => return node.float("epsilon").map_or(1.0, |epsilon| f64::from(epsilon).sqrt().recip()),
     };
     if gain.is_nan() || gain <= MAX_GAIN {

@@ -3,7 +3,7 @@
 use std::ops::{Add, BitAnd, BitOr, Div, Mul, Neg, Not, Sub};
 
 use graphlathe_ir::{DType, Dim, Tensor, Type, ValueId};
-use graphlathe_passes::bounds::Bounds;
+use graphlathe_rewrite::bounds::Bounds;
 
 use super::{Builder, Operand, op};
 

@@ -3,8 +3,7 @@
 //! value itself differs from one runtime to the next, and nothing could make the two agree. Inputs,
 //! weights and dequantized values have every digit fixed.
 
-use graphlathe_ir::{DType, Graph, Tensor, ValueId};
-use graphlathe_passes::families;
+use graphlathe_ir::{DType, Graph, Op, Tensor, ValueId};
 use rustc_hash::FxHashSet;
 
 use crate::build::Val;
@@ -85,9 +84,10 @@ pub fn is_reproducible(x: Val<'_>) -> bool {
         if !is_float || !seen.insert(node) {
             continue;
         }
-        let op = graph[node].op.standard_name();
-        let is_arithmetic = matches!(op, "Add" | "Cast" | "Clip" | "Div" | "Mul" | "Sub");
-        if !is_arithmetic && !families::selects(op) {
+        let op = graph[node].op.id();
+        let is_arithmetic =
+            matches!(op, Op::Add | Op::Cast | Op::Clip | Op::Div | Op::Mul | Op::Sub);
+        if !is_arithmetic && !op.selects() {
             return false;
         }
         pending.extend(graph[node].operands());
@@ -98,7 +98,7 @@ pub fn is_reproducible(x: Val<'_>) -> bool {
 /// The numbers that `value` can hold, if it is dequantized with one constant scale.
 fn dequantized_numbers(graph: &Graph, value: ValueId) -> Option<Vec<f32>> {
     let node = graph.producer(value)?;
-    if graph[node].op.standard_name() != "DequantizeLinear" {
+    if graph[node].op.id() != Op::DequantizeLinear {
         return None;
     }
     let scale = graph.constant(graph[node].input(1)?)?.item()? as f32;

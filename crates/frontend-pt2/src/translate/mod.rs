@@ -8,7 +8,7 @@ mod scope;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use graphlathe_ir::{Name, NamePool, Origin, ValueId, name};
+use graphlathe_ir::{Name, NamePool, Op, Origin, ValueId, name};
 use itertools::Itertools;
 
 use crate::Unsupported;
@@ -139,9 +139,9 @@ impl<'a> Translator<'a> {
         let (made, graph) = (self.builder.take_made(), &mut *self.builder.graph.borrow_mut());
         let line = source.and_then(|node| node.metadata.stack_trace.place.clone());
         let origin = line.map(|line| Arc::new(Origin { line: Some(line), ..Origin::default() }));
-        let constants = made.constants.iter().map(|&value| (value, "Constant"));
+        let constants = made.constants.iter().map(|&value| (value, Op::Constant));
         let results = made.nodes.iter().flat_map(|&node| {
-            let kind = graph[node].op.standard_name();
+            let kind = graph[node].op.id();
             graph[node].results().map(move |value| (value, kind))
         });
         for (value, kind) in constants.chain(results).collect_vec() {

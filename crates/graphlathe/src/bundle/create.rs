@@ -9,8 +9,8 @@ use graphlathe_bundle::{
 use graphlathe_files::{InputFile, Mapping};
 use graphlathe_ir::evaluate::Feeds;
 use graphlathe_ir::{Dim, Model, Storage, Type};
-use graphlathe_passes::manager::{PassManager, Registry};
-use graphlathe_passes::{Context, Target};
+use graphlathe_rewrite::manager::PassManager;
+use graphlathe_rewrite::{Context, Target};
 use itertools::Itertools;
 
 use super::open::interface;
@@ -107,8 +107,8 @@ fn stage(name: &str, model: &Model, settings: &Settings) -> Result<Stage, Error>
     let (mut typed, mut passes) = (model.clone(), settings.fix_shapes());
     // Folding shows the sizes that inference alone leaves open.
     passes.append("simplify,infer-shapes")?;
-    let context = &mut Context::new(Target::onnx(model));
-    PassManager::new(&Registry::default()).run(&passes, &mut typed, context)?;
+    let context = &mut Context::new(Target::default(), &model);
+    PassManager::new(&crate::registry()).run(&passes, &mut typed, context)?;
 
     let port = |(own, ty): (&str, &Type)| {
         let key = format!("{name}/{}", port_name(own));

@@ -30,7 +30,7 @@ use graphlathe_files::InputFile;
 use graphlathe_files::samples::{self, Batching};
 use graphlathe_ir::evaluate::{Feeds, Samples};
 use graphlathe_ir::{Graph, Model};
-use graphlathe_passes as passes;
+use graphlathe_rewrite as passes;
 use itertools::Itertools;
 
 use crate::Error;

@@ -4,10 +4,10 @@ use std::path::Path;
 use std::sync::Arc;
 
 use graphlathe_bundle::{ClosedLoop, Extent, StatePath, generate_sequence};
+use graphlathe_check::{Comparison, Tolerance, Tolerances};
 use graphlathe_ir::Model;
 use graphlathe_ir::evaluate::{Evaluator, Feeds};
-use graphlathe_passes::Error as PassError;
-use graphlathe_passes::check::{Comparison, Tolerance, Tolerances};
+use graphlathe_rewrite::Error as PassError;
 use itertools::Itertools;
 
 use super::write::{Contents, Member, Writer};
@@ -158,8 +158,7 @@ impl Search<'_> {
             self.how.precision.as_ref().map(|_| "keeping more nodes in fp32 did not help");
         for strategy in STRATEGIES.iter().filter(is_worth_trying) {
             let attempt = self.attempt(strategy)?;
-            let mut precisions =
-                attempt.reports.iter().filter_map(|x| x.findings.precision.as_ref());
+            let mut precisions = attempt.reports.iter().filter_map(|x| x.precision.as_ref());
             if strategy.repair.is_some() && precisions.all(|report| report.gains_nothing()) {
                 advice = Some(
                     "to do better, every matrix product and convolution would have to stay fp32",
@@ -177,7 +176,7 @@ impl Search<'_> {
             let Some(check) = closest else { return refused("no model could be converted") };
             let steps = format!("the pipeline ran for {} steps with its own state", check.batches);
             let advice = [steps].into_iter().chain(advice.map(String::from)).collect();
-            PassError::Miss { check: Box::new(check), advice }.into()
+            Error::Miss { check: Box::new(check), advice }
         })
     }
 
@@ -218,7 +217,7 @@ impl Search<'_> {
             options
         });
         let compiled = match compiler.optimize(model.clone(), options.as_ref()) {
-            Err(Error::Compile(PassError::Miss { .. })) => {
+            Err(Error::Miss { .. }) => {
                 compiler.optimize(model.clone(), None).map(|(model, mut report)| {
                     report
                         .findings
@@ -231,9 +230,10 @@ impl Search<'_> {
         };
         match compiled {
             Ok((model, report)) => Ok((model, Report { check: None, ..report })),
-            Err(usual @ Error::Compile(PassError::Pipeline(_) | PassError::Runtime(_))) => {
-                Err(usual)
-            }
+            Err(
+                usual @ (Error::Compile(PassError::Pipeline(_))
+                | Error::Check(graphlathe_check::Error::Runtime(_))),
+            ) => Err(usual),
             Err(error) => Err(refused(format!("model {name:?}: {error}"))),
         }
     }

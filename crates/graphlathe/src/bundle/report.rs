@@ -3,9 +3,9 @@
 use std::fmt::{self, Display, Formatter};
 
 use graphlathe_bundle::Pipeline;
+use graphlathe_check::Comparison;
 use graphlathe_inspect::{ByteCount, printable};
 use graphlathe_ir::evaluate::Feeds;
-use graphlathe_passes::check::Comparison;
 
 use crate::{Report, Saved};
 

@@ -7,7 +7,6 @@ use graphlathe_bundle::{Device, Stepper, stack};
 use graphlathe_files::npz;
 use graphlathe_ir::Tensor;
 use graphlathe_ir::evaluate::{EvalError, Evaluator, Feeds};
-use graphlathe_passes as passes;
 use graphlathe_runtime::OnnxRuntime;
 use graphlathe_runtime::resident::{BoundSession, Held};
 use itertools::Itertools;
@@ -57,7 +56,7 @@ impl Bundle {
             let session = runtime.bind(path, &outputs.map(|id| id.index).collect_vec());
             sessions.push(session.map_err(|error| match error {
                 EvalError::Load(_) => refused(format!("{}: {error}", path.display())),
-                _ => passes::Error::Runtime(error).into(),
+                _ => graphlathe_check::Error::Runtime(error).into(),
             })?);
         }
         Stepper::new(&self.pipeline, Sessions(sessions), &self.initial).map_err(refused)

@@ -3,12 +3,12 @@
 use std::borrow::Cow;
 use std::path::{Path, PathBuf};
 
-use graphlathe_backend_mdf::{Annotation, Document, OPSET, Syntax};
+use graphlathe_backend_mdf::{Annotation, Document, OPSET, Syntax, passes as mdf};
 use graphlathe_files::{StagedFile, extension};
 use graphlathe_inspect::Category;
 use graphlathe_ir::{Graph, Model, NodeId};
-use graphlathe_passes::manager::{PassManager, Registry};
-use graphlathe_passes::{Context, mdf};
+use graphlathe_rewrite::Context;
+use graphlathe_rewrite::manager::PassManager;
 use itertools::Itertools;
 
 use super::{Staged, Staging};
@@ -73,12 +73,13 @@ pub(crate) fn is_named(path: &Path) -> bool {
 }
 
 fn legalized(mut model: Model) -> Result<(Model, Vec<String>), Cause> {
-    let mut context = Context::new(mdf::target(&model, OPSET));
+    let mut context = Context::new(mdf::target(OPSET), &model);
     // The opset is not the user's to choose.
-    context.skip.push("suggest-opset".into());
+    let skip = ["suggest-opset".into()];
+    context.skip = &skip;
     let pipeline = format!("{CLEAN},{}", mdf::PIPELINE).parse()?;
-    PassManager::new(&Registry::default()).run(&pipeline, &mut model, &mut context)?;
-    Ok((model, context.findings.notes))
+    PassManager::new(&crate::registry()).run(&pipeline, &mut model, &mut context)?;
+    Ok((model, context.findings.notes.into_iter().map(|note| note.text).collect()))
 }
 
 /// A sentence for each reason why the engine cannot run nodes, and for each caveat.

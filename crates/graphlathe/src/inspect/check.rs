@@ -6,8 +6,8 @@ use graphlathe_inspect::stats::Stats;
 use graphlathe_ir::infer::infer_by_labels;
 use graphlathe_ir::verify::Diagnostic;
 use graphlathe_ir::{Model, Type};
-use graphlathe_passes as passes;
-use graphlathe_passes::manager::run;
+use graphlathe_passes::run;
+use graphlathe_rewrite as passes;
 
 use crate::{Error, Settings};
 
@@ -57,7 +57,7 @@ pub fn check(model: &Model) -> CheckReport {
             return CheckReport { errors: vec![general(other.to_string())], warnings: Vec::new() };
         }
     };
-    let mut warnings: Vec<_> = findings.notes.into_iter().map(general).collect();
+    let mut warnings: Vec<_> = findings.notes.into_iter().map(|note| general(note.text)).collect();
     warnings.extend(
         findings
             .rewrites

@@ -2,17 +2,16 @@
 
 use std::path::Path;
 
+use graphlathe_check::{
+    Checker, Comparison, Error as CheckError, RESULT, Tolerance, Tolerances, with_generated_inputs,
+};
 use graphlathe_files::extension;
 use graphlathe_files::npz::Archive;
 use graphlathe_inspect::Pattern;
 use graphlathe_inspect::sbs::{self, Criterion, SideBySide};
 use graphlathe_ir::evaluate::{Evaluator, Samples};
 use graphlathe_ir::{Graph, Model, Opsets};
-use graphlathe_passes::Error as PassError;
-use graphlathe_passes::check::{
-    Checker, Comparison, RESULT, Tolerance, Tolerances, with_generated_inputs,
-};
-use graphlathe_passes::manager::run;
+use graphlathe_passes::run;
 
 use crate::compiler::EXACT_TOLERANCE;
 use crate::error::Cause;
@@ -89,12 +88,12 @@ fn tolerances(narrowest: Option<LowPrecision>, given: &[Tolerance], generated: b
 fn with_samples<T>(
     (reference, candidate): (&Model, &Model),
     samples: Option<&dyn Samples>,
-    mut run: impl FnMut(&dyn Samples) -> Result<T, PassError>,
+    mut run: impl FnMut(&dyn Samples) -> Result<T, CheckError>,
 ) -> Result<T, Error> {
     Ok(match samples {
         Some(samples) => run(samples),
         None if is_recording(reference) && !candidate.graph.inputs().is_empty() => {
-            Err(PassError::Refused("recorded values need the inputs that they came from".into()))
+            Err(CheckError::refused("recorded values need the inputs that they came from".into()))
         }
         None => with_generated_inputs(&stricter(reference, candidate).graph, |inputs| run(inputs)),
     }?)
@@ -140,13 +139,13 @@ pub fn side_by_side(
         };
         let Some(feeds) = samples.batches().nth(batch) else {
             let last = count.saturating_sub(1);
-            return Err(PassError::Refused(format!(
+            return Err(CheckError::refused(format!(
                 "there is no batch {batch}; the last is {last}"
             )));
         };
         let made_up = if samples.are_generated() { "generated " } else { "" };
         let note = format!("this is batch {batch} of {count} {made_up}ones, counted from 0");
-        Ok((feeds.map_err(PassError::Runtime)?, (count > 1).then_some(note)))
+        Ok((feeds.map_err(CheckError::Runtime)?, (count > 1).then_some(note)))
     })?;
     let options = sbs::Options {
         criterion: options.criterion.unwrap_or(Criterion::Tolerance(tolerances.default)),
@@ -168,7 +167,7 @@ fn worst_batch(
     match Checker::new(evaluator, reference, samples).compare(candidate, tolerances) {
         Ok(comparison) => comparison.worst().map_or(0, |output| output.worst_batch),
         // The last generated batch has the unusual sizes.
-        Err(PassError::Evaluation { model: RESULT, .. }) if samples.are_generated() => {
+        Err(CheckError::Evaluation { model: RESULT, .. }) if samples.are_generated() => {
             samples.batches().count() - 1
         }
         // Where the two cannot be run whole, the first batch shows why.

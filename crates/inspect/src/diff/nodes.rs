@@ -40,7 +40,7 @@ pub(super) fn twins(matching: &Matching<'_>) -> FxHashMap<NodeId, NodeId> {
         } else {
             Some(through_copies(a, source(root)?))
         };
-        Some((graph[node].op.standard_name(), graph[result].ty.dtype(), root))
+        Some((graph[node].op.id(), graph[result].ty.dtype(), root))
     };
     let left = nodes(a)
         .filter(|node| !taken.contains(node))

@@ -5,7 +5,7 @@ mod plot;
 use std::fmt::{self, Write};
 
 use graphlathe_ir::{Graph, Model, Name, NodeId};
-use graphlathe_passes::precision::{Decision, PrecisionReport};
+use graphlathe_precision::{Decision, PrecisionReport};
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 use serde_json::Value;

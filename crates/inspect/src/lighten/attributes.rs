@@ -4,7 +4,9 @@
 //! type. ONNX's shape inference would take an empty list for a missing one.
 
 use graphlathe_ir::dialect::ML;
-use graphlathe_ir::{AttrValue, Attribute, Bytes, DType, Graph, Name, Names, Node, NodeId, Tensor};
+use graphlathe_ir::{
+    AttrValue, Attribute, Bytes, DType, Graph, Name, Names, Node, NodeId, Op, Tensor,
+};
 use rustc_hash::FxHashMap;
 
 use super::numbers::{self, Statistics};
@@ -43,7 +45,7 @@ pub(super) fn take(graph: &mut Graph, most_bytes: usize) -> Vec<Record> {
     for id in graph.walk() {
         let node = &graph[id];
         // The attributes of other standard operators are settings. Constant is treated as a weight.
-        if !matches!(node.op.standard_name(), "" | "TfIdfVectorizer") {
+        if node.op.id().is_standard() && !node.op.is(Op::TfIdfVectorizer) {
             continue;
         }
         let Some(result) = node.results().next() else { continue };

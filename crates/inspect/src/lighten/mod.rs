@@ -10,7 +10,8 @@ mod trees;
 use std::io::Write;
 
 use graphlathe_ir::{DType, Graph, Model, Name, Names, Source, Tensor, ValueId, Weight};
-use graphlathe_passes::manager::{Size, run};
+use graphlathe_passes::run;
+use graphlathe_rewrite::manager::Size;
 use itertools::Itertools;
 use rayon::prelude::*;
 
@@ -148,7 +149,7 @@ fn largest_in_functions(model: &Model) -> usize {
 fn data_bytes(model: &Model, most_bytes: usize) -> usize {
     let mut bytes = Size::of(model).constant_bytes;
     for node in model.graphs().flat_map(|graph| graph.walk().into_iter().map(|node| &graph[node])) {
-        let is_standard = !node.op.standard_name().is_empty();
+        let is_standard = node.op.id().is_standard();
         let values = node.attributes().iter().map(|attribute| &attribute.value);
         let lengths = values.filter(|value| value.tensors().is_empty()).map(attributes::byte_len);
         bytes += lengths.filter(|&len| !is_standard || len > most_bytes).sum::<usize>();

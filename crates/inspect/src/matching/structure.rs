@@ -1,6 +1,6 @@
 //! Matches that follow from the form of the two graphs.
 
-use graphlathe_ir::{AttrValue, Graph, NodeId, Tensor, ValueId};
+use graphlathe_ir::{AttrValue, Graph, NodeId, Op, Tensor, ValueId};
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
@@ -24,9 +24,9 @@ enum Operand {
 pub(crate) fn is_copy(graph: &Graph, node: NodeId) -> bool {
     let node = &graph[node];
     let is_float = |value: ValueId| graph[value].ty.dtype().is_some_and(|dtype| dtype.is_float());
-    match node.op.standard_name() {
-        "Cast" | "CastLike" => node.operands().chain(node.results()).all(is_float),
-        op => op == "Identity",
+    match node.op.id() {
+        Op::Cast | Op::CastLike => node.operands().chain(node.results()).all(is_float),
+        op => op == Op::Identity,
     }
 }
 

@@ -1,9 +1,9 @@
 //! Steps the two models along together, and holds only the values that are still to be compared.
 
+use graphlathe_check::segments::{Run, Schedule, Values};
+use graphlathe_check::{Checker, Tolerances};
 use graphlathe_ir::evaluate::{EvalError, Evaluator, Feeds};
 use graphlathe_ir::{Graph, Model, Name, NodeId, Tensor, ValueId};
-use graphlathe_passes::check::{Checker, Tolerances};
-use graphlathe_passes::segments::{Run, Schedule, Values};
 use itertools::Itertools;
 use rayon::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};

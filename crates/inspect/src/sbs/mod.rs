@@ -10,9 +10,9 @@ mod replay;
 mod report;
 mod verdict;
 
+use graphlathe_check::segments::steppable;
 use graphlathe_ir::evaluate::{Evaluator, Feeds};
 use graphlathe_ir::{Graph, Model, NodeId, ValueId};
-use graphlathe_passes::segments::steppable;
 use itertools::Itertools;
 
 use crate::matching::Matching;

@@ -1,8 +1,8 @@
 //! The smallest models that show what single nodes do.
 
+use graphlathe_check::segments::{Piece, Run, steppable};
 use graphlathe_ir::evaluate::{Evaluator, Feeds};
 use graphlathe_ir::{Graph, Model, Name, Tensor, ValueId};
-use graphlathe_passes::segments::{Piece, Run, steppable};
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
@@ -107,7 +107,7 @@ impl SideBySide {
                     .map(|(name, value)| Ok((name.clone(), tensor(value)?)))
                     .collect::<Result<_, Error>>()?;
                 let (inputs, expected) = (
-                    graphlathe_passes::check::fitted(&piece.model.graph, &inputs),
+                    graphlathe_check::fitted(&piece.model.graph, &inputs),
                     tensor(self.pairs[row].0)?,
                 );
                 let model = with_shapes_of(piece.model, &inputs)?;

@@ -6,8 +6,8 @@ mod work;
 use std::collections::BTreeMap;
 use std::fmt;
 
-use graphlathe_ir::{Dim, Graph, Model, Name, Op, Tensor, ValueId, Weight};
-use graphlathe_passes::manager::Size;
+use graphlathe_ir::{Dim, Graph, Model, Name, Operator, Tensor, ValueId, Weight};
+use graphlathe_rewrite::manager::Size;
 use itertools::Itertools;
 use rayon::prelude::*;
 
@@ -33,14 +33,14 @@ pub struct Stats {
     /// How many such nodes are left out, since their shapes are not known.
     pub uncounted: usize,
     /// The most frequent first.
-    pub operators: Vec<Operator>,
+    pub operators: Vec<OperatorStats>,
     /// Initializers and the tensors of Constant nodes.
     pub weights: Vec<WeightStats>,
 }
 
 /// All nodes of one operator.
 #[derive(Clone, Debug, Default, serde::Serialize)]
-pub struct Operator {
+pub struct OperatorStats {
     /// With its domain.
     pub op: String,
     /// How many there are.
@@ -101,7 +101,7 @@ pub(crate) fn in_calls(model: &Model) -> impl Iterator<Item = (&Name, Tensor)> {
 impl Stats {
     /// `typed` is the same model with its functions inlined and its types inferred, for the multiply-adds.
     pub fn of(model: &Model, typed: &Graph) -> Stats {
-        let mut operators = BTreeMap::<String, Operator>::new();
+        let mut operators = BTreeMap::<String, OperatorStats>::new();
         for graph in model.graphs() {
             for (op, nodes) in
                 graph.walk().into_iter().into_group_map_by(|&node| graph[node].op.to_string())
@@ -114,7 +114,7 @@ impl Stats {
             }
         }
         let work = work::work(typed, Graph::MAIN);
-        let total = |wanted: &dyn Fn(&Op) -> bool| {
+        let total = |wanted: &dyn Fn(&Operator) -> bool| {
             let counts =
                 work.iter().filter(|(node, _)| wanted(&typed[*node].op)).flat_map(|part| &part.1);
             counts.map(work::at_unit_sizes).try_fold(0i64, |sum, count| sum.checked_add(count?))
@@ -132,7 +132,8 @@ impl Stats {
             .par_iter()
             .map(|(name, tensor)| WeightStats::of(name, tensor))
             .collect();
-        let operators = operators.into_iter().map(|(op, operator)| Operator { op, ..operator });
+        let operators =
+            operators.into_iter().map(|(op, operator)| OperatorStats { op, ..operator });
         let operators =
             operators.sorted_by_key(|operator| std::cmp::Reverse(operator.nodes)).collect_vec();
         Stats {

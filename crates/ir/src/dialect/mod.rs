@@ -1,7 +1,6 @@
 //! Dialects: families of operators, each with its schemas and its shape rules.
 
 mod check;
-mod elementwise;
 pub mod legacy;
 mod schema;
 mod table;
@@ -10,9 +9,9 @@ use std::sync::{LazyLock, OnceLock, PoisonError, RwLock};
 
 use rustc_hash::FxHashMap;
 
+use crate::Op;
 use crate::infer::{self, ShapeRules};
 pub use check::Operands;
-pub use elementwise::is_elementwise;
 pub use schema::{Arity, AttrSchema, Formal, Schema, TypeSet};
 
 /// The domain of the standard operators, which files may also spell `ai.onnx`.
@@ -40,12 +39,12 @@ pub struct Dialect {
     /// As models import it.
     pub domain: &'static str,
     pub(crate) shape_rules: ShapeRules,
-    operators: FxHashMap<&'static str, Operator>,
+    operators: FxHashMap<&'static str, Rows>,
 }
 
 /// The rows of one operator, parsed when it is first met: a model uses few of them.
 #[derive(Default)]
-struct Operator {
+struct Rows {
     rows: Vec<&'static str>,
     versions: OnceLock<Result<Vec<Schema>, DialectError>>,
 }
@@ -63,7 +62,7 @@ pub enum DialectError {
 
 impl Dialect {
     fn new(domain: &'static str, table: &'static str, shape_rules: ShapeRules) -> Dialect {
-        let mut operators = FxHashMap::<_, Operator>::default();
+        let mut operators = FxHashMap::<_, Rows>::default();
         for row in table.lines() {
             let name = row.split_once('\t').map_or(row, |(name, _)| name);
             operators.entry(name).or_default().rows.push(row);
@@ -81,7 +80,7 @@ impl Dialect {
         self.operators.keys().copied()
     }
 
-    fn parsed(&'static self, op: &'static Operator) -> &'static Result<Vec<Schema>, DialectError> {
+    fn parsed(&'static self, op: &'static Rows) -> &'static Result<Vec<Schema>, DialectError> {
         op.versions.get_or_init(|| table::parse(self, &op.rows))
     }
 
@@ -120,6 +119,11 @@ pub fn find(domain: &str) -> Option<&'static Dialect> {
 /// The version of an operator that is in force at `opset`.
 pub fn schema(domain: &str, name: &str, opset: i64) -> Option<&'static Schema> {
     find(domain)?.versions(name).iter().rfind(|schema| schema.since <= opset)
+}
+
+/// Every version of a built-in operator, oldest first.
+pub fn versions(op: Op) -> &'static [Schema] {
+    op.domain().and_then(find).map_or(&[], |dialect| dialect.versions(op.name()))
 }
 
 #[cfg(test)]

@@ -4,7 +4,7 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 
 use super::Dialect;
-use crate::{AttrKind, AttrValue, DType, Type};
+use crate::{AttrKind, AttrValue, DType, Op, Type};
 
 /// One version of an operator. Each exists once, so `==` compares addresses.
 pub struct Schema {
@@ -12,6 +12,8 @@ pub struct Schema {
     pub dialect: &'static Dialect,
     /// Without the domain.
     pub name: &'static str,
+    /// Which built-in operator it is a version of.
+    pub op: Op,
     /// The opsets `since..=until` mean this version.
     pub since: i64,
     /// The last such opset; `i64::MAX` for the newest version.

@@ -15,7 +15,7 @@
 use itertools::Itertools;
 
 use super::{Arity, AttrSchema, Dialect, DialectError, Formal, Schema, TypeSet};
-use crate::{AttrKind, AttrValue, DType};
+use crate::{AttrKind, AttrValue, DType, Op};
 
 pub(super) fn parse(
     dialect: &'static Dialect,
@@ -43,6 +43,7 @@ fn row(dialect: &'static Dialect, text: &'static str) -> Option<Schema> {
     Some(Schema {
         dialect,
         name,
+        op: Op::named(dialect.domain, name),
         since: since.trim_end_matches('-').parse().ok()?,
         until: i64::MAX,
         deprecated: since.ends_with('-'),

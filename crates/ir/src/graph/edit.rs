@@ -6,7 +6,7 @@ use super::{
     Block, BlockId, Graph, Link, Node, NodeId, Place, Port, Source, Use, User, Value, ValueId,
     Weight,
 };
-use crate::{Attribute, Name, Op, Type};
+use crate::{Attribute, Name, Operator, Type};
 
 impl Graph {
     /// A block that becomes a subgraph when a node is added with it as an attribute.
@@ -117,7 +117,7 @@ impl Graph {
     pub fn add_node(
         &mut self,
         place: Place,
-        op: Op,
+        op: Operator,
         inputs: impl IntoIterator<Item = Option<ValueId>>,
         attributes: Vec<Attribute>,
         outputs: impl IntoIterator<Item = Option<ValueId>>,
@@ -152,13 +152,19 @@ impl Graph {
     pub fn add_op(
         &mut self,
         place: Place,
-        op: Op,
+        op: impl Into<Operator>,
         inputs: &[ValueId],
         attributes: Vec<Attribute>,
         (name, ty): (Name, Type),
     ) -> ValueId {
         let value = self.add_value(self.block_at(place), name, ty);
-        self.add_node(place, op, inputs.iter().copied().map(Some), attributes, [Some(value)]);
+        self.add_node(
+            place,
+            op.into(),
+            inputs.iter().copied().map(Some),
+            attributes,
+            [Some(value)],
+        );
         value
     }
 

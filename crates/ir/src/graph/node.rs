@@ -5,13 +5,13 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::{BlockId, Graph, NodeId, ValueId};
-use crate::{AttrValue, Attribute, DType, Name, Notes, Op, Origin, Tensor};
+use crate::{AttrValue, Attribute, DType, Name, Notes, Op, Operator, Origin, Tensor};
 
 /// One application of an operator. Its operands change only through the [`Graph`]'s methods.
 #[derive(Clone, Debug)]
 pub struct Node {
     /// The operator, at the version that this node means.
-    pub op: Op,
+    pub op: Operator,
     /// A label. It may be empty or repeated; see [`Graph::label`].
     pub name: Name,
     /// What the file says about it.
@@ -29,9 +29,18 @@ pub struct Node {
 }
 
 impl Node {
-    /// What rules match on: the name of a standard operator in canonical form, or `""`.
-    pub fn kind(&self) -> &'static str {
-        self.op.canonical_name()
+    /// What rules match on: the operator if the node is in canonical form, and else [`Op::Other`].
+    pub fn kind(&self) -> Op {
+        match self.op.schema() {
+            Some(schema) if schema.is_newest() => schema.op,
+            _ => Op::Other,
+        }
+    }
+
+    /// Whether its results may differ from run to run.
+    pub fn is_random(&self) -> bool {
+        let may_train = self.op.is(Op::Dropout) && self.input(2).is_some();
+        may_train || self.op.id().is_random()
     }
 
     /// The block that holds it.
@@ -157,7 +166,7 @@ impl Node {
 
     /// The dense tensor that a Constant node gives.
     pub fn constant(&self) -> Option<Tensor> {
-        if self.op.standard_name() != "Constant" {
+        if self.op.id() != Op::Constant {
             return None;
         }
         match &self.attributes.first()?.value {

@@ -8,7 +8,7 @@ use super::site::{normal_axis, require, unify};
 use super::{
     Fact, Findings, Inference, Outcome, Stop, fresh_number, name_unknowns, without_labels,
 };
-use crate::{BlockId, DType, Dim, Function, Graph, NodeId, Place, Type, ValueId};
+use crate::{BlockId, DType, Dim, Function, Graph, NodeId, Op, Place, Type, ValueId};
 
 /// How often a loop's body is inferred with the shapes of its state, before those are given up.
 const ATTEMPTS: usize = 3;
@@ -18,11 +18,11 @@ const MAX_ATTEMPT_DEPTH: usize = 4;
 impl Inference<'_> {
     pub(super) fn control_flow(&mut self, graph: &mut Graph, node: NodeId) -> (Findings, Outcome) {
         let first_fresh = graph.fresh_symbols;
-        let types = match (graph[node].op.standard_name(), graph[node].body("body")) {
-            ("If", _) => self.branches(graph, node),
-            ("Loop", Some(body)) => self.repeat(graph, node, body),
-            ("Scan", Some(body)) => self.scan(graph, node, body),
-            ("SequenceMap", Some(body)) => self.map(graph, node, body),
+        let types = match (graph[node].op.id(), graph[node].body("body")) {
+            (Op::If, _) => self.branches(graph, node),
+            (Op::Loop, Some(body)) => self.repeat(graph, node, body),
+            (Op::Scan, Some(body)) => self.scan(graph, node, body),
+            (Op::SequenceMap, Some(body)) => self.map(graph, node, body),
             _ => Err(Stop::NoRule),
         };
         match types {
@@ -300,8 +300,7 @@ fn result_count(graph: &Graph, node: NodeId, given: usize) -> Outcome {
 fn trip_count(graph: &Graph, node: NodeId, body: BlockId) -> Dim {
     let is_true = |value| graph.ints(value).as_deref() == Some(&[1]);
     let stays_true = graph[body].outputs().first().is_some_and(|port| {
-        let copy =
-            graph.producer(port.value()).filter(|&n| graph[n].op.standard_name() == "Identity");
+        let copy = graph.producer(port.value()).filter(|&n| graph[n].op.id() == Op::Identity);
         let value = copy.and_then(|copy| graph[copy].input(0)).unwrap_or(port.value());
         is_true(value)
             || graph[body].inputs().get(1).is_some_and(|condition| condition.value() == value)

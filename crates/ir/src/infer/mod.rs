@@ -18,8 +18,8 @@ use rustc_hash::FxHashMap;
 use crate::dim::Requirement;
 use crate::verify::{Diagnostic, Diagnostics};
 use crate::{
-    BlockId, Constraints, Dim, Function, Graph, Model, NodeId, Op, Source, Type, User, ValueId,
-    name,
+    BlockId, Constraints, Dim, Function, Graph, Model, NodeId, Op, Operator, Source, Type, User,
+    ValueId, name,
 };
 pub use labels::{label_of, without_labels};
 use site::Findings;
@@ -107,7 +107,7 @@ pub fn is_fresh(symbol: &str) -> bool {
 
 #[derive(Default)]
 struct Inference<'a> {
-    functions: FxHashMap<&'a Op, &'a Function>,
+    functions: FxHashMap<&'a Operator, &'a Function>,
     errors: Vec<Diagnostic>,
     /// By node: whether some output needs it. A runtime may skip the others, whatever they require.
     needed: Vec<bool>,
@@ -266,7 +266,7 @@ fn keeps_elements(graph: &Graph, node: NodeId) -> bool {
     let is_filled = |value: ValueId| {
         graph[value].ty.shape().is_some_and(|shape| shape.iter().all(|size| size.bounds().0 > 0))
     };
-    matches!(graph[node].op.standard_name(), "Add" | "MatMul" | "Mul" | "Reshape")
+    matches!(graph[node].op.id(), Op::Add | Op::MatMul | Op::Mul | Op::Reshape)
         && graph[node].operands().all(is_filled)
 }
 

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use super::cursor::{Cursor, ParseError, Parsed, list};
 use super::{MAGIC, VERSION};
 use crate::{
-    AttrKind, AttrValue, Attribute, BlockId, Function, Graph, Model, ModelInfo, Name, Op, Opsets,
-    Origin, Place, Scopes, Type, ValueId, Weight,
+    AttrKind, AttrValue, Attribute, BlockId, Function, Graph, Model, ModelInfo, Name, Operator,
+    Opsets, Origin, Place, Scopes, Type, ValueId, Weight,
 };
 
 /// Reads what [`print`](super::print) writes. Types of results and operator versions may be left out.
@@ -26,10 +26,11 @@ pub fn parse(text: &str) -> Result<Model, ParseError> {
         model.functions.push(function(&mut cursor)?);
     }
     // A function takes the place of a dialect's operator of the same name.
-    let functions: Vec<Op> = model.functions.iter().map(|function| function.op.clone()).collect();
+    let functions: Vec<Operator> =
+        model.functions.iter().map(|function| function.op.clone()).collect();
     for graph in model.graphs_mut() {
         for node in graph.walk() {
-            let same = |op: &&Op| {
+            let same = |op: &&Operator| {
                 (op.domain(), op.name()) == (graph[node].op.domain(), graph[node].op.name())
             };
             if let Some(op) =
@@ -83,7 +84,13 @@ fn function(cursor: &mut Cursor<'_>) -> Parsed<Function> {
         return Err(cursor.error("a subgraph as a function's default is not supported"));
     }
     let (opsets, body) = imports_and_graph(cursor)?;
-    Ok(Function { op: Op::opaque(&domain, &name, &overload), parameters, defaults, opsets, body })
+    Ok(Function {
+        op: Operator::opaque(&domain, &name, &overload),
+        parameters,
+        defaults,
+        opsets,
+        body,
+    })
 }
 
 /// `domain::name:overload`, of which only the name is needed.
@@ -204,12 +211,12 @@ impl Parser<'_, '_> {
         Ok(())
     }
 
-    fn op(&mut self) -> Parsed<Op> {
+    fn op(&mut self) -> Parsed<Operator> {
         let [domain, name, overload] = op_name(self.cursor)?;
         Ok(if !overload.is_empty() {
-            Op::opaque(&domain, &name, &overload)
+            Operator::opaque(&domain, &name, &overload)
         } else if self.cursor.eat("@") {
-            Op::resolve(&domain, &name, self.cursor.number()?)
+            Operator::resolve(&domain, &name, self.cursor.number()?)
         } else {
             self.opsets.resolve(&domain, &name)
         })

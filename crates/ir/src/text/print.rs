@@ -6,8 +6,8 @@ use itertools::Itertools;
 
 use super::{MAGIC, Quoted, VERSION, Word, is_word_char};
 use crate::{
-    AttrValue, Attribute, BlockId, DType, Graph, Model, Names, NodeId, Notes, Op, Opsets, Origin,
-    Port, Source, SparseTensor, Tensor, Type, ValueId, Weight,
+    AttrValue, Attribute, BlockId, DType, Graph, Model, Names, NodeId, Notes, Operator, Opsets,
+    Origin, Port, Source, SparseTensor, Tensor, Type, ValueId, Weight,
 };
 
 /// Tensors with more elements are left out of an outline.
@@ -63,7 +63,7 @@ impl<F: Fn(&mut Formatter<'_>) -> fmt::Result> Display for Show<F> {
     }
 }
 
-fn op_name(op: &Op) -> impl Display {
+fn op_name(op: &Operator) -> impl Display {
     Show(move |f: &mut Formatter<'_>| {
         if !op.domain().is_empty() {
             write!(f, "{}::", Word(op.domain()))?;

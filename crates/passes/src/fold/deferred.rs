@@ -1,6 +1,6 @@
 //! Folds that compute nothing now, and so take weights of any size.
 
-use graphlathe_ir::Tensor;
+use graphlathe_ir::{Op, Tensor};
 
 use super::array::Call;
 use super::layout::strided_views;
@@ -8,8 +8,8 @@ use super::layout::strided_views;
 /// Smaller results are computed at once, so that later folds and rules can read them cheaply.
 const DEFER_FROM: usize = 1 << 14;
 
-pub fn only_reshapes(op: &str) -> bool {
-    matches!(op, "Flatten" | "Identity" | "Reshape" | "Squeeze" | "Unsqueeze")
+pub fn only_reshapes(op: Op) -> bool {
+    matches!(op, Op::Flatten | Op::Identity | Op::Reshape | Op::Squeeze | Op::Unsqueeze)
 }
 
 pub fn evaluate(call: &Call<'_>) -> Option<Vec<Tensor>> {
@@ -17,8 +17,8 @@ pub fn evaluate(call: &Call<'_>) -> Option<Vec<Tensor>> {
     match call.node.kind() {
         op if only_reshapes(op) => Some(vec![x.reshaped(&call.shape(0)?)?]),
         _ if call.largest() < DEFER_FROM => None,
-        "Cast" => Some(vec![x.converted(call.dtype(0)?)?]),
-        "Mul" => [(0, 1), (1, 0)].into_iter().find_map(|(weight, factors)| {
+        Op::Cast => Some(vec![x.converted(call.dtype(0)?)?]),
+        Op::Mul => [(0, 1), (1, 0)].into_iter().find_map(|(weight, factors)| {
             let (weight, factors) = (call.input(weight)?, call.input(factors)?);
             Some(vec![scaled(weight, factors)?.reshaped(&call.shape(0)?)?])
         }),

@@ -1,14 +1,14 @@
 //! Kernels that make a tensor from sizes.
 
-use graphlathe_ir::Tensor;
+use graphlathe_ir::{Op, Tensor};
 
 use super::array::{Call, Kernel, Number, wrapped};
 
-pub fn kernel(op: &str) -> Option<Kernel> {
+pub fn kernel(op: Op) -> Option<Kernel> {
     Some(match op {
-        "ConstantOfShape" => constant_of_shape,
-        "Range" => |call| if call.is_float(0) { range::<f64>(call) } else { range::<i64>(call) },
-        "Shape" => |call| {
+        Op::ConstantOfShape => constant_of_shape,
+        Op::Range => |call| if call.is_float(0) { range::<f64>(call) } else { range::<i64>(call) },
+        Op::Shape => |call| {
             let shape = call.input(0)?.shape();
             let start = call.node.int("start")?;
             let start = usize::try_from(if start < 0 { start + shape.len() as i64 } else { start })
@@ -17,8 +17,8 @@ pub fn kernel(op: &str) -> Option<Kernel> {
                 shape.iter().skip(start).take(call.shape(0)?[0]).map(|&size| size as i64),
             )
         },
-        "Size" => |call| call.only_result([call.input(0)?.len() as i64]),
-        "EyeLike" => |call| {
+        Op::Size => |call| call.only_result([call.input(0)?.len() as i64]),
+        Op::EyeLike => |call| {
             let (&[rows, columns], shift) =
                 (call.input(0)?.shape().try_into().ok()?, call.node.int("k")?);
             call.only_result(
@@ -27,7 +27,7 @@ pub fn kernel(op: &str) -> Option<Kernel> {
                     .map(|(row, column)| i64::from(column as i64 - row as i64 == shift)),
             )
         },
-        "OneHot" => one_hot,
+        Op::OneHot => one_hot,
         _ => return None,
     })
 }

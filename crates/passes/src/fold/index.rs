@@ -1,20 +1,20 @@
 //! Kernels that select or overwrite elements by index. An index out of range is left to the runtime.
 
-use graphlathe_ir::Tensor;
+use graphlathe_ir::{Op, Tensor};
 use ndarray::{ArrayD, Axis, Dimension};
 
 use super::array::{Call, Kernel, Number, wrapped};
 
-pub fn kernel(op: &str) -> Option<Kernel> {
+pub fn kernel(op: Op) -> Option<Kernel> {
     Some(match op {
-        "Gather" => gather,
-        "GatherElements" => gather_elements,
-        "GatherND" => gather_nd,
-        "ScatterElements" | "ScatterND" => {
+        Op::Gather => gather,
+        Op::GatherElements => gather_elements,
+        Op::GatherND => gather_nd,
+        Op::ScatterElements | Op::ScatterND => {
             |call| if call.is_float(0) { scatter::<f64>(call) } else { scatter::<i64>(call) }
         }
-        "Compress" => compress,
-        "NonZero" => non_zero,
+        Op::Compress => compress,
+        Op::NonZero => non_zero,
         _ => return None,
     })
 }
@@ -75,7 +75,7 @@ fn scatter<T: Number>(call: &Call<'_>) -> Option<Vec<Tensor>> {
     let (mut data, indices, shape) = (call.array::<T>(0)?, call.array::<i64>(1)?, call.shape(0)?);
     for (at, &update) in call.array::<T>(2)?.indexed_iter() {
         let target = match call.node.kind() {
-            "ScatterND" => addressed(at.slice(), &indices, 0, &shape)?,
+            Op::ScatterND => addressed(at.slice(), &indices, 0, &shape)?,
             _ => redirected(at.slice(), &indices, call.own_axis()?, &shape)?,
         };
         let element = data.get_mut(target.as_slice())?;

@@ -1,17 +1,17 @@
 //! Kernels that rearrange, repeat, join or cut whole tensors.
 
-use graphlathe_ir::Tensor;
+use graphlathe_ir::{Op, Tensor};
 use ndarray::{ArrayView, Axis};
 
 use super::array::{Call, Kernel};
 
-pub fn kernel(op: &str) -> Option<Kernel> {
+pub fn kernel(op: Op) -> Option<Kernel> {
     Some(match op {
-        "Slice" | "Split" | "Transpose" => strided,
-        "Expand" | "Tile" => repeat,
-        "Concat" => concat,
-        "Pad" => pad,
-        "DepthToSpace" => depth_to_space,
+        Op::Slice | Op::Split | Op::Transpose => strided,
+        Op::Expand | Op::Tile => repeat,
+        Op::Concat => concat,
+        Op::Pad => pad,
+        Op::DepthToSpace => depth_to_space,
         _ => return None,
     })
 }
@@ -30,7 +30,7 @@ pub fn strided_views(call: &Call<'_>) -> Option<Vec<View>> {
         .collect();
     let mut view = View { shape: call.shape(0)?, offset: 0, strides: strides.clone() };
     match call.node.kind() {
-        "Transpose" => match call.node.ints("perm") {
+        Op::Transpose => match call.node.ints("perm") {
             Some(order) => {
                 view.strides = order
                     .iter()
@@ -39,7 +39,7 @@ pub fn strided_views(call: &Call<'_>) -> Option<Vec<View>> {
             }
             None => view.strides.reverse(),
         },
-        "Slice" => {
+        Op::Slice => {
             let (axes, steps) = (call.ints(3), call.ints(4));
             for (index, start) in call.ints(1)?.into_iter().enumerate() {
                 let axis = call.axis(
@@ -54,7 +54,7 @@ pub fn strided_views(call: &Call<'_>) -> Option<Vec<View>> {
                 view.strides[axis] = strides[axis] * step.clamp(-size, size) as isize;
             }
         }
-        "Split" => {
+        Op::Split => {
             let (axis, mut offset) = (call.own_axis()?, 0);
             let part = |index: usize| {
                 let view = View { shape: call.shape(index)?, offset, strides: strides.clone() };

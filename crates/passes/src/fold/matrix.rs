@@ -1,6 +1,6 @@
 //! Matrix products.
 
-use graphlathe_ir::Tensor;
+use graphlathe_ir::{Op, Tensor};
 use ndarray::{Array3, ArrayD, Axis};
 
 use super::array::{Call, Kernel};
@@ -8,9 +8,9 @@ use super::array::{Call, Kernel};
 /// The most multiplications that are worth waiting for.
 const MAX_WORK: usize = 1 << 30;
 
-pub fn kernel(op: &str) -> Option<Kernel> {
+pub fn kernel(op: Op) -> Option<Kernel> {
     match op {
-        "MatMul" => Some(matmul),
+        Op::MatMul => Some(matmul),
         _ => None,
     }
 }

@@ -13,15 +13,14 @@ mod matrix;
 mod reduce;
 mod region;
 
-use graphlathe_ir::{DType, Graph, NodeId, Tensor, ValueId};
-use itertools::Itertools;
-
-use crate::families;
-use crate::opset::decompose::spell_out;
-use crate::rewrite::{
+use graphlathe_ir::{DType, Graph, NodeId, Op, Tensor, ValueId};
+use graphlathe_rewrite::matchers::tables::is_tied_transpose;
+use graphlathe_rewrite::{
     Declined, Matching, OrDecline, Patch, Rewrite, Rule, Visible, ensure, is_short, matches,
 };
-use crate::simplify::tied::is_tied_transpose;
+use itertools::Itertools;
+
+use crate::decompose::spell_out;
 use array::{Call, Kernel};
 
 pub(crate) const RULE: Rule = Rule { name: "fold-constants", roots: &[], rewrite: fold };
@@ -33,7 +32,7 @@ fn fold(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let is_constant = |value: ValueId| patch.constant(value).is_some();
     matches(patch[node].operands().next().is_some() && patch[node].operands().all(is_constant))?;
     // A subgraph's output has to come from a node.
-    let is_needed_copy = patch[node].kind() == "Identity" && patch[node].block() != Graph::MAIN;
+    let is_needed_copy = patch[node].kind() == Op::Identity && patch[node].block() != Graph::MAIN;
     matches(!is_needed_copy && patch[node].blocks().next().is_none())?;
     ensure(!narrows_large_weight(patch, node), "a weight of this size is to stay fp32")?;
     ensure(!is_tied_transpose(patch, node), "the table would be stored twice")?;
@@ -52,7 +51,7 @@ fn fold(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
         }
         Err(Declined::NoMatch) => {
             let [operand] = patch.operands(node)?;
-            patch.fold_new_nodes();
+            patch.fold_new_nodes(evaluate);
             spell_out(patch, node)?;
             patch.may_round_otherwise(operand, patch.result(node)?, Visible::LAST_DIGIT)
         }
@@ -71,20 +70,20 @@ fn byte_len(graph: &Graph, value: ValueId) -> Option<usize> {
 fn is_exact_or_unseen(patch: &Patch<'_>, id: NodeId, results: &[Tensor]) -> bool {
     let node = &patch[id];
     // ONNX Runtime's Sigmoid is 0 far out in its tail.
-    let change = if node.kind() == "Sigmoid" { Visible::ANY } else { Visible::LAST_DIGIT };
+    let change = if node.kind() == Op::Sigmoid { Visible::ANY } else { Visible::LAST_DIGIT };
     let is_seen = |(operand, result)| patch.may_round_otherwise(operand, result, change).is_err();
     let has_short_numbers = |tensor: &Tensor| {
         let is_small = tensor.len() <= MAX_ELEMENTS;
         is_small && tensor.to_f64s().is_some_and(|numbers| numbers.into_iter().all(is_short))
     };
     let mut operands = node.operands().filter_map(|value| patch.constant(value));
-    families::rounds_correctly(node.kind())
+    node.kind().rounds_correctly()
         || !results.iter().any(|tensor| tensor.dtype().is_float())
         || !node.input(0).zip(node.output(0)).is_some_and(is_seen)
         || (results.iter().all(has_short_numbers) && operands.all(|x| has_short_numbers(&x)))
 }
 
-fn kernel(op: &str) -> Option<Kernel> {
+fn kernel(op: Op) -> Option<Kernel> {
     let families = [
         elementwise::kernel,
         layout::kernel,
@@ -96,19 +95,19 @@ fn kernel(op: &str) -> Option<Kernel> {
     families.into_iter().find_map(|family| family(op))
 }
 
-fn has_kernel(op: &str) -> bool {
+fn has_kernel(op: Op) -> bool {
     kernel(op).is_some() || deferred::only_reshapes(op)
 }
 
 fn narrows_large_weight(patch: &Patch<'_>, id: NodeId) -> bool {
-    let (node, Some(limit)) = (&patch[id], patch.target.max_narrowed_bytes) else { return false };
-    let narrows = node.kind() == "Cast" && node.dtype("to").is_some_and(DType::is_half);
+    let node = &patch[id];
+    let narrows = node.kind() == Op::Cast && node.dtype("to").is_some_and(DType::is_half);
     let mut weights = node.operands().filter_map(|value| patch.constant(value));
-    narrows && weights.any(|weight| weight.dtype() == DType::F32 && weight.byte_len() > limit)
+    narrows && weights.any(|weight| patch.must_stay_wide(&weight))
 }
 
 /// The results of a typed node whose operands are constants. `NoMatch` if it has no kernel.
-pub(crate) fn evaluate(graph: &Graph, node: NodeId) -> Rewrite<Vec<Tensor>> {
+pub fn evaluate(graph: &Graph, node: NodeId) -> Rewrite<Vec<Tensor>> {
     let call = Call::new(graph, node).or_no_match()?;
     if let Some(tensors) = deferred::evaluate(&call) {
         return Ok(tensors);

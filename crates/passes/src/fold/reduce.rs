@@ -1,29 +1,29 @@
 //! Kernels that work along axes.
 
-use graphlathe_ir::Tensor;
+use graphlathe_ir::{Op, Tensor};
 use itertools::Itertools;
 use ndarray::{ArrayD, Axis};
 
 use super::array::{Call, Kernel, Number};
 
-pub fn kernel(op: &str) -> Option<Kernel> {
+pub fn kernel(op: Op) -> Option<Kernel> {
     Some(match op {
-        "ReduceProd" | "ReduceSum" => |call| {
+        Op::ReduceProd | Op::ReduceSum => |call| {
             // This fails if an integer type cannot hold the total, which runtimes wrap or saturate.
             let rounded = exact::<f64>(call)?;
             if call.is_float(0) { Some(rounded) } else { exact::<i64>(call) }
         },
-        "ReduceMax" | "ReduceMin" => {
+        Op::ReduceMax | Op::ReduceMin => {
             |call| if call.is_float(0) { exact::<f64>(call) } else { exact::<i64>(call) }
         }
-        _ if op.starts_with("Reduce") => inexact,
-        "ArgMax" | "ArgMin" | "TopK" => {
+        _ if op.is_reduction() => inexact,
+        Op::ArgMax | Op::ArgMin | Op::TopK => {
             |call| if call.is_float(0) { ranked::<f64>(call) } else { ranked::<i64>(call) }
         }
-        "CumProd" | "CumSum" => {
+        Op::CumProd | Op::CumSum => {
             |call| if call.is_float(0) { running::<f64>(call) } else { running::<i64>(call) }
         }
-        "LogSoftmax" | "Softmax" => softmax,
+        Op::LogSoftmax | Op::Softmax => softmax,
         _ => return None,
     })
 }
@@ -45,9 +45,9 @@ fn groups<T: Number>(call: &Call<'_>) -> Option<Vec<Vec<T>>> {
 
 fn exact<T: Number>(call: &Call<'_>) -> Option<Vec<Tensor>> {
     let reduce = |group: Vec<T>| match call.node.kind() {
-        "ReduceSum" => Some(group.into_iter().fold(T::ZERO, T::plus)),
-        "ReduceProd" => Some(group.into_iter().fold(T::ONE, T::times)),
-        "ReduceMax" => group.iter().copied().try_fold(*group.first()?, T::larger),
+        Op::ReduceSum => Some(group.into_iter().fold(T::ZERO, T::plus)),
+        Op::ReduceProd => Some(group.into_iter().fold(T::ONE, T::times)),
+        Op::ReduceMax => group.iter().copied().try_fold(*group.first()?, T::larger),
         _ => group.iter().copied().try_fold(*group.first()?, T::smaller),
     };
     call.only_result(groups::<T>(call)?.into_iter().map(reduce).collect::<Option<Vec<T>>>()?)
@@ -66,12 +66,12 @@ fn inexact(call: &Call<'_>) -> Option<Vec<Tensor>> {
     let reduce = |group: Vec<f64>| {
         let sum = |term: fn(f64) -> f64| group.iter().fold(0.0, |sum, &x| sum + term(x));
         Some(match call.node.kind() {
-            "ReduceL1" => sum(f64::abs),
-            "ReduceL2" => sum(|x| x * x).sqrt(),
-            "ReduceLogSum" => sum(|x| x).ln(),
-            "ReduceLogSumExp" => log_sum_exp(&group),
-            "ReduceMean" if !group.is_empty() => sum(|x| x) / group.len() as f64,
-            "ReduceSumSquare" => sum(|x| x * x),
+            Op::ReduceL1 => sum(f64::abs),
+            Op::ReduceL2 => sum(|x| x * x).sqrt(),
+            Op::ReduceLogSum => sum(|x| x).ln(),
+            Op::ReduceLogSumExp => log_sum_exp(&group),
+            Op::ReduceMean if !group.is_empty() => sum(|x| x) / group.len() as f64,
+            Op::ReduceSumSquare => sum(|x| x * x),
             _ => return None,
         })
     };
@@ -85,9 +85,9 @@ fn inexact(call: &Call<'_>) -> Option<Vec<Tensor>> {
 fn ranked<T: Number>(call: &Call<'_>) -> Option<Vec<Tensor>> {
     let (x, axis, op) = (call.array::<T>(0)?, Axis(call.own_axis()?), call.node.kind());
     let has_nan = x.iter().any(|value| value.partial_cmp(value).is_none());
-    let is_unordered = op == "TopK" && !call.node.flag("sorted");
+    let is_unordered = op == Op::TopK && !call.node.flag("sorted");
     let mut shape = x.shape().to_vec();
-    shape[axis.0] = if op == "TopK" { call.shape(0)?[axis.0] } else { 1 };
+    shape[axis.0] = if op == Op::TopK { call.shape(0)?[axis.0] } else { 1 };
     if has_nan || is_unordered || shape[axis.0] > x.len_of(axis) {
         return None;
     }
@@ -101,7 +101,8 @@ fn ranked<T: Number>(call: &Call<'_>) -> Option<Vec<Tensor>> {
             order.reverse();
         }
         order.sort_by(|&a, &b| {
-            let (a, b) = if op == "ArgMax" || call.node.flag("largest") { (b, a) } else { (a, b) };
+            let (a, b) =
+                if op == Op::ArgMax || call.node.flag("largest") { (b, a) } else { (a, b) };
             lane[a].partial_cmp(&lane[b]).unwrap_or(std::cmp::Ordering::Equal)
         });
         for (value, index, at) in itertools::izip!(&mut values, &mut indices, order) {
@@ -109,7 +110,7 @@ fn ranked<T: Number>(call: &Call<'_>) -> Option<Vec<Tensor>> {
             *index = at as i64;
         }
     }
-    if op == "TopK" {
+    if op == Op::TopK {
         Some(vec![call.result(0, values)?, call.result(1, indices)?])
     } else {
         call.only_result(indices)
@@ -119,7 +120,7 @@ fn ranked<T: Number>(call: &Call<'_>) -> Option<Vec<Tensor>> {
 fn running<T: Number>(call: &Call<'_>) -> Option<Vec<Tensor>> {
     let (mut x, axis) = (call.array::<T>(0)?, Axis(call.axis(*call.ints(1)?.first()?)?));
     let (start, step): (T, fn(T, T) -> T) =
-        if call.node.kind() == "CumSum" { (T::ZERO, T::plus) } else { (T::ONE, T::times) };
+        if call.node.kind() == Op::CumSum { (T::ZERO, T::plus) } else { (T::ONE, T::times) };
     for mut lane in x.lanes_mut(axis) {
         if call.node.flag("reverse") {
             lane.invert_axis(Axis(0));
@@ -142,7 +143,7 @@ fn softmax(call: &Call<'_>) -> Option<Vec<Tensor>> {
         lane -= top;
         let total = log_sum_exp(&lane.to_vec());
         lane.mapv_inplace(|x| {
-            if call.node.kind() == "Softmax" { (x - total).exp() } else { x - total }
+            if call.node.kind() == Op::Softmax { (x - total).exp() } else { x - total }
         });
     }
     call.only_result(x)

@@ -1,11 +1,11 @@
 //! Folds many nodes at once, where the first of them alone would add too much.
 
 use graphlathe_ir::{Graph, NodeId, ValueId};
+use graphlathe_rewrite::{OrDecline, Patch, Rewrite, ensure};
 use indexmap::IndexSet;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{MAX_ELEMENTS, byte_len, has_kernel, is_exact_or_unseen};
-use crate::rewrite::{OrDecline, Patch, Rewrite, ensure};
 
 /// How many nodes are looked at.
 const MAX_NODES: usize = 512;
@@ -77,7 +77,7 @@ pub fn fold(patch: &mut Patch<'_>, root: NodeId) -> Rewrite {
     nodes.iter().for_each(|&node| patch.absorb(node));
     patch.afford_fold(kept_bytes)?;
 
-    patch.fold_new_nodes();
+    patch.fold_new_nodes(super::evaluate);
     let mut folded = FxHashMap::<ValueId, ValueId>::default();
     for &node in &nodes {
         let inputs = patch[node].inputs().iter().enumerate();

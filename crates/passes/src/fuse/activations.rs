@@ -6,17 +6,17 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
-use graphlathe_ir::{Attribute, DType, Graph, NodeId, Source, ValueId, attrs};
+use graphlathe_ir::{Attribute, DType, Graph, NodeId, Op, Source, ValueId, attrs};
+use graphlathe_rewrite::matchers::values::clamp;
+use graphlathe_rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, Visible, ensure};
 use itertools::Itertools;
 use smallvec::SmallVec;
 
 use super::statistics::plain_number;
-use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, Visible, ensure};
-use crate::simplify::arithmetic::clamp;
 
 pub const RULES: &[Rule] = &[Rule {
     name: "activation",
-    roots: &["Clip", "Div", "Log", "Mul", "Add", "Reciprocal"],
+    roots: &[Op::Clip, Op::Div, Op::Log, Op::Mul, Op::Add, Op::Reciprocal],
     rewrite,
 }];
 
@@ -158,56 +158,59 @@ impl Reader<'_> {
         let first = self.form(clamp(graph, id).map_or(node.input(0)?, |(x, ..)| x))?;
         let mut second = || self.form(node.input(1)?);
         match node.kind() {
-            "Add" => first.plus(second()?),
-            "Sub" => first.plus(second()?.scaled(-1.0)),
-            "Mul" => first.times(second()?),
-            "Div" => first.times(second()?.inverse()),
-            "Neg" => Some(first.scaled(-1.0)),
-            "Reciprocal" => Some(first.inverse()),
-            "Pow" => {
+            Op::Add => first.plus(second()?),
+            Op::Sub => first.plus(second()?.scaled(-1.0)),
+            Op::Mul => first.times(second()?),
+            Op::Div => first.times(second()?.inverse()),
+            Op::Neg => Some(first.scaled(-1.0)),
+            Op::Reciprocal => Some(first.inverse()),
+            Op::Pow => {
                 let exponent = plain_number(graph, node.input(1)?, self.x)
                     .filter(|exponent| [2.0, 3.0].contains(exponent))?;
                 (1..exponent as usize)
                     .try_fold(first.clone(), |power, _| power.times(first.clone()))
             }
-            "Clip" => {
+            Op::Clip => {
                 let (_, low, high) =
                     clamp(graph, id).filter(|(_, low, high)| (high - low).is_normal())?;
                 let inside = first.plus(Form::number(-low))?.scaled((high - low).recip());
                 inside.apply(Function::Clamp).scaled(high - low).plus(Form::number(low))
             }
-            "HardSigmoid" => Some(
+            Op::HardSigmoid => Some(
                 first
                     .scaled(node.float("alpha")?.into())
                     .plus(Form::number(node.float("beta")?.into()))?
                     .apply(Function::Clamp),
             ),
-            "Log" => Some(first.one_plus(Function::Exp)?.apply(Function::Softplus)),
+            Op::Log => Some(first.one_plus(Function::Exp)?.apply(Function::Softplus)),
             op => Some(first.apply(function(op)?)),
         }
     }
 }
 
-fn function(op: &str) -> Option<Function> {
+fn function(op: Op) -> Option<Function> {
     Some(match op {
-        "Abs" => Function::Abs,
-        "Erf" => Function::Erf,
-        "Exp" => Function::Exp,
-        "Sigmoid" => Function::Sigmoid,
-        "Softplus" => Function::Softplus,
-        "Tanh" => Function::Tanh,
-        "Clip" | "HardSigmoid" => Function::Clamp,
+        Op::Abs => Function::Abs,
+        Op::Erf => Function::Erf,
+        Op::Exp => Function::Exp,
+        Op::Sigmoid => Function::Sigmoid,
+        Op::Softplus => Function::Softplus,
+        Op::Tanh => Function::Tanh,
+        Op::Clip | Op::HardSigmoid => Function::Clamp,
         _ => return None,
     })
 }
 
-fn is_arithmetic(op: &str) -> bool {
+fn is_arithmetic(op: Op) -> bool {
     function(op).is_some()
-        || matches!(op, "Add" | "Div" | "Log" | "Mul" | "Neg" | "Pow" | "Reciprocal" | "Sub")
+        || matches!(
+            op,
+            Op::Add | Op::Div | Op::Log | Op::Mul | Op::Neg | Op::Pow | Op::Reciprocal | Op::Sub
+        )
 }
 
 /// The operator that computes `form`.
-fn operator(form: &Form, tolerance: f64) -> Option<(&'static str, Vec<Attribute>)> {
+fn operator(form: &Form, tolerance: f64) -> Option<(Op, Vec<Attribute>)> {
     let x = || Form::polynomial(X);
     let times_x = |form: Form| Form { factor: X, ..form };
     let gelu =
@@ -219,20 +222,20 @@ fn operator(form: &Form, tolerance: f64) -> Option<(&'static str, Vec<Attribute>
     let of = |argument: Form| argument.apply(*function);
     let is = |known: Form| form.is_near(&known, tolerance);
     Some(match function {
-        Function::Erf if is(gelu(of(x().scaled(FRAC_1_SQRT_2)))) => ("Gelu", attrs![]),
-        Function::Tanh if is(gelu(of(cubic))) => ("Gelu", attrs![approximate = "tanh"]),
-        Function::Tanh if is(times_x(of(x().apply(Function::Softplus)))) => ("Mish", attrs![]),
-        Function::Clamp if is(times_x(of(line(0.5, 1.0 / 6.0)))) => ("HardSwish", attrs![]),
+        Function::Erf if is(gelu(of(x().scaled(FRAC_1_SQRT_2)))) => (Op::Gelu, attrs![]),
+        Function::Tanh if is(gelu(of(cubic))) => (Op::Gelu, attrs![approximate = "tanh"]),
+        Function::Tanh if is(times_x(of(x().apply(Function::Softplus)))) => (Op::Mish, attrs![]),
+        Function::Clamp if is(times_x(of(line(0.5, 1.0 / 6.0)))) => (Op::HardSwish, attrs![]),
         Function::Clamp if is(of(line(offset, slope))) => {
-            ("HardSigmoid", attrs![alpha = slope as f32, beta = offset as f32])
+            (Op::HardSigmoid, attrs![alpha = slope as f32, beta = offset as f32])
         }
         Function::Sigmoid if is(times_x(of(line(0.0, slope)))) => {
-            ("Swish", attrs![alpha = slope as f32])
+            (Op::Swish, attrs![alpha = slope as f32])
         }
-        Function::Sigmoid if is(of(x())) => ("Sigmoid", attrs![]),
-        Function::Softplus if is(of(x())) => ("Softplus", attrs![]),
+        Function::Sigmoid if is(of(x())) => (Op::Sigmoid, attrs![]),
+        Function::Softplus if is(of(x())) => (Op::Softplus, attrs![]),
         Function::Inverse if is(times_x(of(Form { plain: ONE, ..x().apply(Function::Abs) }))) => {
-            ("Softsign", attrs![])
+            (Op::Softsign, attrs![])
         }
         _ => return None,
     })
@@ -282,7 +285,7 @@ fn rewrite(patch: &mut Patch<'_>, root: NodeId) -> Rewrite {
     let change = Visible::LAST_DIGIT | Visible::EXTREMES | Visible::ZERO_SIGN;
     patch.may_round_otherwise(x, result, change)?;
     // Exp is exact in the far tails, where ONNX Runtime's Sigmoid is 0 from -18 down.
-    let has_exact_tails = nodes.iter().any(|&node| patch[node].kind() == "Exp");
+    let has_exact_tails = nodes.iter().any(|&node| patch[node].kind() == Op::Exp);
     ensure(
         !has_exact_tails || !patch.is_visible(result, change),
         "a later node would see its tails",

@@ -1,13 +1,11 @@
 //! Builds a normalisation over trailing axes, with the scale and bias that follow it.
 
-use graphlathe_ir::{DType, Dim, NodeId, Tensor, ValueId, attrs};
-
-use crate::op;
-use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Visible, ensure};
+use graphlathe_ir::{DType, Dim, NodeId, Op, Tensor, ValueId, attrs, op};
+use graphlathe_rewrite::{Matching, OrDecline, Patch, Rewrite, Visible, ensure};
 
 /// A normalisation that has been recognised, up to its root node.
 pub struct Norm {
-    pub op: &'static str,
+    pub op: Op,
     pub x: ValueId,
     /// Counted from the back, in ascending order.
     pub axes: Vec<i64>,
@@ -36,7 +34,7 @@ impl Norm {
         // A model in a half type widens for the statistics, and so does the fused operator.
         let narrows = |cast: &NodeId| patch[*cast].dtype("to") == patch[self.x].ty.dtype();
         if let Some(cast) =
-            patch.only_used_by(result, "Cast").filter(narrows).filter(|_| self.scale.is_none())
+            patch.only_used_by(result, Op::Cast).filter(narrows).filter(|_| self.scale.is_none())
         {
             extend(patch, cast, &mut result)?;
         }
@@ -58,10 +56,10 @@ impl Norm {
             scale.iter().chain(&bias).all(|&value| fits(patch, value)),
             "its scale or bias varies along other axes",
         )?;
-        for (op, parameter) in [("Mul", &mut scale), ("Add", &mut bias)] {
+        for (op, parameter) in [(Op::Mul, &mut scale), (Op::Add, &mut bias)] {
             let open = parameter.is_none()
                 && self.bias.is_none()
-                && (op == "Mul" || self.op == "LayerNormalization");
+                && (op == Op::Mul || self.op == Op::LayerNormalization);
             let next = patch
                 .only_used_by(result, op)
                 .and_then(|node| Some((node, patch.other_operand(node, result)?)));

@@ -1,17 +1,17 @@
 //! `softmax(q · k * scale + mask) · v` as Attention. `attention_inputs` then tidies its operands.
 
-use graphlathe_ir::{DType, Dim, Graph, NodeId, ValueId, attrs};
+use graphlathe_ir::{DType, Dim, Graph, NodeId, Op, ValueId, attrs, op};
+use graphlathe_rewrite::matchers::reshapes::regrouped_from;
+use graphlathe_rewrite::matchers::transposes::{swap_last, transposed};
+use graphlathe_rewrite::matchers::values::take;
+use graphlathe_rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, Visible, ensure};
 
 use super::attention_empty::may_be_empty;
 use super::attention_mask::{Mask, Term};
 use super::attention_shapes::Operands;
-use super::statistics::{attempt, take, times_number};
-use crate::op;
-use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, Visible, ensure};
-use crate::simplify::layout::{swap_last, transposed};
-use crate::simplify::reshape::regrouped_from;
+use super::statistics::{attempt, times_number};
 
-pub const RULES: &[Rule] = &[Rule { name: "attention", roots: &["MatMul"], rewrite }];
+pub const RULES: &[Rule] = &[Rule { name: "attention", roots: &[Op::MatMul], rewrite }];
 
 /// The most steps between the product of queries and keys, and the Softmax.
 const MAX_STEPS: usize = 8;
@@ -45,36 +45,37 @@ fn scores(
     };
     inner.push(id);
     match node.kind() {
-        "MatMul" => Some(Scores {
+        Op::MatMul => Some(Scores {
             q: node.input(0)?,
             keys: node.input(1)?,
             scale: factor,
             cap: None,
             terms: Vec::new(),
         }),
-        "Cast" => below(
+        Op::Cast => below(
             node.input(0).filter(|&x| graph[x].ty.dtype().is_some_and(DType::is_float))?,
             factor,
             inner,
         ),
-        "Div" | "Mul" => {
+        Op::Div | Op::Mul => {
             times_number(graph, id).and_then(|(x, number)| below(x, factor * number, inner))
         }
-        "Add" => graph.commuted(id).find_map(|(x, bias)| {
+        Op::Add => graph.commuted(id).find_map(|(x, bias)| {
             Some(with(below(x, factor, inner)?, Term::Added { bias, factor }))
         }),
-        "Where" => [(1, 2), (2, 1)].into_iter().find_map(|(kept, filled)| {
-            let fill = crate::simplify::arithmetic::uniform(graph, node.input(filled)?)? * factor;
+        Op::Where => [(1, 2), (2, 1)].into_iter().find_map(|(kept, filled)| {
+            let fill =
+                graphlathe_rewrite::matchers::values::uniform(graph, node.input(filled)?)? * factor;
             Some(with(
                 below(node.input(kept)?, factor, inner)?,
                 Term::Selected { condition: node.input(0)?, keeps: kept == 1, fill },
             ))
         }),
-        "Reshape" | "Squeeze" | "Unsqueeze" => {
+        Op::Reshape | Op::Squeeze | Op::Unsqueeze => {
             let (x, shape) = with_other_batch_axes(graph, value)?;
             Some(with(below(x, factor, inner)?, Term::Regrouped(shape)))
         }
-        "Tanh" => {
+        Op::Tanh => {
             let plain = below(node.input(0)?, factor, inner)
                 .filter(|plain| plain.terms.is_empty() && plain.cap.is_none())?;
             Some(Scores { cap: Some(factor), ..plain })
@@ -97,17 +98,17 @@ fn softmax(graph: &Graph, weights: ValueId, inner: &mut Vec<NodeId>) -> Option<(
         if !is_float(value) {
             return value;
         }
-        take(graph, value, "Cast", inner).map_or(value, |[x]| x)
+        take(graph, value, Op::Cast, inner).map_or(value, |[x]| x)
     };
     let regrouped =
         with_other_batch_axes(graph, weights).inspect(|_| inner.extend(graph.producer(weights)));
     let weights = uncast(regrouped.map_or(weights, |(x, _)| x), inner);
     let guarded = attempt(inner, |inner| {
-        let [is_nan, zero, weights] = take(graph, weights, "Where", inner)?;
-        (take(graph, is_nan, "IsNaN", inner)? == [weights] && graph.item(zero)? == 0.0)
+        let [is_nan, zero, weights] = take(graph, weights, Op::Where, inner)?;
+        (take(graph, is_nan, Op::IsNaN, inner)? == [weights] && graph.item(zero)? == 0.0)
             .then_some(weights)
     });
-    let softmax = graph.made_by(uncast(guarded.unwrap_or(weights), inner), "Softmax")?;
+    let softmax = graph.made_by(uncast(guarded.unwrap_or(weights), inner), Op::Softmax)?;
     inner.push(softmax);
     Some((softmax, guarded.is_some()))
 }
@@ -116,7 +117,7 @@ fn rewrite(patch: &mut Patch<'_>, root: NodeId) -> Rewrite {
     let ([left, right], mut inner) = (patch.operands(root)?, Vec::new());
     // With channels first, the whole product is transposed: `v · weights'`.
     let flipped = transposed(patch, right).filter(|(_, order)| *order == swap_last(order.len()));
-    let flipped = flipped.filter(|(weights, _)| patch.made_by(*weights, "Softmax").is_some());
+    let flipped = flipped.filter(|(weights, _)| patch.made_by(*weights, Op::Softmax).is_some());
     inner.extend(flipped.as_ref().and_then(|_| patch.producer(right)));
     let weights = flipped.as_ref().map_or(left, |(weights, _)| *weights);
     let (softmax, is_guarded) = softmax(patch, weights, &mut inner).or_no_match()?;
@@ -136,7 +137,7 @@ fn rewrite(patch: &mut Patch<'_>, root: NodeId) -> Rewrite {
         dtype != DType::F64 && patch.dtype(q)? == dtype,
         "runtimes have no Attention for its types",
     )?;
-    patch.require("Attention", dtype)?;
+    patch.require(Op::Attention, dtype)?;
     ensure(
         scale > 0.0 && (scale as f32).is_normal() && cap.is_none_or(|cap| cap > 0.0),
         "its scale is not positive",
@@ -176,7 +177,7 @@ fn rewrite(patch: &mut Patch<'_>, root: NodeId) -> Rewrite {
         attributes.extend(attrs![q_num_heads = 1, kv_num_heads = 1]);
     }
     let fused =
-        patch.emit("Attention", vec![q.into(), k.into(), v.into(), mask.into()], attributes);
+        patch.emit(Op::Attention, vec![q.into(), k.into(), v.into(), mask.into()], attributes);
     let fused = if flipped.is_some() { op!(patch, Transpose(fused; perm = order)) } else { fused };
     patch.finish(fused)
 }

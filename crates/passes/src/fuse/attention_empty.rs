@@ -5,21 +5,20 @@
 //! stand between the operator and what other rules take into it. `legalize` does it for a pipeline
 //! that leaves the pass out.
 
-use graphlathe_ir::dialect::STANDARD;
-use graphlathe_ir::{DType, Dim, Model, NodeId, Tensor, Type, ValueId};
+use graphlathe_ir::{DType, Dim, Model, NodeId, Op, Tensor, Type, ValueId, op};
+use graphlathe_rewrite::engine::{self, Need};
+use graphlathe_rewrite::{Context, Error, Matching, OrDecline, Patch, Rewrite, Rule, matches};
 use itertools::Itertools;
 
-use crate::opset::is_native;
-use crate::rewrite::{self, Matching, Need, OrDecline, Patch, Rewrite, Rule, matches};
-use crate::{Context, Error, op, simplify};
+use crate::simplify;
+use crate::versions::is_native;
 
 const NAME: &str = "pad-empty-attention";
-const ATTENTIONS: &[&str] =
-    &["Attention", "com.microsoft.Attention", "com.microsoft.MultiHeadAttention"];
+const ATTENTIONS: &[Op] = &[Op::Attention, Op::MsAttention, Op::MsMultiHeadAttention];
 
 pub const RULES: &[Rule] = &[
     Rule { name: NAME, roots: ATTENTIONS, rewrite: pad },
-    Rule { name: NAME, roots: &["ReduceMax"], rewrite: any_of_none },
+    Rule { name: NAME, roots: &[Op::ReduceMax], rewrite: any_of_none },
 ];
 
 /// An Attention that the model came with has always failed on empty tensors, and is left as it is.
@@ -29,7 +28,7 @@ pub fn is_wanted(context: &Context<'_>) -> bool {
 
 pub fn run(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
     if is_wanted(context) {
-        rewrite::apply(&mut model.graph, context, RULES, Need::Essential);
+        engine::apply(&mut model.graph, context, RULES, Need::Essential);
     }
     if context.findings.rewrites.contains_key(NAME) {
         simplify::tidy(model, context)?;
@@ -66,9 +65,9 @@ fn counts_tokens(patch: &Patch<'_>, size: &Dim) -> bool {
 fn pad(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
     let node = patch[id].clone();
     // Where the queries, keys, values and mask are. The packed form projects all from one input.
-    let (positions, mask) = match node.op.name() {
-        "MultiHeadAttention" => ([0, 1, 2], Some(5)),
-        _ if node.op.domain() == STANDARD => ([0, 1, 2], Some(3)),
+    let (positions, mask) = match node.kind() {
+        Op::MsMultiHeadAttention => ([0, 1, 2], Some(5)),
+        Op::Attention => ([0, 1, 2], Some(3)),
         _ => ([0, 0, 0], None),
     };
     let is_known = |position: usize| position < 3 || Some(position) == mask;
@@ -78,7 +77,7 @@ fn pad(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
         return matches(false);
     };
     // What the target lacks is spelled out again.
-    matches(is_native(patch, id, patch.target))?;
+    matches(is_native(patch, id, patch.legality))?;
     matches(may_be_empty(patch, [q, k, v])?)?;
 
     let mut amounts = Vec::new();

@@ -1,19 +1,18 @@
 //! Work around an Attention that the operator can do itself.
 
-use graphlathe_ir::{Dim, Graph, NodeId, Op, ValueId, attrs};
+use graphlathe_ir::{Dim, Graph, NodeId, Op, Operand, ValueId, attrs, op};
+use graphlathe_rewrite::matchers::reshapes::{regrouped_from, reshape_to};
+use graphlathe_rewrite::matchers::transposes::{permutation, transposed};
+use graphlathe_rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, ensure, matches};
 
 use super::attention_shapes::size_upstream;
 use super::statistics::times_number;
-use crate::op;
-use crate::rewrite::{Matching, Operand, OrDecline, Patch, Rewrite, Rule, ensure, matches};
-use crate::simplify::layout::{permutation, transposed};
-use crate::simplify::reshape::{regrouped_from, reshape_to};
 
 pub const RULES: &[Rule] = &[
-    Rule { name: "attention-scale", roots: &["Attention"], rewrite: scale },
-    Rule { name: "attention-groups", roots: &["Attention"], rewrite: groups },
-    Rule { name: "attention-cache", roots: &["Attention"], rewrite: cache },
-    Rule { name: "attention-packed-heads", roots: &["Attention"], rewrite: packed_heads },
+    Rule { name: "attention-scale", roots: &[Op::Attention], rewrite: scale },
+    Rule { name: "attention-groups", roots: &[Op::Attention], rewrite: groups },
+    Rule { name: "attention-cache", roots: &[Op::Attention], rewrite: cache },
+    Rule { name: "attention-packed-heads", roots: &[Op::Attention], rewrite: packed_heads },
 ];
 
 /// Between `[batch, length, heads, size]` and `[batch, heads, length, size]`.
@@ -29,10 +28,12 @@ fn scaled(graph: &Graph, mut value: ValueId) -> Option<(Vec<NodeId>, ValueId, f6
             return Some((path, x, number));
         }
         // Each of these is linear in its first operand.
-        let passes = matches!(graph[node].kind(), "Expand" | "Mul" | "Reshape" | "Transpose");
+        let passes =
+            matches!(graph[node].kind(), Op::Expand | Op::Mul | Op::Reshape | Op::Transpose);
         value = graph[node].input(0).filter(|_| {
             passes
-                && graph.consumers(value).filter(|&user| graph[user].kind() != "Shape").count() == 1
+                && graph.consumers(value).filter(|&user| graph[user].kind() != Op::Shape).count()
+                    == 1
         })?;
         path.push(node);
     }
@@ -55,8 +56,8 @@ fn scale(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
 /// `[batch, groups, 1, length, size]`, if `value` repeats each of its heads for a group of queries.
 fn unrepeated(graph: &Graph, value: ValueId) -> Option<ValueId> {
     let repeated = regrouped_from(graph, value)?;
-    let source =
-        graph[graph.made_by(repeated, "Expand").or(graph.made_by(repeated, "Tile"))?].input(0)?;
+    let source = graph[graph.made_by(repeated, Op::Expand).or(graph.made_by(repeated, Op::Tile))?]
+        .input(0)?;
     let ([batch, groups, one, length, size], [b, g, repeats, l, s]) =
         (graph[source].ty.shape()?, graph[repeated].ty.shape()?)
     else {
@@ -79,7 +80,7 @@ fn groups(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
             .and_then(|shape| patch.elements(shape))
             .is_some_and(|shape| shape.len() == 2)
     };
-    let expand = patch.made_by(k, "Expand").filter(is_lengthened);
+    let expand = patch.made_by(k, Op::Expand).filter(is_lengthened);
     let k = expand.and_then(|expand| patch[expand].input(0)).unwrap_or(k);
     let (k, v) = unrepeated(patch, k).zip(unrepeated(patch, v)).or_no_match()?;
     ensure(
@@ -105,7 +106,7 @@ fn cache(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
     )?;
     let appended = |present: ValueId| {
         let concat = patch
-            .made_by(present, "Concat")
+            .made_by(present, Op::Concat)
             .filter(|&concat| matches!(patch[concat].int("axis"), Some(2 | -2)))?;
         let &[Some(past), Some(new)] = patch[concat].inputs() else { return None };
         (patch.is_output(present) && patch.consumers(present).eq([id]))
@@ -123,8 +124,7 @@ fn cache(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
     let inputs = [Some(q), Some(new_k), Some(new_v), node.input(3), Some(past_k), Some(past_v)]
         .map(Operand::from)
         .into();
-    let results =
-        patch.emit_results(Op::standard("Attention"), inputs, node.attributes().to_vec(), 3);
+    let results = patch.emit_results(Op::Attention, inputs, node.attributes().to_vec(), 3);
     [patch.result(id)?, k, v]
         .into_iter()
         .zip(results)
@@ -152,15 +152,15 @@ fn pack(patch: &mut Patch<'_>, value: ValueId) -> Rewrite<ValueId> {
     let node = patch.producer(value).or_no_match()?;
     let [x] = patch.operands(node)?;
     match patch[node].kind() {
-        "Transpose" if permutation(patch, node).is_some_and(|order| order == SWAP_HEADS) => {
+        Op::Transpose if permutation(patch, node).is_some_and(|order| order == SWAP_HEADS) => {
             reshape_to(patch, x, &packed)
         }
-        "RotaryEmbedding" => {
+        Op::RotaryEmbedding => {
             let x = pack(patch, x)?;
             Ok(patch.emit_like(node, &[(0, x)], attrs![num_heads = count]))
         }
         // The factor that zeroes dead queries.
-        "Mul" => {
+        Op::Mul => {
             let [_, factor] = patch.operands(node)?;
             let by = patch.shape(factor)?;
             matches(patch.same_shape(x, value) && by.len() == 4 && by[3].is(1))?;
@@ -182,7 +182,7 @@ fn pack(patch: &mut Patch<'_>, value: ValueId) -> Rewrite<ValueId> {
 /// Lets the operator split and merge the heads.
 fn packed_heads(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
     let ([q, k, v], node) = (patch.operands(id)?, patch[id].clone());
-    let swap = patch.only_used_by(patch.result(id)?, "Transpose").or_no_match()?;
+    let swap = patch.only_used_by(patch.result(id)?, Op::Transpose).or_no_match()?;
     let swapped = patch.result(swap)?;
     matches(transposed(patch, swapped).is_some_and(|(_, order)| order == SWAP_HEADS))?;
     let heads = |x: ValueId| {

@@ -5,17 +5,14 @@
 //! a dead row is therefore unmasked and its query zeroed, which gives the mean again. A row of minus
 //! infinity is NaN in the spelled-out form, and stays so unless a guard made it zeros.
 
-use graphlathe_ir::{DType, Dim, Graph, ValueId};
-
-use rustc_hash::FxHashSet;
+use graphlathe_ir::{DType, Dim, Graph, Op, ValueId, op};
+use graphlathe_rewrite::matchers::masks::{absorbing_bias, may_absorb_scores, shift_masked_rows};
+use graphlathe_rewrite::matchers::positions::is_all_true;
+use graphlathe_rewrite::matchers::reshapes::{reshape_to, with_rank};
+use graphlathe_rewrite::matchers::values::{take, uniform};
+use graphlathe_rewrite::{Matching, OrDecline, Patch, Rewrite, ensure};
 
 use super::attention_shapes::{Operands, size_upstream};
-use super::statistics::take;
-use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, ensure};
-use crate::simplify::arithmetic::uniform;
-use crate::simplify::positions::is_all_true;
-use crate::simplify::reshape::{reshape_to, with_rank};
-use crate::{families, op};
 
 /// A step that is applied to the scores.
 #[derive(Clone)]
@@ -34,61 +31,22 @@ pub enum Term {
     },
 }
 
-/// From here down, a number leaves nothing of a score that it is added to.
-pub fn swallows(dtype: DType) -> f64 {
-    if dtype == DType::F16 { -65000.0 } else { -1e30 }
-}
-
 /// From here down, a score has no weight beside any real one.
 const OUTWEIGHED: f64 = -1e9;
 
 /// Reads an added `where(condition, 0, huge)` as a selection.
 fn as_selection(graph: &Graph, term: &Term, dtype: DType) -> Term {
-    let selection = || {
-        let Term::Added { bias, factor } = term.clone() else { return None };
-        let [condition, when, otherwise] = take(graph, bias, "Where", &mut Vec::new())?;
-        let (when, otherwise) =
-            (uniform(graph, when)? * factor, uniform(graph, otherwise)? * factor);
-        let fill = when.min(otherwise);
-        (when.max(otherwise) == 0.0 && fill <= swallows(dtype)).then_some(Term::Selected {
-            condition,
-            keeps: when == 0.0,
-            fill,
-        })
-    };
+    let selection =
+        || {
+            let Term::Added { bias, factor } = term.clone() else { return None };
+            let [condition, when, otherwise] = take(graph, bias, Op::Where, &mut Vec::new())?;
+            let (when, otherwise) =
+                (uniform(graph, when)? * factor, uniform(graph, otherwise)? * factor);
+            let fill = when.min(otherwise);
+            (when.max(otherwise) == 0.0 && fill <= absorbing_bias(dtype))
+                .then_some(Term::Selected { condition, keeps: when == 0.0, fill })
+        };
     selection().unwrap_or_else(|| term.clone())
-}
-
-/// Whether `bias` may hold numbers that swallow.
-fn may_swallow(graph: &Graph, bias: ValueId, limit: f64) -> bool {
-    /// A bias that is made from more values than this is not looked into.
-    const MAX_VALUES: usize = 256;
-    let (mut pending, mut seen) = (vec![bias], FxHashSet::default());
-    while let Some(value) = pending.pop() {
-        if !seen.insert(value) {
-            continue;
-        }
-        if let Some(tensor) = graph.constant(value) {
-            let is_moderate =
-                |numbers: Vec<f64>| numbers.iter().all(|number| number.abs() < -limit);
-            if !tensor.chunks().all(|chunk| tensor.read_f64s(chunk).is_some_and(is_moderate)) {
-                return true;
-            }
-            continue;
-        }
-        let Some(node) = graph.producer(value).map(|node| &graph[node]) else { return true };
-        let op = node.kind();
-        if families::is_bounded(op) {
-            continue;
-        }
-        let combines = families::selects(op) || matches!(op, "Add" | "Cast" | "Mul" | "Sub");
-        if !combines || seen.len() > MAX_VALUES {
-            return true;
-        }
-        pending
-            .extend(node.operands().filter(|&x| graph[x].ty.dtype().is_none_or(DType::is_float)));
-    }
-    false
 }
 
 /// All terms as one tensor of the rank of the scores.
@@ -123,7 +81,7 @@ impl Mask {
         let mut terms = terms.to_vec();
         // Added to another huge number it overflows, where a selection would hide that one.
         let first_huge = terms.iter().position(|term| match *term {
-            Term::Added { bias, .. } => may_swallow(patch, bias, swallows(dtype)),
+            Term::Added { bias, .. } => may_absorb_scores(patch, bias, absorbing_bias(dtype)),
             Term::Regrouped(_) | Term::Selected { .. } => true,
         });
         if let Some(first) = first_huge {
@@ -135,7 +93,7 @@ impl Mask {
             [] => return Ok(None),
             [Term::Selected { condition, keeps, fill }] => {
                 ensure(
-                    fill <= OUTWEIGHED.max(swallows(dtype)),
+                    fill <= OUTWEIGHED.max(absorbing_bias(dtype)),
                     "its masked scores are not low enough to have no weight",
                 )?;
                 let condition = narrowest(patch, condition);
@@ -152,7 +110,7 @@ impl Mask {
             }
             _ => {
                 let bias = sum(patch, &terms, q)?;
-                let may_die = may_swallow(patch, bias, swallows(dtype));
+                let may_die = may_absorb_scores(patch, bias, absorbing_bias(dtype));
                 (bias, if may_die { DeadRows::ByBias { guarded } } else { DeadRows::Zeros })
             }
         };
@@ -171,10 +129,10 @@ impl Mask {
                 (op!(patch, Equal(mask, alive)), Some(alive))
             }
             DeadRows::ByBias { guarded } => {
-                let (mask, alive) = lift_dead_rows(patch, mask, dtype, guarded);
+                let (mask, alive) = shift_masked_rows(patch, mask, dtype, guarded);
                 (mask, Some(alive))
             }
-            DeadRows::NotANumber => (lift_dead_rows(patch, mask, dtype, false).0, None),
+            DeadRows::NotANumber => (shift_masked_rows(patch, mask, dtype, false).0, None),
         };
         let q = alive.map_or(q, |alive| op!(patch, Mul(q, patch.cast(alive, dtype))));
         let mut mask = if rank == 3 { op!(patch, Unsqueeze(mask, [1])) } else { mask };
@@ -202,9 +160,9 @@ fn has_only_live_rows(graph: &Graph, condition: ValueId, keeps: bool) -> bool {
 /// `condition` before whatever only broadcasts it.
 fn narrowest(graph: &Graph, mut condition: ValueId) -> ValueId {
     let narrower = |condition: ValueId| {
-        let expanded = take(graph, condition, "Expand", &mut Vec::new()).map(|[x]| x);
+        let expanded = take(graph, condition, Op::Expand, &mut Vec::new()).map(|[x]| x);
         let mut terms =
-            graph.made_by(condition, "And").into_iter().flat_map(|and| graph.commuted(and));
+            graph.made_by(condition, Op::And).into_iter().flat_map(|and| graph.commuted(and));
         expanded.or_else(|| Some(terms.find(|&(_, other)| is_all_true(graph, other))?.0))
     };
     while let Some(x) = narrower(condition) {
@@ -229,7 +187,7 @@ fn sum(patch: &mut Patch<'_>, terms: &[Term], q: ValueId) -> Rewrite<ValueId> {
             }
             Term::Selected { condition, keeps, fill } => {
                 ensure(
-                    fill <= swallows(dtype),
+                    fill <= absorbing_bias(dtype),
                     "its masked scores are not low enough to be added instead",
                 )?;
                 // A selection hides the earlier terms, where adding could overflow.
@@ -272,66 +230,4 @@ fn with_batch_axes_of(
     let spread = op!(patch, Add(bias, zeros));
     let shape = op!(patch, Concat(batch, op!(patch, Slice(op!(patch, Shape(spread)), [-2], [i64::MAX])); axis = 0));
     Ok(op!(patch, Reshape(spread, shape; allowzero = 1)))
-}
-
-/// Lifts each dead row by its maximum; and gives the flags of the others, if there may be dead ones.
-/// A row of minus infinity stays what it is.
-pub fn revive(patch: &mut Patch<'_>, bias: ValueId, dtype: DType) -> (ValueId, Option<ValueId>) {
-    if !may_swallow(patch, bias, swallows(dtype)) {
-        return (bias, None);
-    }
-    let (lifted, alive) = lift_dead_rows(patch, bias, dtype, true);
-    (lifted, Some(alive))
-}
-
-/// Gives the lifted bias and the flags of the live rows. A row of minus infinity becomes NaN, unless
-/// `keeps_infinity`.
-fn lift_dead_rows(
-    patch: &mut Patch<'_>,
-    bias: ValueId,
-    dtype: DType,
-    keeps_infinity: bool,
-) -> (ValueId, ValueId) {
-    let top = op!(patch, ReduceMax(bias, [-1]));
-    let alive = op!(patch, Greater(top, swallows(dtype)));
-    let unchanged =
-        if keeps_infinity { op!(patch, Or(alive, op!(patch, IsInf(top)))) } else { alive };
-    (op!(patch, Sub(bias, op!(patch, Where(unchanged, 0.0, top)))), alive)
-}
-
-/// The bias that `mask` is, if it has had its dead rows lifted.
-pub fn without_dead_rows(graph: &Graph, mask: ValueId) -> Option<ValueId> {
-    let inner = &mut Vec::new();
-    let [bias, lift] = take(graph, mask, "Sub", inner)?;
-    let [unchanged, zero, top] = take(graph, lift, "Where", inner)?;
-    let flags_live_rows = |alive: ValueId| {
-        let compared = take(graph, alive, "Greater", &mut Vec::new());
-        compared.is_some_and(|[x, limit]| {
-            x == top && graph.item(limit).is_some_and(|limit| limit < 0.0)
-        })
-    };
-    let mut terms = graph.made_by(unchanged, "Or").into_iter().flat_map(|or| graph[or].operands());
-    let is_lift =
-        uniform(graph, zero)? == 0.0 && (flags_live_rows(unchanged) || terms.any(flags_live_rows));
-    (is_lift && row_maximum_of(graph, top)? == bias).then_some(bias)
-}
-
-/// What `top` holds the maximum of each row of.
-pub fn row_maximum_of(graph: &Graph, top: ValueId) -> Option<ValueId> {
-    let node = graph.made_by(top, "ReduceMax").filter(|&node| graph[node].flag("keepdims"))?;
-    let [source, axes] = graph.operands(node).ok()?;
-    (graph.ints(axes)? == [-1]).then_some(source)
-}
-
-/// What `mask` was before its dead rows were unmasked and it was broadcast, if they were.
-pub fn revived(graph: &Graph, mut mask: ValueId) -> Option<ValueId> {
-    if let Some([narrow]) = take(graph, mask, "Expand", &mut Vec::new()) {
-        mask = narrow;
-    }
-    without_dead_rows(graph, mask).or_else(|| {
-        let mut operands = graph.commuted(graph.made_by(mask, "Equal")?);
-        operands
-            .find(|&(keep, alive)| row_maximum_of(graph, alive) == Some(keep))
-            .map(|(keep, _)| keep)
-    })
 }

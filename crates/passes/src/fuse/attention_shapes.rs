@@ -3,12 +3,10 @@
 //! Products and sums broadcast, and the operator does not. Where inference cannot show that this
 //! makes no difference, the operands are expanded.
 
-use graphlathe_ir::{DType, Dim, NodeId, Source, ValueId, attrs};
-
-use crate::op;
-use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, ensure};
-use crate::simplify::layout::permutation;
-use crate::simplify::reshape::reshape_to;
+use graphlathe_ir::{DType, Dim, NodeId, Op, Source, ValueId, attrs, op};
+use graphlathe_rewrite::matchers::reshapes::reshape_to;
+use graphlathe_rewrite::matchers::transposes::permutation;
+use graphlathe_rewrite::{Matching, OrDecline, Patch, Rewrite, ensure};
 
 /// How many nodes an expansion of the batch is moved up through.
 const MAX_HOIST: usize = 8;
@@ -107,7 +105,7 @@ impl Operands {
     pub fn read_a_cache(self, patch: &Patch<'_>) -> bool {
         let is_input = |x: ValueId| patch[x].source() == Source::Input;
         let appended = patch
-            .made_by(self.v, "Concat")
+            .made_by(self.v, Op::Concat)
             .is_some_and(|concat| patch[concat].operands().any(is_input));
         (is_input(self.v) || appended) && !is_input(self.q)
     }
@@ -133,14 +131,14 @@ pub fn size_upstream(patch: &mut Patch<'_>, mut x: ValueId, mut axis: usize) -> 
 /// The nodes of the patch itself replace those that read `x`, and so do not count.
 fn is_shared(patch: &Patch<'_>, x: ValueId) -> bool {
     let users =
-        patch.consumers(x).filter(|&user| !patch.is_new(user) && patch[user].kind() != "Shape");
+        patch.consumers(x).filter(|&user| !patch.is_new(user) && patch[user].kind() != Op::Shape);
     users.count() > 1 || patch.is_output(x)
 }
 
 /// `x` expanded along one axis, to the length that a vector holds.
 fn along(patch: &mut Patch<'_>, x: ValueId, axis: usize, length: ValueId) -> Rewrite<ValueId> {
     let later = vec![1; patch.rank(x)? as usize - axis - 1];
-    let shape = patch.emit("Concat", vec![length.into(), later.into()], attrs![axis = 0]);
+    let shape = patch.emit(Op::Concat, vec![length.into(), later.into()], attrs![axis = 0]);
     Ok(op!(patch, Expand(x, shape)))
 }
 
@@ -159,7 +157,7 @@ fn with_batch(
     };
     let source = patch[node].input(input).or_no_match()?;
     let source = with_batch(patch, source, length, size, steps - 1)?;
-    if patch[node].kind() != "Reshape" {
+    if patch[node].kind() != Op::Reshape {
         return Ok(patch.rebuild(node, &[(input, source)]));
     }
     let mut shape = patch.shape(x)?;
@@ -177,12 +175,14 @@ fn batched_input(patch: &Patch<'_>, id: NodeId) -> Option<usize> {
         tensor.is_some_and(|tensor| tensor.shape().len() < result.len())
     };
     let input = match node.kind() {
-        "Transpose" if permutation(patch, id)?.first() == Some(&0) => 0,
-        "Reshape" if patch.ints(node.input(1)?)?.first() == Some(&0) && !node.flag("allowzero") => {
+        Op::Transpose if permutation(patch, id)?.first() == Some(&0) => 0,
+        Op::Reshape
+            if patch.ints(node.input(1)?)?.first() == Some(&0) && !node.flag("allowzero") =>
+        {
             0
         }
-        "Add" | "Div" | "MatMul" | "Mul" if is_weight(1) && result.len() > 2 => 0,
-        "Add" | "Mul" if is_weight(0) => 1,
+        Op::Add | Op::Div | Op::MatMul | Op::Mul if is_weight(1) && result.len() > 2 => 0,
+        Op::Add | Op::Mul if is_weight(0) => 1,
         _ => return None,
     };
     let source = shape(node.input(input)?)?;

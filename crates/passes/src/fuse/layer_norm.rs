@@ -1,21 +1,22 @@
 //! `(x - mean(x)) / sqrt(variance(x) + epsilon) * scale + bias` as LayerNormalization.
 
-use graphlathe_ir::{Graph, NodeId, ValueId};
+use graphlathe_ir::{Graph, NodeId, Op, ValueId};
+use graphlathe_rewrite::matchers::values::take;
+use graphlathe_rewrite::{Matching, OrDecline, Patch, Rewrite, Rule};
 
 use super::affine::Norm;
 use super::statistics::{
-    Mean, attempt, mean, quotient, scaled_inverse_root, square, take, unwidened, with_epsilon,
+    Mean, attempt, mean, quotient, scaled_inverse_root, square, unwidened, with_epsilon,
     with_number,
 };
-use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule};
 
 pub const RULES: [Rule; 2] = [
-    Rule { name: "layer-norm", roots: &["Div", "Mul"], rewrite: centred_first },
-    Rule { name: "layer-norm", roots: &["Add"], rewrite: scaled_first },
+    Rule { name: "layer-norm", roots: &[Op::Div, Op::Mul], rewrite: centred_first },
+    Rule { name: "layer-norm", roots: &[Op::Add], rewrite: scaled_first },
 ];
 
 pub const RMS_RULES: &[Rule] =
-    &[Rule { name: "rms-norm", roots: &["Div", "Mul"], rewrite: root_mean_square }];
+    &[Rule { name: "rms-norm", roots: &[Op::Div, Op::Mul], rewrite: root_mean_square }];
 
 /// The same without the mean and the bias, as RMSNormalization.
 fn root_mean_square(patch: &mut Patch<'_>, root: NodeId) -> Rewrite {
@@ -29,7 +30,7 @@ fn root_mean_square(patch: &mut Patch<'_>, root: NodeId) -> Rewrite {
         .numerator(patch, &mut inner, |value, _| [x, narrow].contains(&value).then_some(()));
     divided.or_decline("it divides another value than the one it measures")?;
     Norm {
-        op: "RMSNormalization",
+        op: Op::RMSNormalization,
         x: narrow,
         axes,
         epsilon,
@@ -56,8 +57,9 @@ fn scaled_first(patch: &mut Patch<'_>, root: NodeId) -> Rewrite {
     let mut inner = Vec::new();
     let found = graph.commuted(root).find_map(|(scaled, shift)| {
         attempt(&mut inner, |inner| {
-            let [bias, offset] = take(graph, shift, "Sub", inner)?;
-            let (product, offset) = (graph.made_by(scaled, "Mul")?, graph.made_by(offset, "Mul")?);
+            let [bias, offset] = take(graph, shift, Op::Sub, inner)?;
+            let (product, offset) =
+                (graph.made_by(scaled, Op::Mul)?, graph.made_by(offset, Op::Mul)?);
             inner.extend([product, offset]);
             graph.commuted(product).find_map(|(x, factor)| {
                 attempt(inner, |inner| {
@@ -86,7 +88,7 @@ fn finish(
         .then_some(())
         .or_decline("its mean and its variance are of different values or axes")?;
     Ok(Norm {
-        op: "LayerNormalization",
+        op: Op::LayerNormalization,
         x: centre.of,
         axes: centre.axes,
         epsilon,
@@ -99,7 +101,7 @@ fn finish(
 /// The mean that was subtracted, if `value` is `x - mean(x)`.
 fn centred(graph: &Graph, value: ValueId, inner: &mut Vec<NodeId>) -> Option<Mean> {
     attempt(inner, |inner| {
-        let [x, centre] = take(graph, unwidened(graph, value, inner), "Sub", inner)?;
+        let [x, centre] = take(graph, unwidened(graph, value, inner), Op::Sub, inner)?;
         mean(graph, centre, inner).filter(|mean| mean.of == x)
     })
 }
@@ -114,10 +116,10 @@ fn variance(graph: &Graph, value: ValueId, inner: &mut Vec<NodeId>) -> Option<Me
     // Flax's form: max(0, mean(x^2) - mean(x)^2).
     let of_moments = |inner: &mut Vec<NodeId>| {
         let clamped = attempt(inner, |inner| {
-            with_number(graph, value, "Max", inner).filter(|(_, floor)| *floor == 0.0)
+            with_number(graph, value, Op::Max, inner).filter(|(_, floor)| *floor == 0.0)
         });
         let [second, squared] =
-            take(graph, clamped.map_or(value, |(difference, _)| difference), "Sub", inner)?;
+            take(graph, clamped.map_or(value, |(difference, _)| difference), Op::Sub, inner)?;
         let outer = mean(graph, second, inner)?;
         let [a, b] = square(graph, squared, inner)?.map(|factor| mean(graph, factor, inner));
         let factors = square(graph, outer.of, inner)?;

@@ -12,12 +12,10 @@ mod rotary;
 mod statistics;
 
 use graphlathe_ir::Model;
+use graphlathe_rewrite::engine::{self, Need};
+use graphlathe_rewrite::manager::PassInfo;
+use graphlathe_rewrite::{Context, Error, Rule};
 use itertools::Itertools;
-
-use crate::manager::PassInfo;
-use crate::rewrite::{self, Need, Rule};
-use crate::{Context, Error};
-pub(crate) use attention_mask::{revive, revived, row_maximum_of, swallows, without_dead_rows};
 
 /// The opset that has the operators of transformers.
 const SUGGESTED_OPSET: i64 = 23;
@@ -55,11 +53,11 @@ pub(crate) fn passes() -> Vec<PassInfo> {
 }
 
 fn suggest_opset(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
-    if !(context.target.opset + 1..=context.target.max_opset).contains(&SUGGESTED_OPSET) {
+    if !(context.legality.opset() + 1..=context.legality.max_opset()).contains(&SUGGESTED_OPSET) {
         return Ok(());
     }
-    let mut trial = Context::new(context.target.clone().at_opset(SUGGESTED_OPSET));
-    rewrite::apply(&mut model.graph, &mut trial, &rules(), Need::Count);
+    let mut trial = Context::with_legality(context.legality.at_opset(SUGGESTED_OPSET));
+    engine::apply(&mut model.graph, &mut trial, &rules(), Need::Count);
     if !trial.findings.rewrites.is_empty() {
         let counts = trial
             .findings

@@ -1,17 +1,18 @@
 //! Rotary position embeddings that turn the two halves of each head.
 
-use graphlathe_ir::{Dim, Graph, NodeId, ValueId};
+use graphlathe_ir::{Dim, Graph, NodeId, Op, ValueId, op};
+use graphlathe_rewrite::matchers::reshapes::{regrouped, reshape_to};
+use graphlathe_rewrite::matchers::slices::part_of;
+use graphlathe_rewrite::matchers::transposes::transposed;
+use graphlathe_rewrite::matchers::values::take;
+use graphlathe_rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, Visible, ensure};
 use rustc_hash::FxHashSet;
 
-use super::statistics::{attempt, take};
-use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, Visible, ensure};
-use crate::simplify::layout::{part_of, transposed};
-use crate::simplify::reshape::{regrouped, reshape_to};
-use crate::{families, op};
+use super::statistics::attempt;
 
 pub const RULES: &[Rule] = &[
-    Rule { name: "rotary-embedding", roots: &["Add"], rewrite: with_rotated_half },
-    Rule { name: "rotary-embedding", roots: &["Concat"], rewrite: half_by_half },
+    Rule { name: "rotary-embedding", roots: &[Op::Add], rewrite: with_rotated_half },
+    Rule { name: "rotary-embedding", roots: &[Op::Concat], rewrite: half_by_half },
 ];
 
 /// What `first` and `second` are the two halves of, along its last axis of four.
@@ -35,12 +36,13 @@ fn joined(graph: &Graph, node: NodeId) -> Option<[ValueId; 2]> {
 fn with_rotated_half(patch: &mut Patch<'_>, root: NodeId) -> Rewrite {
     let (graph, mut inner): (&Graph, _) = (patch, Vec::new());
     let found = graph.commuted(root).find_map(|(straight, turned)| {
-        let (straight, turned) = (graph.made_by(straight, "Mul")?, graph.made_by(turned, "Mul")?);
+        let (straight, turned) =
+            (graph.made_by(straight, Op::Mul)?, graph.made_by(turned, Op::Mul)?);
         graph.commuted(turned).find_map(|(rotated, sin)| {
             attempt(&mut inner, |inner| {
-                let concat = graph.made_by(rotated, "Concat")?;
+                let concat = graph.made_by(rotated, Op::Concat)?;
                 let [negated, first] = joined(graph, concat)?;
-                let x = whole(graph, first, take::<1>(graph, negated, "Neg", inner)?[0])?;
+                let x = whole(graph, first, take::<1>(graph, negated, Op::Neg, inner)?[0])?;
                 inner.extend([straight, turned, concat]);
                 Some((x, [graph.other_operand(straight, x)?, sin]))
             })
@@ -65,10 +67,10 @@ fn with_rotated_half(patch: &mut Patch<'_>, root: NodeId) -> Rewrite {
 fn half_by_half(patch: &mut Patch<'_>, root: NodeId) -> Rewrite {
     let (graph, mut inner): (&Graph, _) = (patch, Vec::new());
     let [real, imaginary] = joined(graph, root).or_no_match()?;
-    let products = |terms: [ValueId; 2]| terms.map(|term| graph.made_by(term, "Mul"));
+    let products = |terms: [ValueId; 2]| terms.map(|term| graph.made_by(term, Op::Mul));
     let ([Some(plus), Some(minus)], [Some(one), Some(other)]) = (
-        products(take(graph, real, "Sub", &mut inner).or_no_match()?),
-        products(take(graph, imaginary, "Add", &mut inner).or_no_match()?),
+        products(take(graph, real, Op::Sub, &mut inner).or_no_match()?),
+        products(take(graph, imaginary, Op::Add, &mut inner).or_no_match()?),
     ) else {
         return None.or_no_match();
     };
@@ -122,23 +124,25 @@ fn repeats_if(graph: &Graph, (value, back): Axis) -> Option<Vec<Axis>> {
     let is_broadcast =
         |x: ValueId| graph[x].ty.rank().is_some() && size((x, back)).is_none_or(|size| size.is(1));
     let sources = match node.kind() {
-        "Concat" if own_axis() == Some(axis) && matches!(node.inputs(), [a, b] if a == b) => vec![],
-        "Transpose" => {
+        Op::Concat if own_axis() == Some(axis) && matches!(node.inputs(), [a, b] if a == b) => {
+            vec![]
+        }
+        Op::Transpose => {
             let (x, order) = transposed(graph, value)?;
             vec![(x, rank - order[axis as usize] as usize)]
         }
-        "Slice" => {
+        Op::Slice => {
             let cuts = graph.constant_ints(id, 3).ok()??;
             if cuts.contains(&axis) || cuts.contains(&-(back as i64)) {
                 return None;
             }
             vec![(node.input(0)?, back)]
         }
-        "Gather" if own_axis() == Some(0) && graph[node.input(0)?].ty.rank() > Some(back) => {
+        Op::Gather if own_axis() == Some(0) && graph[node.input(0)?].ty.rank() > Some(back) => {
             vec![(node.input(0)?, back)]
         }
-        "Expand" => vec![(node.input(0)?, back)],
-        op if families::is_elementwise(op) => {
+        Op::Expand => vec![(node.input(0)?, back)],
+        op if op.is_elementwise() => {
             node.operands().filter(|&x| !is_broadcast(x)).map(|x| (x, back)).collect()
         }
         _ if back == 1 => vec![(regrouped(graph, id)?, 1)],
@@ -156,7 +160,7 @@ fn fuse(
     inner: Vec<NodeId>,
 ) -> Rewrite {
     let shape = patch.shape(x)?;
-    patch.require("RotaryEmbedding", patch.dtype(x)?)?;
+    patch.require(Op::RotaryEmbedding, patch.dtype(x)?)?;
     ensure(patch.same_shape(x, patch.result(root)?), "its tables may broadcast the result")?;
     patch.may_round_otherwise(x, patch.result(root)?, Visible::LAST_DIGIT)?;
     let padded = |table: ValueId| {

@@ -2,10 +2,10 @@
 //!
 //! Each matcher adds the nodes that it recognises to the `inner` list that it is given.
 
-use graphlathe_ir::{DType, Dim, Graph, NodeId, ValueId};
+use graphlathe_ir::{DType, Dim, Graph, NodeId, Op, ValueId};
+use graphlathe_rewrite::Matching;
+use graphlathe_rewrite::matchers::values::take;
 use itertools::Itertools;
-
-use crate::rewrite::Matching;
 
 /// A mean that keeps its axes. They are counted from the back, in ascending order.
 #[derive(Clone, Debug, PartialEq)]
@@ -25,24 +25,11 @@ pub fn attempt<T>(
     found
 }
 
-/// The producer of `value` and its first `N` inputs, if it is an `op`.
-pub fn take<const N: usize>(
-    graph: &Graph,
-    value: ValueId,
-    op: &str,
-    inner: &mut Vec<NodeId>,
-) -> Option<[ValueId; N]> {
-    let node = graph.made_by(value, op)?;
-    let operands = graph.operands(node).ok()?;
-    inner.push(node);
-    Some(operands)
-}
-
 /// The other operand and the number, if `value` is a commutative `op` with a one-element constant.
 pub fn with_number(
     graph: &Graph,
     value: ValueId,
-    op: &str,
+    op: Op,
     inner: &mut Vec<NodeId>,
 ) -> Option<(ValueId, f64)> {
     let node = graph.made_by(value, op)?;
@@ -64,7 +51,7 @@ pub fn unwidened(graph: &Graph, value: ValueId, inner: &mut Vec<NodeId>) -> Valu
         graph[*narrow].ty.dtype().is_some_and(DType::is_half)
             && graph[value].ty.dtype() == Some(DType::F32)
     };
-    attempt(inner, |inner| take(graph, value, "Cast", inner).filter(widens))
+    attempt(inner, |inner| take(graph, value, Op::Cast, inner).filter(widens))
         .map_or(value, |[narrow]| narrow)
 }
 
@@ -77,8 +64,8 @@ fn from_the_back(graph: &Graph, of: ValueId, axes: Vec<i64>) -> Option<Vec<i64>>
 }
 
 /// A reduction that keeps its axes, by its attribute or by an Unsqueeze after it.
-fn reduction(graph: &Graph, value: ValueId, op: &str, inner: &mut Vec<NodeId>) -> Option<Mean> {
-    let restored = take::<2>(graph, value, "Unsqueeze", inner);
+fn reduction(graph: &Graph, value: ValueId, op: Op, inner: &mut Vec<NodeId>) -> Option<Mean> {
+    let restored = take::<2>(graph, value, Op::Unsqueeze, inner);
     let node = graph.made_by(restored.map_or(value, |[reduced, _]| reduced), op)?;
     let (of, listed) =
         (graph[node].input(0)?, graph.constant_ints(node, 1).ok()?.unwrap_or_default());
@@ -96,13 +83,13 @@ fn reduction(graph: &Graph, value: ValueId, op: &str, inner: &mut Vec<NodeId>) -
 
 /// ReduceMean, or ReduceSum over the count.
 pub fn mean(graph: &Graph, value: ValueId, inner: &mut Vec<NodeId>) -> Option<Mean> {
-    attempt(inner, |inner| reduction(graph, value, "ReduceMean", inner)).or_else(|| {
+    attempt(inner, |inner| reduction(graph, value, Op::ReduceMean, inner)).or_else(|| {
         attempt(inner, |inner| {
-            let (sum, factor) = with_number(graph, value, "Mul", inner).or_else(|| {
-                let [sum, count] = take(graph, value, "Div", inner)?;
+            let (sum, factor) = with_number(graph, value, Op::Mul, inner).or_else(|| {
+                let [sum, count] = take(graph, value, Op::Div, inner)?;
                 Some((sum, 1.0 / plain_number(graph, count, sum)?))
             })?;
-            let mean = reduction(graph, sum, "ReduceSum", inner)?;
+            let mean = reduction(graph, sum, Op::ReduceSum, inner)?;
             let shape = graph[mean.of].ty.shape()?;
             let sizes: Option<Vec<&Dim>> =
                 mean.axes.iter().map(|axis| shape.iter().rev().nth((-axis - 1) as usize)).collect();
@@ -113,7 +100,7 @@ pub fn mean(graph: &Graph, value: ValueId, inner: &mut Vec<NodeId>) -> Option<Me
 
 fn power(graph: &Graph, value: ValueId, exponent: f64, inner: &mut Vec<NodeId>) -> Option<ValueId> {
     attempt(inner, |inner| {
-        let [base, given] = take(graph, value, "Pow", inner)?;
+        let [base, given] = take(graph, value, Op::Pow, inner)?;
         (plain_number(graph, given, base)? == exponent).then_some(base)
     })
 }
@@ -122,20 +109,20 @@ fn power(graph: &Graph, value: ValueId, exponent: f64, inner: &mut Vec<NodeId>) 
 pub fn square(graph: &Graph, value: ValueId, inner: &mut Vec<NodeId>) -> Option<[ValueId; 2]> {
     power(graph, value, 2.0, inner)
         .map(|base| [base; 2])
-        .or_else(|| take(graph, value, "Mul", inner))
+        .or_else(|| take(graph, value, Op::Mul, inner))
 }
 
 /// What `value` is the square root of.
 pub fn root(graph: &Graph, value: ValueId, inner: &mut Vec<NodeId>) -> Option<ValueId> {
-    take(graph, value, "Sqrt", inner).map(|[x]| x).or_else(|| power(graph, value, 0.5, inner))
+    take(graph, value, Op::Sqrt, inner).map(|[x]| x).or_else(|| power(graph, value, 0.5, inner))
 }
 
 fn inverse(graph: &Graph, value: ValueId, inner: &mut Vec<NodeId>) -> Option<ValueId> {
     let by_division = |inner: &mut Vec<NodeId>| {
-        let [one, x] = take(graph, value, "Div", inner)?;
+        let [one, x] = take(graph, value, Op::Div, inner)?;
         (plain_number(graph, one, x)? == 1.0).then_some(x)
     };
-    let by_name = take(graph, value, "Reciprocal", inner).map(|[x]| x);
+    let by_name = take(graph, value, Op::Reciprocal, inner).map(|[x]| x);
     by_name.or_else(|| attempt(inner, by_division)).or_else(|| power(graph, value, -1.0, inner))
 }
 
@@ -148,7 +135,7 @@ pub fn inverse_root(graph: &Graph, value: ValueId, inner: &mut Vec<NodeId>) -> O
 
 /// Splits `x + epsilon`. Without a constant term, epsilon is 0.
 pub fn with_epsilon(graph: &Graph, value: ValueId, inner: &mut Vec<NodeId>) -> (ValueId, f64) {
-    with_number(graph, value, "Add", inner).unwrap_or((value, 0.0))
+    with_number(graph, value, Op::Add, inner).unwrap_or((value, 0.0))
 }
 
 /// `numerator / sqrt(radicand)`, perhaps with a scale that is multiplied into the inverse root.
@@ -166,13 +153,13 @@ pub fn scaled_inverse_root(
 ) -> Option<(ValueId, Option<ValueId>)> {
     inverse_root(graph, value, inner).map(|radicand| (radicand, None)).or_else(|| {
         let divided = attempt(inner, |inner| {
-            let [scale, deviation] = take(graph, value, "Div", inner)?;
+            let [scale, deviation] = take(graph, value, Op::Div, inner)?;
             Some((root(graph, deviation, inner)?, Some(scale)))
         });
         if divided.is_some() {
             return divided;
         }
-        let node = graph.made_by(value, "Mul")?;
+        let node = graph.made_by(value, Op::Mul)?;
         let found = graph
             .commuted(node)
             .find_map(|(root, scale)| Some((inverse_root(graph, root, inner)?, Some(scale))))?;
@@ -183,7 +170,7 @@ pub fn scaled_inverse_root(
 
 /// Reads a Div or a Mul as a division by a square root.
 pub fn quotient(graph: &Graph, node: NodeId, inner: &mut Vec<NodeId>) -> Option<Quotient> {
-    if graph[node].kind() == "Div" {
+    if graph[node].kind() == Op::Div {
         let [numerator, denominator] = graph.operands(node).ok()?;
         return Some(Quotient {
             numerator,
@@ -205,8 +192,8 @@ pub fn times_number(graph: &Graph, node: NodeId) -> Option<(ValueId, f64)> {
     let mut orders =
         graph.commuted(node).map(|(x, number)| Some((x, plain_number(graph, number, x)?)));
     match graph[node].kind() {
-        "Mul" => orders.flatten().next(),
-        "Div" => orders.next()?.map(|(x, number)| (x, number.recip())),
+        Op::Mul => orders.flatten().next(),
+        Op::Div => orders.next()?.map(|(x, number)| (x, number.recip())),
         _ => None,
     }
 }
@@ -220,7 +207,8 @@ impl Quotient {
         matcher: impl Fn(ValueId, &mut Vec<NodeId>) -> Option<T>,
     ) -> Option<T> {
         attempt(inner, |inner| matcher(self.numerator, inner)).or_else(|| {
-            let product = graph.made_by(self.numerator, "Mul").filter(|_| self.scale.is_none())?;
+            let product =
+                graph.made_by(self.numerator, Op::Mul).filter(|_| self.scale.is_none())?;
             let (found, scale) = graph
                 .commuted(product)
                 .find_map(|(x, scale)| Some((attempt(inner, |inner| matcher(x, inner))?, scale)))?;

@@ -1,15 +1,14 @@
 //! The fastest form of each attention.
 
-use graphlathe_ir::{Attribute, DType, Graph, NodeId, attrs};
+use graphlathe_ir::{Attribute, DType, Graph, NodeId, Op, attrs, op};
+use graphlathe_rewrite::matchers::masks::{absorbing_bias, mask_as_given};
+use graphlathe_rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, ensure, matches};
 
 use super::{emit_fused, without_bias, zeros};
-use crate::fuse::{revived, swallows};
-use crate::op;
-use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, ensure, matches};
 
 pub const RULES: &[Rule] = &[
-    Rule { name: "packed-attention", roots: &["Attention"], rewrite: packed },
-    Rule { name: "attention-bias", roots: &["Attention"], rewrite: with_bias },
+    Rule { name: "packed-attention", roots: &[Op::Attention], rewrite: packed },
+    Rule { name: "attention-bias", roots: &[Op::Attention], rewrite: with_bias },
 ];
 
 /// Whether the target's fast kernels take the heads of a standard Attention.
@@ -33,7 +32,7 @@ fn plain_attributes(patch: &Patch<'_>, id: NodeId) -> Rewrite<Vec<Attribute>> {
     matches(node.attributes().iter().all(is_plain) && node.int("kv_num_heads") == Some(heads))?;
     matches(patch.rank(patch.result(id)?)? == 3)?;
     ensure(
-        has_fast_heads(patch, id, &patch.target.flash_head_sizes),
+        has_fast_heads(patch, id, &patch.legality.target().flash_head_sizes),
         "its head size is not one of the target's",
     )?;
     // To the fused operators a scale of 0 means the default.
@@ -48,12 +47,12 @@ fn plain_attributes(patch: &Patch<'_>, id: NodeId) -> Rewrite<Vec<Attribute>> {
 /// Unmasked self-attention, with its packed projection.
 fn packed(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let (operands, attributes) = (patch.operands::<3>(node)?, plain_attributes(patch, node)?);
-    let split = patch.made_by(operands[0], "Split").or_no_match()?;
+    let split = patch.made_by(operands[0], Op::Split).or_no_match()?;
     matches(patch[node].input(3).is_none() && patch[split].results().eq(operands))?;
     let [sum] = patch.operands(split)?;
     matches(patch.axis(sum, patch[split].int("axis").or_no_match()?)? == 2)?;
     let (product, bias) = without_bias(patch, sum);
-    let matmul = patch.made_by(product, "MatMul").or_no_match()?;
+    let matmul = patch.made_by(product, Op::MatMul).or_no_match()?;
     let [x, weights] = patch.operands(matmul)?;
     let matrix = patch.constant(weights).or_no_match()?;
     let &[_, width] = matrix.shape() else { return matches(false) };
@@ -61,7 +60,8 @@ fn packed(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
         .into_iter()
         .for_each(|inner| patch.absorb(inner));
     let bias = bias.or_else(|| Some(patch.add_constant(zeros(matrix.dtype(), width)?)));
-    let fused = emit_fused(patch, ("Attention", 1), &[Some(x), Some(weights), bias], attributes)?;
+    let fused =
+        emit_fused(patch, (Op::MsAttention, 1), &[Some(x), Some(weights), bias], attributes)?;
     patch.finish(fused[0])
 }
 
@@ -70,19 +70,20 @@ fn packed(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
 fn with_bias(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let [q, k, v, mask] = patch.operands(node)?;
     matches(
-        patch.target.prefers_contrib("MultiHeadAttention") && patch.dtype(mask)? == DType::Bool,
+        patch.legality.target().prefers_contrib(Op::MsMultiHeadAttention)
+            && patch.dtype(mask)? == DType::Bool,
     )?;
-    ensure(revived(patch, mask).is_some(), "a row of its mask may be all false")?;
+    ensure(mask_as_given(patch, mask).is_some(), "a row of its mask may be all false")?;
     ensure(!patch[node].flag("is_causal"), "causality could mask the rest of a row")?;
     let dtype = patch.dtype(q)?;
     let (zero, lowest) =
-        (patch.number(Some(dtype), 0.0), patch.number(Some(dtype), swallows(dtype)));
+        (patch.number(Some(dtype), 0.0), patch.number(Some(dtype), absorbing_bias(dtype)));
     let bias = op!(patch, Where(mask, zero, lowest));
     let shape = patch.shape(bias)?;
     let fused = match plain_attributes(patch, node) {
         Ok(attributes) if shape.len() == 4 => {
             let inputs = [Some(q), Some(k), Some(v), None, None, Some(bias)];
-            emit_fused(patch, ("MultiHeadAttention", 1), &inputs, attributes)?
+            emit_fused(patch, (Op::MsMultiHeadAttention, 1), &inputs, attributes)?
         }
         _ => patch.emit_like_all(node, &[(3, bias)], Vec::new()),
     };

@@ -1,18 +1,18 @@
 //! Residual sums with their norms, and activations with their biases.
 
-use graphlathe_ir::{NodeId, attrs};
+use graphlathe_ir::{NodeId, Op, attrs};
+use graphlathe_rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, ensure, matches};
 
 use super::{emit_fused, is_row_of, without_bias, zeros};
-use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, ensure, matches};
 
 pub const RULES: &[Rule] = &[
     Rule {
         name: "skip-norm",
-        roots: &["LayerNormalization", "RMSNormalization"],
+        roots: &[Op::LayerNormalization, Op::RMSNormalization],
         rewrite: skip_norm,
     },
-    Rule { name: "bias-gelu", roots: &["Gelu"], rewrite: bias_gelu },
-    Rule { name: "quick-gelu", roots: &["Swish"], rewrite: quick_gelu },
+    Rule { name: "bias-gelu", roots: &[Op::Gelu], rewrite: bias_gelu },
+    Rule { name: "quick-gelu", roots: &[Op::Swish], rewrite: quick_gelu },
 ];
 
 /// The longest row of zeros that is worth storing.
@@ -20,7 +20,7 @@ const MAX_ZEROS: usize = 1 << 16;
 
 fn skip_norm(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
     let ([sum, scale], node) = (patch.operands(id)?, patch[id].clone());
-    let add = patch.made_by(sum, "Add").or_no_match()?;
+    let add = patch.made_by(sum, Op::Add).or_no_match()?;
     let [a, b] = patch.operands(add)?;
     matches(node.results().count() == 1 && patch.constant(b).or(patch.constant(a)).is_none())?;
     ensure(patch.same_shape(a, b), "its terms may be broadcast")?;
@@ -38,8 +38,8 @@ fn skip_norm(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
         .find(|((_, bias), _)| bias.is_some())
         .unwrap_or(((a, None), b));
     let (name, parameters) = match node.kind() {
-        "LayerNormalization" => ("SkipLayerNormalization", vec![node.input(2), bias]),
-        _ => ("SkipSimplifiedLayerNormalization", vec![bias]),
+        Op::LayerNormalization => (Op::MsSkipLayerNormalization, vec![node.input(2), bias]),
+        _ => (Op::MsSkipSimplifiedLayerNormalization, vec![bias]),
     };
     let inputs = [vec![Some(x), Some(skip), Some(scale)], parameters].concat();
     let epsilon = attrs![epsilon = node.float("epsilon").or_no_match()?];
@@ -65,14 +65,17 @@ fn bias_gelu(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
         Some(bias) => bias,
         None => patch.add_constant(zeros(patch.dtype(x)?, width).or_no_match()?),
     };
-    let name =
-        if patch[node].string("approximate") == Some("tanh") { "FastGelu" } else { "BiasGelu" };
+    let name = if patch[node].string("approximate") == Some("tanh") {
+        Op::MsFastGelu
+    } else {
+        Op::MsBiasGelu
+    };
     let fused = emit_fused(patch, (name, 1), &[Some(x), Some(bias)], Vec::new())?;
     patch.finish(fused[0])
 }
 
 fn quick_gelu(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let alpha = attrs![alpha = patch[node].float("alpha").or_no_match()?];
-    let fused = emit_fused(patch, ("QuickGelu", 1), &[patch[node].input(0)], alpha)?;
+    let fused = emit_fused(patch, (Op::MsQuickGelu, 1), &[patch[node].input(0)], alpha)?;
     patch.finish(fused[0])
 }

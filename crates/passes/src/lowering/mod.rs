@@ -8,11 +8,9 @@ mod blocks;
 mod projections;
 mod unmasked;
 
-use graphlathe_ir::dialect::MICROSOFT;
-use graphlathe_ir::{Attribute, DType, Graph, Op, Tensor, ValueId};
-
-use crate::manager::PassInfo;
-use crate::rewrite::{Matching, Operand, Patch, Rewrite, matches};
+use graphlathe_ir::{Attribute, DType, Graph, Op, Operand, Operator, Tensor, ValueId};
+use graphlathe_rewrite::manager::PassInfo;
+use graphlathe_rewrite::{Matching, Patch, Rewrite, matches};
 
 pub(crate) fn passes() -> Vec<PassInfo> {
     vec![
@@ -38,14 +36,17 @@ pub(crate) fn passes() -> Vec<PassInfo> {
 /// Adds a com.microsoft node, or ends the match if the target does not ask for it.
 fn emit_fused(
     patch: &mut Patch<'_>,
-    (name, results): (&str, usize),
+    (name, results): (Op, usize),
     inputs: &[Option<ValueId>],
     attributes: Vec<Attribute>,
 ) -> Rewrite<Vec<ValueId>> {
     let dtype = inputs[0].and_then(|x| patch[x].ty.dtype());
-    matches(patch.target.prefers_contrib(name) && dtype.is_some_and(|dtype| dtype.bits() <= 32))?;
+    matches(
+        patch.legality.target().prefers_contrib(name)
+            && dtype.is_some_and(|dtype| dtype.bits() <= 32),
+    )?;
     let inputs = inputs.iter().copied().map(Operand::from).collect();
-    Ok(patch.emit_results(Op::resolve(MICROSOFT, name, 1), inputs, attributes, results))
+    Ok(patch.emit_results(Operator::at(name, 1), inputs, attributes, results))
 }
 
 /// Whether `value` is a constant with one number for each element of the last axis of `x`.
@@ -56,7 +57,7 @@ fn is_row_of(graph: &Graph, value: ValueId, x: ValueId) -> bool {
 
 /// `value` before a bias was added, and that bias, if nothing else reads the sum.
 fn without_bias(graph: &Graph, value: ValueId) -> (ValueId, Option<ValueId>) {
-    let add = graph.made_by(value, "Add").filter(|_| graph[value].uses().len() == 1);
+    let add = graph.made_by(value, Op::Add).filter(|_| graph[value].uses().len() == 1);
     add.and_then(|add| graph.commuted(add).find(|&(x, bias)| is_row_of(graph, bias, x)))
         .map_or((value, None), |(x, bias)| (x, Some(bias)))
 }

@@ -1,12 +1,11 @@
 //! One product for the queries, keys and values of an attention, where they have one source.
 
-use graphlathe_ir::{Graph, NodeId, Op, Tensor, ValueId, attrs};
+use graphlathe_ir::{Graph, NodeId, Op, Tensor, ValueId, attrs, op};
+use graphlathe_rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, ensure, matches};
 
 use super::{without_bias, zeros};
-use crate::op;
-use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, ensure, matches};
 
-pub const RULE: Rule = Rule { name: "pack-projections", roots: &["Attention"], rewrite };
+pub const RULE: Rule = Rule { name: "pack-projections", roots: &[Op::Attention], rewrite };
 
 /// `result = source · weights + bias`.
 struct Projection {
@@ -19,12 +18,12 @@ struct Projection {
 
 /// The projection that `value` comes from, past rotation, scaling and the splitting of heads.
 fn projection(graph: &Graph, mut value: ValueId) -> Option<Projection> {
-    let passed = ["Mul", "Reshape", "RotaryEmbedding", "Transpose"];
-    while let Some(node) = passed.iter().find_map(|op| graph.made_by(value, op)) {
+    let passed = [Op::Mul, Op::Reshape, Op::RotaryEmbedding, Op::Transpose];
+    while let Some(node) = passed.iter().find_map(|&op| graph.made_by(value, op)) {
         value = graph[node].input(0)?;
     }
     let (product, bias) = without_bias(graph, value);
-    let node = graph.made_by(product, "MatMul")?;
+    let node = graph.made_by(product, Op::MatMul)?;
     let [source, weights] = graph.operands(node).ok()?;
     // A weight that others read would be stored twice.
     let owned = graph[weights].uses().len() == 1;
@@ -38,7 +37,7 @@ fn projection(graph: &Graph, mut value: ValueId) -> Option<Projection> {
 }
 
 fn rewrite(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
-    matches(patch.target.prefers_contrib("Attention"))?;
+    matches(patch.legality.target().prefers_contrib(Op::MsAttention))?;
     let [Some(q), Some(k), Some(v)] = patch.operands(node)?.map(|x| projection(patch, x)) else {
         return matches(false);
     };
@@ -61,7 +60,7 @@ fn rewrite(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
         packed = op!(patch, Add(packed, Tensor::side_by_side(&biases).or_no_match()?));
     }
     let inputs = vec![packed.into(), widths.map(|width| width as i64).into()];
-    let results = patch.emit_results(Op::standard("Split"), inputs, attrs![axis = -1], 3);
+    let results = patch.emit_results(Op::Split, inputs, attrs![axis = -1], 3);
     patch.keep(node);
     parts.iter().zip(results).try_for_each(|(part, new)| patch.replace(part.result, new))
 }

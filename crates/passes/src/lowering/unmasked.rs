@@ -6,21 +6,20 @@
 
 use graphlathe_ir::infer::infer_node;
 use graphlathe_ir::{
-    AttrValue, Attribute, BlockId, DType, Graph, Model, NodeId, Op, Place, Source, Tensor, Type,
-    ValueId, attrs, name,
+    AttrValue, Attribute, BlockId, DType, Graph, Model, NodeId, Op, Operator, Place, Source,
+    Tensor, Type, ValueId, attrs, name,
 };
+use graphlathe_rewrite::matchers::masks::{absorbing_bias, mask_as_given, row_maximum_of};
+use graphlathe_rewrite::{Context, Error, Matching};
 use itertools::Itertools;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::attention::has_fast_heads;
-use crate::fuse::{revived, row_maximum_of, swallows};
-use crate::rewrite::Matching;
 use crate::sanitize::dead_code::remove_dead;
-use crate::{Context, Error};
 
 const PASS: &str = "branch-on-mask";
 
-/// A mask before its dead rows were revived, and what it is expected to be.
+/// A mask before its dead rows were mask_as_given, and what it is expected to be.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Mask {
     value: ValueId,
@@ -30,8 +29,8 @@ struct Mask {
 pub fn run(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
     let graph = &mut model.graph;
     let fast = |&node: &NodeId| {
-        graph[node].kind() == "Attention"
-            && has_fast_heads(graph, node, &context.target.flash_head_sizes)
+        graph[node].kind() == Op::Attention
+            && has_fast_heads(graph, node, &context.legality.target().flash_head_sizes)
     };
     let mut guesses = FxHashMap::default();
     let mut masked: Vec<(NodeId, Mask)> = graph
@@ -51,14 +50,12 @@ pub fn run(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
     if masked.is_empty() || !is_flat || !context.permit(PASS, || "the main graph".into()) {
         return Ok(());
     }
-    if let Some(checker) = &mut context.checker {
-        checker.vary_padding(&mask_inputs(graph, &masks))?;
-    }
+    context.findings.branching_masks = mask_inputs(graph, &masks);
 
     let counts = masks.iter().map(|&mask| count_surprises(graph, mask)).collect_vec();
-    let total = counts.into_iter().reduce(|a, b| append(graph, "Add", &[a, b], Vec::new()));
+    let total = counts.into_iter().reduce(|a, b| append(graph, Op::Add, &[a, b], Vec::new()));
     let Some(total) = total else { return Ok(()) };
-    let is_padded = append(graph, "Cast", &[total], attrs![to = DType::Bool]);
+    let is_padded = append(graph, Op::Cast, &[total], attrs![to = DType::Bool]);
     let outputs = graph.outputs().iter().map(|port| port.value()).unique();
     let results = outputs
         .filter(|&value| graph.producer(value).is_some_and(|node| !before.contains(&node)))
@@ -73,7 +70,7 @@ pub fn run(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
     let outputs = results.into_iter().map(Some);
     let branch = graph.add_node(
         Place::End(Graph::MAIN),
-        Op::standard("If"),
+        Op::If.into(),
         [Some(is_padded)],
         branches,
         outputs,
@@ -90,7 +87,7 @@ fn droppable_mask(
 ) -> Option<Mask> {
     let node = &graph[id];
     let [q, k, _, mask] = graph.operands(id).ok()?;
-    let value = revived(graph, mask).unwrap_or(mask);
+    let value = mask_as_given(graph, mask).unwrap_or(mask);
     let length = |x: ValueId| graph[x].ty.shape()?.iter().rev().nth(1);
     let shape = graph[value].ty.shape()?;
     // One for each head holds positions, and is never plain. A short one is padded by the operator.
@@ -114,7 +111,7 @@ fn ancestors(
 ) -> FxHashSet<NodeId> {
     let (mut found, mut pending) = (FxHashSet::default(), values.collect_vec());
     while let Some(value) = pending.pop() {
-        let needed = |&node: &NodeId| for_shapes || graph[node].kind() != "Shape";
+        let needed = |&node: &NodeId| for_shapes || graph[node].kind() != Op::Shape;
         if let Some(node) = graph.producer(value).filter(needed).filter(|&node| found.insert(node))
         {
             pending.extend(graph.dependencies(node));
@@ -130,10 +127,10 @@ fn looks_causal(graph: &Graph, mask: ValueId) -> bool {
         shape.is_some_and(|[rows, columns]| rows == columns && rows > 1)
     };
     let orders = |node: NodeId| match graph[node].kind() {
-        "Greater" | "GreaterOrEqual" | "Less" | "LessOrEqual" => {
+        Op::Greater | Op::GreaterOrEqual | Op::Less | Op::LessOrEqual => {
             graph[node].operands().all(|x| graph.item(x).is_none())
         }
-        op => op == "Trilu" || graph[node].operands().any(is_square),
+        op => op == Op::Trilu || graph[node].operands().any(is_square),
     };
     is_square(mask) || ancestors(graph, [mask].into_iter(), false).into_iter().any(orders)
 }
@@ -156,9 +153,10 @@ fn mask_inputs(graph: &Graph, masks: &[Mask]) -> Vec<graphlathe_ir::Name> {
         .collect()
 }
 
-fn append(graph: &mut Graph, op: &str, inputs: &[ValueId], attributes: Vec<Attribute>) -> ValueId {
+fn append(graph: &mut Graph, op: Op, inputs: &[ValueId], attributes: Vec<Attribute>) -> ValueId {
     let result = (name!("{PASS}/{op}"), Type::Unknown);
-    let value = graph.add_op(Place::End(Graph::MAIN), Op::standard(op), inputs, attributes, result);
+    let value =
+        graph.add_op(Place::End(Graph::MAIN), Operator::from(op), inputs, attributes, result);
     // A value without a type is still a legal one.
     let _ = graph.producer(value).map(|node| infer_node(graph, node));
     value
@@ -171,38 +169,40 @@ fn count_surprises(graph: &mut Graph, Mask { value, causal }: Mask) -> ValueId {
         graph.add_constant(Graph::MAIN, name!("{PASS}/constant"), tensor)
     };
     let plain =
-        |graph: &mut Graph, op: &str, inputs: &[ValueId]| append(graph, op, inputs, Vec::new());
+        |graph: &mut Graph, op: Op, inputs: &[ValueId]| append(graph, op, inputs, Vec::new());
     let (mut visible, mut is_broadcast) = (None, None);
     if causal {
         let [zero, one, last] = [0i64, 1, -1].map(|number| constant(graph, Tensor::scalar(number)));
-        let shape = plain(graph, "Shape", &[value]);
-        let length = plain(graph, "Gather", &[shape, last]);
-        let keys = plain(graph, "Range", &[zero, length, one]);
+        let shape = plain(graph, Op::Shape, &[value]);
+        let length = plain(graph, Op::Gather, &[shape, last]);
+        let keys = plain(graph, Op::Range, &[zero, length, one]);
         let axes = constant(graph, Tensor::vector(&[1i64]));
-        let queries = plain(graph, "Unsqueeze", &[keys, axes]);
-        visible = Some(plain(graph, "LessOrEqual", &[keys, queries]));
+        let queries = plain(graph, Op::Unsqueeze, &[keys, axes]);
+        visible = Some(plain(graph, Op::LessOrEqual, &[keys, queries]));
         // A mask of one element looks causal, but may stand for a longer one that is not.
-        is_broadcast = Some(plain(graph, "Equal", &[length, one]));
+        is_broadcast = Some(plain(graph, Op::Equal, &[length, one]));
     }
-    let limit = Tensor::from_f64s(dtype, &[], [swallows(dtype)]).filter(|_| dtype.is_float());
+    let limit = Tensor::from_f64s(dtype, &[], [absorbing_bias(dtype)]).filter(|_| dtype.is_float());
     let surprises = match (limit, visible) {
-        (None, None) => plain(graph, "Not", &[value]),
-        (None, Some(visible)) => plain(graph, "Xor", &[value, visible]),
+        (None, None) => plain(graph, Op::Not, &[value]),
+        (None, Some(visible)) => plain(graph, Op::Xor, &[value, visible]),
         (Some(limit), visible) => {
-            let nonzero = append(graph, "Cast", &[value], attrs![to = DType::Bool]);
+            let nonzero = append(graph, Op::Cast, &[value], attrs![to = DType::Bool]);
             visible.map_or(nonzero, |visible| {
                 let limit = constant(graph, limit);
-                let hidden = plain(graph, "LessOrEqual", &[value, limit]);
-                let expected = plain(graph, "Or", &[visible, hidden]);
-                let (leaks, shifts) =
-                    (plain(graph, "Not", &[expected]), plain(graph, "And", &[visible, nonzero]));
-                plain(graph, "Or", &[leaks, shifts])
+                let hidden = plain(graph, Op::LessOrEqual, &[value, limit]);
+                let expected = plain(graph, Op::Or, &[visible, hidden]);
+                let (leaks, shifts) = (
+                    plain(graph, Op::Not, &[expected]),
+                    plain(graph, Op::And, &[visible, nonzero]),
+                );
+                plain(graph, Op::Or, &[leaks, shifts])
             })
         }
     };
-    let surprises = is_broadcast.map_or(surprises, |flag| plain(graph, "Or", &[surprises, flag]));
-    let ones = append(graph, "Cast", &[surprises], attrs![to = DType::F32]);
-    append(graph, "ReduceSum", &[ones], attrs![keepdims = 0])
+    let surprises = is_broadcast.map_or(surprises, |flag| plain(graph, Op::Or, &[surprises, flag]));
+    let ones = append(graph, Op::Cast, &[surprises], attrs![to = DType::F32]);
+    append(graph, Op::ReduceSum, &[ones], attrs![keepdims = 0])
 }
 
 /// A block with a copy of `nodes`, which gives `results`; and the copy of each node.
@@ -263,9 +263,10 @@ fn drop_mask(graph: &mut Graph, node: NodeId, causal: bool, zeroes: bool) {
 /// The flags of the live rows, if the queries of an attention are multiplied by such.
 fn live_rows(graph: &Graph, attention: NodeId) -> Option<ValueId> {
     let q = graph[attention].input(0)?;
-    let [x, mut alive] = graph.operands(graph.made_by(q, "Mul")?).ok()?;
+    let [x, mut alive] = graph.operands(graph.made_by(q, Op::Mul)?).ok()?;
     while graph[alive].ty.dtype() != Some(DType::Bool) {
-        let node = ["Cast", "Reshape", "Squeeze"].iter().find_map(|op| graph.made_by(alive, op))?;
+        let node =
+            [Op::Cast, Op::Reshape, Op::Squeeze].iter().find_map(|&op| graph.made_by(alive, op))?;
         alive = graph[node].input(0)?;
     }
     graph.same_shape(x, q).then_some(alive)

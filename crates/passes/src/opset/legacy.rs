@@ -4,12 +4,16 @@
 //! that its kernels give them. The others stay opaque, and may limit the opset.
 
 use graphlathe_ir::dialect::{self, STANDARD, Schema, legacy};
-use graphlathe_ir::{DType, Model, Node, NodeId, Op, Tensor, Type, ValueId, attrs};
+use graphlathe_ir::{
+    DType, Model, Node, NodeId, Op, Operand, Operator, Tensor, Type, ValueId, attrs, op,
+};
+use graphlathe_rewrite::{
+    Context, Contrib, Error, Matching, OrDecline, Patch, Rewrite, engine, ensure, matches,
+};
 use itertools::Itertools;
 
-use super::lift::OLD_MVN_EPSILON;
-use crate::rewrite::{self, Matching, Operand, OrDecline, Patch, Rewrite, ensure, matches};
-use crate::{Context, Contrib, Error, op, shapes};
+use crate::shapes;
+use crate::versions::lift::OLD_MVN_EPSILON;
 
 /// Replaces the legacy nodes that can be, and says whether there were any.
 pub fn replace(model: &mut Model, context: &mut Context<'_>) -> Result<bool, Error> {
@@ -21,7 +25,7 @@ pub fn replace(model: &mut Model, context: &mut Context<'_>) -> Result<bool, Err
         if let Some(schema) = schema_of(&graph[node], opset) {
             let declared = graph[node].results().map(|value| (value, graph[value].ty.clone()));
             found.push((node, declared.collect_vec()));
-            graph[node].op = Op::Known(schema);
+            graph[node].op = Operator::Known(schema);
         }
     }
     if found.is_empty() {
@@ -30,8 +34,8 @@ pub fn replace(model: &mut Model, context: &mut Context<'_>) -> Result<bool, Err
     shapes::establish_types(model, context)?;
     let graph = &mut model.graph;
     for (node, declared) in found {
-        if !rewrite::once(graph, &context.target, node, "canonicalize", standard_form) {
-            graph[node].op = Op::opaque(STANDARD, graph[node].op.name(), "");
+        if !engine::once(graph, &context.legality, node, "canonicalize", standard_form) {
+            graph[node].op = Operator::opaque(STANDARD, graph[node].op.name(), "");
             declared.into_iter().for_each(|(value, ty)| graph[value].ty = ty);
         }
     }
@@ -67,17 +71,17 @@ fn schema_of(node: &Node, opset: i64) -> Option<&'static Schema> {
 }
 
 fn standard_form(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
-    let result = match patch[id].op.name() {
-        "Affine" | "ImageScaler" | "ParametricSoftplus" | "Scale" | "ScaledTanh" => {
+    let result = match patch[id].op.id() {
+        Op::Affine | Op::ImageScaler | Op::ParametricSoftplus | Op::Scale | Op::ScaledTanh => {
             elementwise(patch, id)?
         }
-        "Crop" => crop(patch, id)?,
-        "DynamicSlice" => renamed_if_native(patch, id, "Slice")?,
-        "GivenTensorFill" => given_tensor(patch, id)?,
-        "LayerNormalization" => return layer_norm(patch, id),
-        "MeanVarianceNormalization" => mean_variance(patch, id)?,
-        "SimplifiedLayerNormalization" => rms_norm(patch, id)?,
-        "ThresholdedRelu" => renamed_if_native(patch, id, "ThresholdedRelu")?,
+        Op::Crop => crop(patch, id)?,
+        Op::DynamicSlice => renamed_if_native(patch, id, Op::Slice)?,
+        Op::GivenTensorFill => given_tensor(patch, id)?,
+        Op::LayerNormalization => return layer_norm(patch, id),
+        Op::MeanVarianceNormalization => mean_variance(patch, id)?,
+        Op::SimplifiedLayerNormalization => rms_norm(patch, id)?,
+        Op::ThresholdedRelu => renamed_if_native(patch, id, Op::ThresholdedRelu)?,
         _ => return matches(false),
     };
     patch.finish(result)
@@ -88,10 +92,10 @@ fn elementwise(patch: &mut Patch<'_>, id: NodeId) -> Rewrite<ValueId> {
     let factor = |name: &str| node.float(name).map(f64::from).or_no_match();
     let dtype = patch.dtype(input)?;
     // The kernels compute in f32, where a half type could overflow between two steps.
-    let x = super::decompose::widen_half(patch, input)?;
-    let y = match node.op.name() {
-        "Affine" => op!(patch, Add(op!(patch, Mul(x, factor("alpha")?)), factor("beta")?)),
-        "ImageScaler" => {
+    let x = crate::halves::widen_half(patch, input)?;
+    let y = match node.op.id() {
+        Op::Affine => op!(patch, Add(op!(patch, Mul(x, factor("alpha")?)), factor("beta")?)),
+        Op::ImageScaler => {
             let scaled = op!(patch, Mul(x, factor("scale")?));
             match node.floats("bias") {
                 None | Some([]) => scaled,
@@ -101,9 +105,9 @@ fn elementwise(patch: &mut Patch<'_>, id: NodeId) -> Rewrite<ValueId> {
                 }
             }
         }
-        "Scale" => op!(patch, Mul(x, factor("scale")?)),
+        Op::Scale => op!(patch, Mul(x, factor("scale")?)),
         name => {
-            let activation = if name == "ScaledTanh" { "Tanh" } else { "Softplus" };
+            let activation = if name == Op::ScaledTanh { Op::Tanh } else { Op::Softplus };
             let inner = op!(patch, Mul(x, factor("beta")?));
             op!(
                 patch,
@@ -145,35 +149,37 @@ fn given_tensor(patch: &mut Patch<'_>, id: NodeId) -> Rewrite<ValueId> {
 }
 
 /// The standard operator that has the same inputs and attributes.
-fn renamed(patch: &mut Patch<'_>, id: NodeId, name: &str, results: usize) -> Vec<ValueId> {
+fn renamed(patch: &mut Patch<'_>, id: NodeId, name: Op, results: usize) -> Vec<ValueId> {
     let node = patch[id].clone();
     let inputs = node.inputs().iter().copied().map(Operand::from).collect();
-    patch.emit_results(Op::standard(name), inputs, node.attributes().to_vec(), results)
+    patch.emit_results(name, inputs, node.attributes().to_vec(), results)
 }
 
 /// Up to opset 9, the legacy operator may be the only way to say it.
-fn renamed_if_native(patch: &mut Patch<'_>, id: NodeId, name: &str) -> Rewrite<ValueId> {
+fn renamed_if_native(patch: &mut Patch<'_>, id: NodeId, name: Op) -> Rewrite<ValueId> {
     let result = renamed(patch, id, name, 1)[0];
-    matches(patch.target.opset > 9 || is_native(patch, result))?;
+    matches(patch.legality.opset() > 9 || is_native(patch, result))?;
     Ok(result)
 }
 
 fn layer_norm(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
     let count = patch[id].outputs().len();
-    let results = renamed(patch, id, "LayerNormalization", count);
+    let results = renamed(patch, id, Op::LayerNormalization, count);
     patch.finish_all(&results.into_iter().map(Some).collect_vec())
 }
 
 /// It loads at every opset and is faster than its parts, so it is treated as com.microsoft's are.
 fn rms_norm(patch: &mut Patch<'_>, id: NodeId) -> Rewrite<ValueId> {
-    let result = renamed(patch, id, "RMSNormalization", 1)[0];
-    let is_wanted = patch.target.contrib == Contrib::None || is_native(patch, result);
+    let result = renamed(patch, id, Op::RMSNormalization, 1)[0];
+    let is_wanted = patch.legality.target().contrib == Contrib::None || is_native(patch, result);
     ensure(is_wanted, "the opset has no such standard operator")?;
     Ok(result)
 }
 
 fn is_native(patch: &Patch<'_>, result: ValueId) -> bool {
-    patch.producer(result).is_some_and(|node| super::is_native(patch, node, patch.target))
+    patch
+        .producer(result)
+        .is_some_and(|node| crate::versions::is_native(patch, node, patch.legality))
 }
 
 fn mean_variance(patch: &mut Patch<'_>, id: NodeId) -> Rewrite<ValueId> {
@@ -187,5 +193,5 @@ fn mean_variance(patch: &mut Patch<'_>, id: NodeId) -> Rewrite<ValueId> {
         return Ok(op!(patch, Sub(x, op!(patch, ReduceMean(x, axes)))));
     }
     let attributes = attrs![axes = axes, epsilon = OLD_MVN_EPSILON];
-    Ok(patch.emit("MeanVarianceNormalization", vec![x.into()], attributes))
+    Ok(patch.emit(Op::MeanVarianceNormalization, vec![x.into()], attributes))
 }

@@ -3,26 +3,22 @@
 //! `canonicalize` lifts every node to the newest version of its operator, so that rules see one
 //! form. `legalize` spells out what the target lacks and lowers the rest to the target's versions.
 
-mod batched_scan;
-pub(crate) mod decompose;
-mod draft;
 mod legacy;
-mod lift;
-mod lower;
 mod runtime_gaps;
 
 use graphlathe_ir::dialect::{MICROSOFT, NEWEST_OPSET, STANDARD, Schema};
 use graphlathe_ir::verify::{Diagnostic, Diagnostics};
 use graphlathe_ir::{Graph, Model, Node, NodeId};
+use graphlathe_rewrite::engine::{self, Need};
+use graphlathe_rewrite::manager::{Options, PassInfo};
+use graphlathe_rewrite::{Context, Contrib, Error, Form, Legality, Target};
 use itertools::Itertools;
 
-use crate::context::Form;
 use crate::fuse::attention_empty;
-use crate::manager::{Options, PassInfo};
-use crate::rewrite::{self, Need};
 use crate::sanitize::{constants, dead_code, inline, ir_version, names, structure};
 use crate::simplify::control_flow::drop_failing_blocks;
-use crate::{Context, Contrib, Error, Target, shapes};
+use crate::versions::{is_native, lift, lower};
+use crate::{decompose, shapes};
 
 /// Operators meant other things before this opset, and ONNX Runtime does not run them.
 const OLDEST: i64 = 7;
@@ -33,7 +29,7 @@ pub(crate) fn passes() -> Vec<PassInfo> {
     let convert = |options: &Options| {
         let opset = options.required("to")?;
         Ok(move |model: &mut Model, context: &mut Context<'_>| {
-            context.target = context.target.clone().at_opset(opset);
+            context.legality = context.legality.at_opset(opset);
             legalize(model, context)
         })
     };
@@ -58,9 +54,9 @@ pub(crate) fn passes() -> Vec<PassInfo> {
     ]
 }
 
-pub(crate) fn canonicalize(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
+pub fn canonicalize(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
     if context.form == Form::Canonical {
-        lift_waiting(&mut model.graph, &context.target);
+        lift_waiting(&mut model.graph, &context.legality);
         return Ok(());
     }
     structure::drop_carried(model, context);
@@ -77,31 +73,31 @@ pub(crate) fn canonicalize(model: &mut Model, context: &mut Context<'_>) -> Resu
         if old.until < OLDEST {
             let message = format!("version {} is from before opset {OLDEST}", old.since);
             too_old.push(Diagnostic::at(graph, node, message));
-        } else if !(lift::can_wait(graph, node) && is_native(graph, node, &context.target)) {
-            lift::lift(graph, node, &context.target);
+        } else if !(lift::can_wait(graph, node) && is_native(graph, node, &context.legality)) {
+            lift::lift(graph, node, &context.legality);
         }
     }
     Diagnostics::check(too_old).map_err(|nodes| {
         Error::Refused(format!("only `convert` without --opset takes so old a model: {nodes}"))
     })?;
-    if model.opset().is_some_and(|opset| opset < OLDEST && opset == context.target.opset) {
-        context.target.opset = OLDEST;
+    if model.opset().is_some_and(|opset| opset < OLDEST && opset == context.legality.opset()) {
+        context.legality.raise_to(OLDEST);
     }
     drop_failing_blocks(&mut model.graph, context);
-    limit_opset(model, &mut context.target);
+    limit_opset(model, &mut context.legality);
     if had_legacy {
         // The runtime's own LayerNormalization stays fused if the opset can rise for it.
-        model.graph.walk().into_iter().for_each(|node| context.target.admit(&model.graph, node));
+        model.graph.walk().into_iter().for_each(|node| context.legality.admit(&model.graph, node));
     }
     context.form = Form::Canonical;
     Ok(())
 }
 
 /// Lifts the old versions that were left as they are for an opset which has risen since.
-fn lift_waiting(graph: &mut Graph, target: &Target) {
+fn lift_waiting(graph: &mut Graph, legality: &Legality) {
     for node in graph.walk() {
-        if lift::can_wait(graph, node) && !is_native(graph, node, target) {
-            lift::lift(graph, node, target);
+        if lift::can_wait(graph, node) && !is_native(graph, node, legality) {
+            lift::lift(graph, node, legality);
         }
     }
 }
@@ -114,7 +110,7 @@ fn old_version(node: &Node) -> Option<&'static Schema> {
 }
 
 /// Keeps the opset from rising past a node that cannot follow.
-fn limit_opset(model: &Model, target: &mut Target) {
+fn limit_opset(model: &Model, legality: &mut Legality) {
     let graph = &model.graph;
     for id in graph.walk() {
         let node = &graph[id];
@@ -125,7 +121,7 @@ fn limit_opset(model: &Model, target: &mut Target) {
         };
         // A model that is past that opset already loses nothing more.
         if let Some(last) = last.filter(|&last| model.opset().is_none_or(|own| own <= last)) {
-            target.max_opset = target.max_opset.min(last);
+            legality.limit_to(last);
         }
     }
 }
@@ -133,7 +129,7 @@ fn limit_opset(model: &Model, target: &mut Target) {
 fn legalize(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
     // The runtime's own attention operators take empty tensors.
     let spells_out_contrib =
-        context.target.contrib == Contrib::None && model.opsets.get(MICROSOFT).is_some();
+        context.legality.target().contrib == Contrib::None && model.opsets.get(MICROSOFT).is_some();
     let pads_attention = spells_out_contrib || attention_empty::is_wanted(context);
     legalize_nodes(model, context, pads_attention)
 }
@@ -143,7 +139,7 @@ fn legalize_nodes(
     context: &mut Context<'_>,
     pads_attention: bool,
 ) -> Result<(), Error> {
-    let opset = context.target.opset;
+    let opset = context.legality.opset();
     let lowest = model.opset().unwrap_or(LOWEST_DOWNGRADE).clamp(OLDEST, LOWEST_DOWNGRADE);
     if !(lowest..=NEWEST_OPSET).contains(&opset) {
         return Err(Error::Refused(format!(
@@ -156,16 +152,18 @@ fn legalize_nodes(
         legacy::replace(model, context)?;
     }
     let graph = &mut model.graph;
-    lift_waiting(graph, &context.target);
+    lift_waiting(graph, &context.legality);
     let mut rules = vec![decompose::RULE, runtime_gaps::RULE];
     if pads_attention {
         rules.extend_from_slice(attention_empty::RULES);
     }
-    let declines = rewrite::apply(graph, context, &rules, Need::Essential);
+    let declines = engine::apply(graph, context, &rules, Need::Essential);
     // What was spelled out may have raised the opset.
-    let (opset, mut target) = (context.target.opset, context.target.clone());
-    if target.has_fallback {
-        target.missing.clear();
+    let opset = context.legality.opset();
+    let mut legality = context.legality.clone();
+    if legality.target().has_fallback {
+        legality =
+            legality.with_target(Target { missing: Vec::new(), ..legality.target().clone() });
         note_fallbacks(graph, context);
     }
     let mut failures = Vec::new();
@@ -174,10 +172,10 @@ fn legalize_nodes(
             Some(last) if last < opset => Err(format!(
                 "it is not a standard operator, and has its meaning up to opset {last}"
             )),
-            _ if is_unwanted_contrib(&graph[node], &target) => {
+            _ if legality.target().rejects_contrib(&graph[node]) => {
                 Err("it is not a standard operator".into())
             }
-            _ => lower::lower(graph, node, &target),
+            _ => lower::lower(graph, node, &legality),
         };
         match lowered {
             Ok(Some(draft)) => draft.apply(graph, node),
@@ -208,24 +206,20 @@ fn legalize_nodes(
     if model.opset().is_some() {
         model.opsets.set(STANDARD, opset);
     }
-    if target.contrib == Contrib::None {
+    if legality.target().contrib == Contrib::None {
         model.opsets.0.retain(|(domain, _)| domain != MICROSOFT);
     }
     model.info.ir_version = model.info.ir_version.max(ir_version::needed(model).0);
-    context.findings.opset_raised_for.clone_from(&context.target.raised_for);
+    context.findings.opset_raised_for = context.legality.raised_for().map(String::from);
     context.form = Form::Typed;
     Ok(())
-}
-
-fn is_unwanted_contrib(node: &Node, target: &Target) -> bool {
-    target.contrib == Contrib::None && node.op.domain() == MICROSOFT
 }
 
 fn note_fallbacks(graph: &Graph, context: &mut Context<'_>) {
     let gap = |node: NodeId| {
         let op = graph[node].kind();
-        let dtype = graph[graph[node].input(decompose::data_input(op))?].ty.dtype()?;
-        if context.target.lacks(op, dtype) { Some(format!("{op} on {dtype}")) } else { None }
+        let dtype = graph[graph[node].input(op.data_input())?].ty.dtype()?;
+        if context.legality.lacks(op, dtype) { Some(format!("{op} on {dtype}")) } else { None }
     };
     let gaps = graph.walk().into_iter().filter_map(gap).unique().join(", ");
     if !gaps.is_empty() {
@@ -234,12 +228,7 @@ fn note_fallbacks(graph: &Graph, context: &mut Context<'_>) {
     }
 }
 
-/// Whether the target has one node for a canonical node.
-pub(crate) fn is_native(graph: &Graph, node: NodeId, target: &Target) -> bool {
-    lower::lower(graph, node, target).is_ok()
-}
-
 /// A canonical model, made legal on the side.
-pub(crate) fn legalized(mut model: Model, target: &Target) -> Result<Model, Error> {
-    legalize_nodes(&mut model, &mut Context::new(target.clone()), true).map(|()| model)
+pub fn legalized(mut model: Model, legality: &Legality) -> Result<Model, Error> {
+    legalize_nodes(&mut model, &mut Context::with_legality(legality.clone()), true).map(|()| model)
 }

@@ -1,8 +1,7 @@
 //! One spelling for constants: weights.
 
 use graphlathe_ir::{Graph, Model, Name, Notes, Weight};
-
-use crate::{Context, Error};
+use graphlathe_rewrite::{Context, Error};
 
 pub fn run(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
     let graph = &mut model.graph;

@@ -3,9 +3,8 @@
 use std::collections::BTreeMap;
 
 use graphlathe_ir::{Model, dialect};
+use graphlathe_rewrite::{Context, Error};
 use itertools::Itertools;
-
-use crate::{Context, Error};
 
 /// How many nodes each operator has that is neither standard nor a local function.
 fn custom_operators(model: &Model) -> BTreeMap<String, usize> {

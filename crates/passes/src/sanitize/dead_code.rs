@@ -1,10 +1,9 @@
 //! Removal of what no output needs. Inputs stay, used or not.
 
 use graphlathe_ir::{BlockId, Graph, Model, NodeId, Source};
+use graphlathe_rewrite::{Context, Error};
 use itertools::Itertools;
 use rustc_hash::FxHashSet;
-
-use crate::{Context, Error};
 
 pub fn run(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
     let removed = remove_functions(model) + model.graphs_mut().map(remove_dead).sum::<usize>();

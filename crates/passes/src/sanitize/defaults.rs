@@ -1,8 +1,7 @@
 //! Weights that are also listed as inputs. A caller may override those, so they are not constants.
 
 use graphlathe_ir::{Graph, Model};
-
-use crate::{Context, Error};
+use graphlathe_rewrite::{Context, Error};
 
 pub fn freeze(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
     let count = count(&model.graph);

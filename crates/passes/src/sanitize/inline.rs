@@ -3,11 +3,9 @@
 use std::sync::Arc;
 
 use graphlathe_ir::verify::{Diagnostic, Diagnostics};
-use graphlathe_ir::{Function, Graph, Model, NodeId, Op, Origin, Place};
+use graphlathe_ir::{Function, Graph, Model, NodeId, Operator, Origin, Place};
+use graphlathe_rewrite::{Context, Error, Form};
 use rustc_hash::FxHashMap;
-
-use crate::context::Form;
-use crate::{Context, Error};
 
 pub fn run(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
     let functions = std::mem::take(&mut model.functions);
@@ -19,7 +17,7 @@ pub fn run(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
             model.opsets.set(domain, *version);
         }
     }
-    let by_op: FxHashMap<&Op, &Function> =
+    let by_op: FxHashMap<&Operator, &Function> =
         functions.iter().map(|function| (&function.op, function)).collect();
     let graph = &mut model.graph;
     let mut pending = graph.walk();
@@ -85,7 +83,8 @@ fn inline(
                     .for_each(|other| *other = Some(output));
             }
             None => {
-                let copy = Op::resolve("", "Identity", function.opsets.get("").unwrap_or(i64::MAX));
+                let copy =
+                    Operator::resolve("", "Identity", function.opsets.get("").unwrap_or(i64::MAX));
                 graph.add_node(
                     Place::Before(call),
                     copy,

@@ -1,11 +1,9 @@
 //! The lowest IR version that holds a model, so that as many runtimes as possible load it.
 
-use graphlathe_ir::RELEASES;
 use graphlathe_ir::dialect::{ML, STANDARD};
-use graphlathe_ir::{DType, Graph, Model, Notes, Source, Type, Weight};
-
-use crate::manager::{Options, PassInfo};
-use crate::{Context, Error};
+use graphlathe_ir::{DType, Graph, Model, Notes, RELEASES, Source, Type, Weight};
+use graphlathe_rewrite::manager::{Options, PassInfo};
+use graphlathe_rewrite::{Context, Error};
 
 /// From this version on, graphs, nodes, values and tensors can have metadata.
 const METADATA: i64 = 10;

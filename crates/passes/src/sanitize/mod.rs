@@ -1,15 +1,15 @@
 //! Passes that make a model well formed without changing what it computes.
 
-pub(crate) mod constants;
+pub mod constants;
 mod custom;
-pub(crate) mod dead_code;
+pub mod dead_code;
 mod defaults;
-pub(crate) mod inline;
-pub(crate) mod ir_version;
-pub(crate) mod names;
-pub(crate) mod structure;
+pub mod inline;
+pub mod ir_version;
+pub mod names;
+pub mod structure;
 
-use crate::manager::PassInfo;
+use graphlathe_rewrite::manager::PassInfo;
 
 pub(crate) fn passes() -> Vec<PassInfo> {
     vec![

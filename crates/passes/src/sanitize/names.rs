@@ -1,8 +1,7 @@
 //! Names that identify.
 
 use graphlathe_ir::{Graph, Model, NamePool, Names};
-
-use crate::{Context, Error};
+use graphlathe_rewrite::{Context, Error};
 
 pub fn run(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
     let mut renamed = name_nodes(&mut model.graph, true) + name_blocks(&mut model.graph);

@@ -2,9 +2,8 @@
 
 use graphlathe_ir::verify::{Diagnostic, Diagnostics};
 use graphlathe_ir::{Graph, Model, Source};
+use graphlathe_rewrite::{Context, Error};
 use itertools::Itertools;
-
-use crate::{Context, Error};
 
 pub fn sort(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
     for graph in model.graphs_mut() {
@@ -53,6 +52,6 @@ pub fn drop_carried(model: &mut Model, context: &mut Context<'_>) {
         }
     }
     if dropped {
-        context.note("dropped training graphs, sharding or quantization annotations, which describe the original's values".into());
+        context.note("dropped training graphs, sharding or quantization annotations, which describe the original's values");
     }
 }

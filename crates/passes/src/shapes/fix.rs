@@ -4,13 +4,12 @@ use std::str::FromStr;
 
 use graphlathe_ir::infer::label_of;
 use graphlathe_ir::{Dim, Graph, Model, Name, Type};
+use graphlathe_rewrite::manager::Pass;
+use graphlathe_rewrite::{Context, Error, Form};
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
 use super::{establish_types, refine_outputs};
-use crate::context::Form;
-use crate::manager::Pass;
-use crate::{Context, Error};
 
 /// `NAME=SIZE,SIZE,...`, where a size is a number or a name.
 pub struct Assignment {

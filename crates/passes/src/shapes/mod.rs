@@ -6,11 +6,10 @@ mod outputs;
 use graphlathe_ir::Model;
 use graphlathe_ir::infer::{infer, infer_again};
 use graphlathe_ir::verify::{Stage, verify};
+use graphlathe_rewrite::manager::{Options, PassInfo};
+use graphlathe_rewrite::{Context, Error, Form};
 
-use crate::context::Form;
-use crate::manager::{Options, PassInfo};
 use crate::sanitize::structure;
-use crate::{Context, Error};
 use fix::FixShapes;
 use outputs::refine_outputs;
 
@@ -49,7 +48,7 @@ pub(crate) fn passes() -> Vec<PassInfo> {
 }
 
 /// Sorts the model and infers its types. The first time, it also holds them against the schemas.
-pub(crate) fn establish_types(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
+pub fn establish_types(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
     if context.form > Form::Raw {
         return Ok(infer_again(model)?);
     }

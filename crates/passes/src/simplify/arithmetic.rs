@@ -1,48 +1,38 @@
 //! Elementwise nodes that do nothing, or that one cheaper node does.
 
-use graphlathe_ir::{DType, Graph, NodeId, ValueId};
-
-use crate::op;
-use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, Visible, ensure, matches};
+use graphlathe_ir::{DType, NodeId, Op, ValueId, op};
+use graphlathe_rewrite::matchers::values::{clamp, uniform};
+use graphlathe_rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, Visible, ensure, matches};
 
 pub const RULES: &[Rule] = &[
-    Rule { name: "identity", roots: &["Identity", "Dropout"], rewrite: identity },
-    Rule { name: "cast-like", roots: &["CastLike"], rewrite: cast_like },
-    Rule { name: "needless-cast", roots: &["Cast"], rewrite: needless_cast },
+    Rule { name: "identity", roots: &[Op::Identity, Op::Dropout], rewrite: identity },
+    Rule { name: "cast-like", roots: &[Op::CastLike], rewrite: cast_like },
+    Rule { name: "needless-cast", roots: &[Op::Cast], rewrite: needless_cast },
     Rule {
         name: "neutral-operand",
-        roots: &["Add", "And", "Div", "Mul", "Or", "Pow", "Sub"],
+        roots: &[Op::Add, Op::And, Op::Div, Op::Mul, Op::Or, Op::Pow, Op::Sub],
         rewrite: neutral_operand,
     },
-    Rule { name: "only-operand", roots: &["Max", "Mean", "Min", "Sum"], rewrite: only_operand },
-    Rule { name: "square", roots: &["Pow"], rewrite: square },
+    Rule {
+        name: "only-operand",
+        roots: &[Op::Max, Op::Mean, Op::Min, Op::Sum],
+        rewrite: only_operand,
+    },
+    Rule { name: "square", roots: &[Op::Pow], rewrite: square },
     Rule {
         name: "repeated",
-        roots: &["Abs", "Ceil", "Floor", "Neg", "Not", "Relu", "Round", "Sign"],
+        roots: &[Op::Abs, Op::Ceil, Op::Floor, Op::Neg, Op::Not, Op::Relu, Op::Round, Op::Sign],
         rewrite: repeated,
     },
-    Rule { name: "known-condition", roots: &["Where"], rewrite: known_condition },
-    Rule { name: "negated-condition", roots: &["Where"], rewrite: negated_condition },
-    Rule { name: "divide-by-root", roots: &["Mul"], rewrite: divide_by_root },
-    Rule { name: "merge-clips", roots: &["Clip", "Max", "Min", "Relu"], rewrite: merge_clips },
+    Rule { name: "known-condition", roots: &[Op::Where], rewrite: known_condition },
+    Rule { name: "negated-condition", roots: &[Op::Where], rewrite: negated_condition },
+    Rule { name: "divide-by-root", roots: &[Op::Mul], rewrite: divide_by_root },
+    Rule {
+        name: "merge-clips",
+        roots: &[Op::Clip, Op::Max, Op::Min, Op::Relu],
+        rewrite: merge_clips,
+    },
 ];
-
-/// Larger constants are not searched for being uniform.
-const MAX_UNIFORM: usize = 1 << 16;
-
-/// The number that all elements of `value` are.
-pub fn uniform(graph: &Graph, value: ValueId) -> Option<f64> {
-    if let Some(fill) = graph.made_by(value, "ConstantOfShape") {
-        return graph[fill].tensor("value").map_or(Some(0.0), |value| value.item());
-    }
-    let source =
-        graph.made_by(value, "Expand").and_then(|expand| graph[expand].input(0)).unwrap_or(value);
-    let tensor =
-        graph.constant(source).filter(|tensor| (1..=MAX_UNIFORM).contains(&tensor.len()))?;
-    let first = tensor.head(2)?;
-    (first.first() == first.last() && tensor.to_f64s()?.iter().all(|&element| element == first[0]))
-        .then_some(first[0])
-}
 
 fn identity(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let [x] = patch.operands(node)?;
@@ -76,7 +66,7 @@ fn needless_cast(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     if from == to {
         return patch.finish(x);
     }
-    let [source] = patch.operands(patch.made_by(x, "Cast").or_no_match()?)?;
+    let [source] = patch.operands(patch.made_by(x, Op::Cast).or_no_match()?)?;
     matches(holds(from, patch.dtype(source)?) && to != DType::Str && to.bits() >= 8)?;
     let cast = patch.emit_like(node, &[(0, source)], Vec::new());
     patch.finish(cast)
@@ -84,8 +74,8 @@ fn needless_cast(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
 
 fn neutral_operand(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let (op, result) = (patch[node].kind(), patch.result(node)?);
-    let neutral = if matches!(op, "Add" | "Or" | "Sub") { 0.0 } else { 1.0 };
-    let orders = if matches!(op, "Div" | "Pow" | "Sub") { 1 } else { 2 };
+    let neutral = if matches!(op, Op::Add | Op::Or | Op::Sub) { 0.0 } else { 1.0 };
+    let orders = if matches!(op, Op::Div | Op::Pow | Op::Sub) { 1 } else { 2 };
     let (x, other) = patch
         .commuted(node)
         .take(orders)
@@ -123,7 +113,7 @@ fn square(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
 fn repeated(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let ([once], op) = (patch.operands(node)?, patch[node].kind());
     let [x] = patch.operands(patch.made_by(once, op).or_no_match()?)?;
-    patch.finish(if matches!(op, "Neg" | "Not") { x } else { once })
+    patch.finish(if matches!(op, Op::Neg | Op::Not) { x } else { once })
 }
 
 fn known_condition(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
@@ -142,7 +132,7 @@ fn known_condition(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
 
 fn negated_condition(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let [negated, when, otherwise] = patch.operands(node)?;
-    let [condition] = patch.operands(patch.made_by(negated, "Not").or_no_match()?)?;
+    let [condition] = patch.operands(patch.made_by(negated, Op::Not).or_no_match()?)?;
     let swapped = op!(patch, Where(condition, otherwise, when));
     patch.finish(swapped)
 }
@@ -152,41 +142,21 @@ fn divide_by_root(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let inverted = |(x, factor): (ValueId, ValueId)| {
         let inverse = patch.producer(factor).filter(|_| patch.only_consumer(factor).is_some())?;
         let root = match (patch[inverse].kind(), patch[inverse].inputs()) {
-            ("Reciprocal", &[Some(root)]) => root,
-            ("Div", &[Some(one), Some(root)])
+            (Op::Reciprocal, &[Some(root)]) => root,
+            (Op::Div, &[Some(one), Some(root)])
                 if patch.item(one) == Some(1.0) && patch.same_shape(root, factor) =>
             {
                 root
             }
             _ => return None,
         };
-        patch.made_by(root, "Sqrt").map(|_| (x, root, inverse))
+        patch.made_by(root, Op::Sqrt).map(|_| (x, root, inverse))
     };
     let (x, root, inverse) = patch.commuted(node).find_map(inverted).or_no_match()?;
     patch.may_round_otherwise(root, patch.result(node)?, Visible::LAST_DIGIT)?;
     patch.absorb(inverse);
     let quotient = op!(patch, Div(x, root));
     patch.finish(quotient)
-}
-
-/// The operand and the constant limits of a node that clamps floats.
-pub fn clamp(graph: &Graph, id: NodeId) -> Option<(ValueId, f64, f64)> {
-    let node = &graph[id];
-    let limit =
-        |input: usize, open: f64| node.input(input).map_or(Some(open), |limit| graph.item(limit));
-    let with_number = || {
-        graph.commuted(id).find_map(|(x, limit)| {
-            Some((x, graph.item(limit).filter(|_| graph[limit].ty.rank() == Some(0))?))
-        })
-    };
-    let (x, low, high) = match node.kind() {
-        "Relu" => (node.input(0)?, 0.0, f64::INFINITY),
-        "Clip" => (node.input(0)?, limit(1, f64::NEG_INFINITY)?, limit(2, f64::INFINITY)?),
-        "Max" => with_number().map(|(x, low)| (x, low, f64::INFINITY))?,
-        "Min" => with_number().map(|(x, high)| (x, f64::NEG_INFINITY, high))?,
-        _ => return None,
-    };
-    (graph[x].ty.dtype()?.is_float() && low <= high).then_some((x, low, high))
 }
 
 fn merge_clips(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {

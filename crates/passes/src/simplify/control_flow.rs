@@ -1,21 +1,20 @@
 //! If, Loop and Scan nodes that do less than they seem to.
 
-use graphlathe_ir::{BlockId, Graph, Model, NodeId, Port, ValueId, name};
+use graphlathe_ir::{BlockId, Graph, Model, NodeId, Op, Port, ValueId, name};
+use graphlathe_rewrite::{Context, Error, Matching};
 use itertools::Itertools;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::rewrite::{Edit, Matching};
 use crate::sanitize::dead_code::{remove_dead, remove_dead_among};
-use crate::{Context, Error};
 
 pub fn run(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
     let graph = &mut model.graph;
-    let before = context.changes;
+    let before = context.changes();
     for node in graph.walk() {
         if graph[node].is_removed() || drop_failing_block(graph, node, context) {
             continue;
         }
-        if graph[node].kind() == "If" {
+        if graph[node].kind() == Op::If {
             if !inline_constant_branch(graph, node, context) {
                 drop_unused_branch_results(graph, node, context);
             }
@@ -26,7 +25,7 @@ pub fn run(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
             }
         }
     }
-    if context.changes > before {
+    if context.changes() > before {
         remove_dead(graph);
     }
     Ok(())
@@ -75,7 +74,7 @@ fn inline(graph: &mut Graph, node: NodeId, branch: BlockId, rule: &str) -> bool 
     let results = graph[branch].outputs().iter().map(Port::value).collect_vec();
     graph.retain_outputs(branch, |_, _| false);
     graph.hoist(branch);
-    Edit::forward(graph, node, &results, rule);
+    graphlathe_rewrite::forward(graph, node, &results, rule);
     true
 }
 
@@ -108,8 +107,8 @@ impl Repeat {
         let node = &graph[id];
         // A Loop also takes a count and a condition, and its body gives the condition.
         let (first_input, first_output, others) = match node.kind() {
-            "Loop" => (2, 1, 2),
-            "Scan" => (0, 0, node.int("num_scan_inputs")?.try_into().ok()?),
+            Op::Loop => (2, 1, 2),
+            Op::Scan => (0, 0, node.int("num_scan_inputs")?.try_into().ok()?),
             _ => return None,
         };
         let body = node.body("body")?;
@@ -138,7 +137,7 @@ impl Repeat {
         let initial: Option<Vec<_>> = (0..self.state).map(|i| self.initial(graph, i)).collect();
         match initial {
             Some(initial) if !stacked.any(|index| graph.uses_result(self.node, index)) => {
-                Edit::forward(graph, self.node, &initial, rule);
+                graphlathe_rewrite::forward(graph, self.node, &initial, rule);
                 graph[self.node].is_removed()
             }
             _ => false,
@@ -153,7 +152,8 @@ impl Repeat {
             let Some(initial) = self.initial(graph, index) else { continue };
             let carried = self.carried(graph, index);
             let mut next = self.next(graph, index);
-            while let Some(copied) = graph.made_by(next, "Identity").and_then(|n| graph[n].input(0))
+            while let Some(copied) =
+                graph.made_by(next, Op::Identity).and_then(|n| graph[n].input(0))
             {
                 next = copied;
             }
@@ -173,7 +173,7 @@ impl Repeat {
                 results.extend(graph[self.node].output(index).map(|last| (last, initial)));
             }
         }
-        Edit::forward_some(graph, self.node, results, RULE);
+        graphlathe_rewrite::forward_some(graph, self.node, results, RULE);
         if !graph[self.node].is_removed() {
             self.fill_results(graph);
         }
@@ -196,7 +196,7 @@ impl Repeat {
     fn needed_results(&self, graph: &Graph) -> Vec<bool> {
         let outputs = graph[self.body].outputs();
         // A Scan's attributes count its stacked results, so those all stay.
-        let is_scan = graph[self.node].kind() == "Scan";
+        let is_scan = graph[self.node].kind() == Op::Scan;
         let is_used =
             |index| graph.uses_result(self.node, index) || (is_scan && index >= self.state);
         let mut needed = (0..graph[self.node].outputs().len()).map(is_used).collect_vec();
@@ -222,8 +222,8 @@ impl Repeat {
         let Repeat { node, body, state, first_input, first_output } = *self;
         let needed = self.needed_results(graph);
         // The first version of Loop must have some state.
-        let needs_state = graph[node].kind() == "Loop"
-            && context.target.schema("Loop").is_some_and(|schema| schema.min_inputs > 2);
+        let needs_state = graph[node].kind() == Op::Loop
+            && context.legality.schema(Op::Loop).is_some_and(|schema| schema.min_inputs > 2);
         if (needs_state && state > 0 && !needed[..state].contains(&true))
             || needed.iter().all_equal()
             || !context.permit("unused-loop-state", || graph.describe(node))

@@ -1,26 +1,26 @@
 //! Work that the weights of a convolution or a matrix product can do for free.
 
-use graphlathe_ir::{DType, Graph, NodeId, Tensor, ValueId, attrs};
+use graphlathe_ir::{DType, Graph, NodeId, Op, Tensor, ValueId, attrs, op};
+use graphlathe_rewrite::matchers::transposes::transposed;
+use graphlathe_rewrite::matchers::values::uniform;
+use graphlathe_rewrite::{
+    Matching, OrDecline, Patch, Rewrite, Rule, Trade, Visible, ensure, matches,
+};
 use itertools::{Itertools, izip};
 
-use super::arithmetic::uniform;
-use super::layout::transposed;
 use super::scaling::{self, Channels};
-use crate::op;
-use crate::rewrite::growth::Trade;
-use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, Visible, ensure, matches};
 
 pub const RULES: &[Rule] = &[
-    Rule { name: "fold-batch-norm", roots: &["BatchNormalization"], rewrite: batch_norm },
+    Rule { name: "fold-batch-norm", roots: &[Op::BatchNormalization], rewrite: batch_norm },
     Rule {
         name: "fold-scale-or-shift",
-        roots: &["Add", "Div", "Mul", "Sub"],
+        roots: &[Op::Add, Op::Div, Op::Mul, Op::Sub],
         rewrite: scale_or_shift,
     },
-    Rule { name: "fold-pad", roots: &["Conv"], rewrite: pad },
-    Rule { name: "zero-bias", roots: &["Conv", "ConvTranspose"], rewrite: zero_bias },
-    Rule { name: "gemm", roots: &["Add"], rewrite: gemm },
-    Rule { name: "gemm-transpose", roots: &["Gemm"], rewrite: gemm_transpose },
+    Rule { name: "fold-pad", roots: &[Op::Conv], rewrite: pad },
+    Rule { name: "zero-bias", roots: &[Op::Conv, Op::ConvTranspose], rewrite: zero_bias },
+    Rule { name: "gemm", roots: &[Op::Add], rewrite: gemm },
+    Rule { name: "gemm-transpose", roots: &[Op::Gemm], rewrite: gemm_transpose },
 ];
 
 /// A layer with constant weights, whose output channels can be scaled and shifted.
@@ -40,22 +40,24 @@ impl Layer {
         graph[value].ty.dtype().filter(|&dtype| dtype == DType::F32 || dtype.is_half())?;
         let last = graph.producer(value)?;
         let biased = |(product, bias): (ValueId, ValueId)| {
-            Some((graph.made_by(product, "MatMul")?, Some(bias), Some(last)))
+            Some((graph.made_by(product, Op::MatMul)?, Some(bias), Some(last)))
         };
         let (node, bias, add) = match graph[last].kind() {
-            "Add" => graph.commuted(last).find_map(biased)?,
-            "Conv" | "ConvTranspose" | "Gemm" | "MatMul" => (last, graph[last].input(2), None),
+            Op::Add => graph.commuted(last).find_map(biased)?,
+            Op::Conv | Op::ConvTranspose | Op::Gemm | Op::MatMul => {
+                (last, graph[last].input(2), None)
+            }
             _ => return None,
         };
         let weight = graph[node].input(1)?;
         let tensor = graph.constant(weight).filter(|tensor| !tensor.is_empty())?;
         let (channels, later_axes) = match (graph[node].kind(), tensor.shape()) {
-            ("Conv", [channels, _, kernel @ ..]) => (*channels, kernel.len()),
-            ("ConvTranspose", [_, each, kernel @ ..]) => {
+            (Op::Conv, [channels, _, kernel @ ..]) => (*channels, kernel.len()),
+            (Op::ConvTranspose, [_, each, kernel @ ..]) => {
                 (each.checked_mul(graph[node].int("group")?.try_into().ok()?)?, kernel.len())
             }
-            ("Gemm", &[channels, _]) if graph[node].flag("transB") => (channels, 0),
-            ("Gemm" | "MatMul", &[_, channels]) => (channels, 0),
+            (Op::Gemm, &[channels, _]) if graph[node].flag("transB") => (channels, 0),
+            (Op::Gemm | Op::MatMul, &[_, channels]) => (channels, 0),
             _ => return None,
         };
         let mut layer =
@@ -88,12 +90,12 @@ impl Layer {
         let (node, weight) = (&graph[self.node], &self.weight.1);
         let in_order = (0..self.channels).collect_vec();
         Some(match (node.kind(), weight.shape()) {
-            ("ConvTranspose", [inputs, each, kernel @ ..]) => {
+            (Op::ConvTranspose, [inputs, each, kernel @ ..]) => {
                 let per_group = inputs.checked_div(self.channels / each)?;
                 let of_runs = in_order.chunks(*each).flat_map(|group| group.repeat(per_group));
                 Channels { of_runs: of_runs.collect(), run: kernel.iter().product() }
             }
-            (op, _) if op == "Conv" || node.flag("transB") => {
+            (op, _) if op == Op::Conv || node.flag("transB") => {
                 Channels { of_runs: in_order, run: weight.len() / self.channels }
             }
             _ => Channels { of_runs: in_order, run: 1 },
@@ -133,13 +135,13 @@ impl Layer {
         }
         let bias = bias.map(|bias| patch.add_constant(bias));
         std::iter::once(self.node).chain(self.add).for_each(|node| patch.absorb(node));
-        let y = if patch[self.node].kind() == "MatMul" {
+        let y = if patch[self.node].kind() == Op::MatMul {
             let product = patch.emit_like(self.node, &inputs, Vec::new());
             bias.map_or(product, |bias| op!(patch, Add(product, bias)))
         } else {
             inputs.extend(bias.map(|bias| (2, bias)));
             let attributes =
-                if patch[self.node].kind() == "Gemm" { attrs![beta = 1.0] } else { Vec::new() };
+                if patch[self.node].kind() == Op::Gemm { attrs![beta = 1.0] } else { Vec::new() };
             patch.emit_like(self.node, &inputs, attributes)
         };
         patch.finish(y)
@@ -213,7 +215,7 @@ fn scale_or_shift(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let op = patch[node].kind();
     let found = patch
         .commuted(node)
-        .take(if matches!(op, "Div" | "Sub") { 1 } else { 2 })
+        .take(if matches!(op, Op::Div | Op::Sub) { 1 } else { 2 })
         .find_map(|(x, constant)| {
             let layer = patch.constant(constant).and_then(|_| Layer::producing(patch, x))?;
             Some((layer.per_channel(patch, constant, x)?, layer))
@@ -221,13 +223,15 @@ fn scale_or_shift(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let (numbers, layer) = found.or_no_match()?;
     // A MatMul's first Add is its bias already.
     matches(
-        matches!(op, "Div" | "Mul") || patch[layer.node].kind() != "MatMul" || layer.add.is_some(),
+        matches!(op, Op::Div | Op::Mul)
+            || patch[layer.node].kind() != Op::MatMul
+            || layer.add.is_some(),
     )?;
     let mapped = |map: fn(f64) -> f64| Some(numbers.iter().copied().map(map).collect());
     let affine = match op {
-        "Mul" => Affine { scale: mapped(|x| x), ..Affine::default() },
-        "Div" => Affine { scale: mapped(f64::recip), ..Affine::default() },
-        "Add" => Affine { shift: mapped(|x| x), ..Affine::default() },
+        Op::Mul => Affine { scale: mapped(|x| x), ..Affine::default() },
+        Op::Div => Affine { scale: mapped(f64::recip), ..Affine::default() },
+        Op::Add => Affine { shift: mapped(|x| x), ..Affine::default() },
         _ => Affine { shift: mapped(|x| -x), ..Affine::default() },
     };
     layer.absorb(patch, node, affine)
@@ -235,7 +239,7 @@ fn scale_or_shift(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
 
 fn pad(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let [padded] = patch.operands(node)?;
-    let pad = patch.made_by(padded, "Pad").or_no_match()?;
+    let pad = patch.made_by(padded, Op::Pad).or_no_match()?;
     let zeros = patch[pad].string("mode") == Some("constant")
         && patch[pad].input(2).is_none_or(|value| patch.item(value) == Some(0.0));
     ensure(zeros && patch[pad].input(3).is_none(), "it does not pad all axes with zeros")?;
@@ -265,14 +269,14 @@ fn zero_bias(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
 
 fn gemm(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let with_product = |(product, bias): (ValueId, ValueId)| {
-        Some((patch.made_by(product, "MatMul")?, product, patch.constant(bias).map(|_| bias)?))
+        Some((patch.made_by(product, Op::MatMul)?, product, patch.constant(bias).map(|_| bias)?))
     };
     let (matmul, product, bias) = patch.commuted(node).find_map(with_product).or_no_match()?;
     let [a, b] = patch.operands(matmul)?;
     matches([a, b].iter().all(|&x| patch[x].ty.rank() == Some(2)) && patch.dtype(a)?.is_float())?;
     ensure(patch.same_shape(product, patch.result(node)?), "the bias may broadcast the result")?;
     // Quantized runtimes match a MatMul between DequantizeLinear nodes, and a Gemm only with a quantized bias.
-    ensure(patch.made_by(b, "DequantizeLinear").is_none(), "its weight is quantized")?;
+    ensure(patch.made_by(b, Op::DequantizeLinear).is_none(), "its weight is quantized")?;
     // A Gemm starts its sums from the bias.
     patch.may_round_otherwise(a, patch.result(node)?, Visible::LAST_DIGIT)?;
     patch.absorb(matmul);

@@ -14,14 +14,15 @@ pub(crate) mod tied;
 mod transposes;
 
 use graphlathe_ir::Model;
+use graphlathe_rewrite::engine::{self, Need};
+use graphlathe_rewrite::manager::PassInfo;
+use graphlathe_rewrite::{Context, Error, Rule};
 
 use crate::fold;
-use crate::manager::PassInfo;
-use crate::rewrite::{self, Need, Rule};
 use crate::sanitize::dead_code::remove_dead;
-use crate::{Context, Error};
 
-fn rules() -> Vec<Rule> {
+/// The rules of the pass `simplify`, in the order in which they are tried.
+pub fn rules() -> Vec<Rule> {
     [
         sizes::RULES,
         &[fold::RULE],
@@ -36,7 +37,7 @@ fn rules() -> Vec<Rule> {
 
 /// For a pass that has added arithmetic on sizes, after the main clean-up.
 pub(crate) fn tidy(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
-    rewrite::apply(&mut model.graph, context, &rules(), Need::Optional);
+    engine::apply(&mut model.graph, context, &rules(), Need::Optional);
     share::run(model, context)?;
     remove_dead(&mut model.graph);
     Ok(())

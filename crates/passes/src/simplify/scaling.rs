@@ -1,9 +1,8 @@
 //! A layer's weight times one factor for each channel, where its type can hold that.
 
 use graphlathe_ir::{DType, Tensor};
+use graphlathe_rewrite::{OrDecline, Rewrite, ensure};
 use itertools::{Itertools, izip};
-
-use crate::rewrite::{OrDecline, Rewrite, ensure};
 
 /// Past these, a sum of products can overflow or vanish where the scaled result would not.
 const LARGEST_WEIGHT: f64 = (1u64 << 32) as f64;

@@ -1,21 +1,19 @@
 //! Sequences whose length is known, as plain tensors.
 
-use graphlathe_ir::{Dim, Graph, NodeId, Op, Tensor, ValueId, attrs};
+use graphlathe_ir::{Dim, Graph, NodeId, Op, Operand, Tensor, ValueId, attrs, op};
+use graphlathe_rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, ensure, matches};
 use itertools::Itertools;
 
-use crate::op;
-use crate::rewrite::{Matching, Operand, OrDecline, Patch, Rewrite, Rule, ensure, matches};
-
 pub const RULES: &[Rule] = &[
-    Rule { name: "split-sequence", roots: &["SplitToSequence"], rewrite: split },
+    Rule { name: "split-sequence", roots: &[Op::SplitToSequence], rewrite: split },
     Rule {
         name: "known-sequence",
         roots: &[
-            "ConcatFromSequence",
-            "SequenceAt",
-            "SequenceErase",
-            "SequenceInsert",
-            "SequenceLength",
+            Op::ConcatFromSequence,
+            Op::SequenceAt,
+            Op::SequenceErase,
+            Op::SequenceInsert,
+            Op::SequenceLength,
         ],
         rewrite: known_elements,
     },
@@ -27,7 +25,7 @@ const MAX_LENGTH: usize = 1024;
 fn construct(patch: &mut Patch<'_>, elements: Vec<ValueId>) -> Rewrite {
     ensure((1..=MAX_LENGTH).contains(&elements.len()), "the sequence is empty or very long")?;
     let sequence = patch.emit(
-        "SequenceConstruct",
+        Op::SequenceConstruct,
         elements.into_iter().map(Operand::from).collect(),
         Vec::new(),
     );
@@ -37,7 +35,7 @@ fn construct(patch: &mut Patch<'_>, elements: Vec<ValueId>) -> Rewrite {
 fn split(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
     let ([x], node, sequence) = (patch.operands(id)?, patch[id].clone(), patch.result(id)?);
     let resolves = |user: NodeId| {
-        patch[user].kind() != "SequenceAt"
+        patch[user].kind() != Op::SequenceAt
             || patch[user].input(1).and_then(|index| patch.ints(index)).is_some()
     };
     let reads = |user: NodeId| RULES[1].roots.contains(&patch[user].kind()) && resolves(user);
@@ -76,12 +74,8 @@ fn split(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
     };
     matches(!sizes.is_empty())?;
     let count = sizes.len();
-    let mut parts = patch.emit_results(
-        Op::standard("Split"),
-        vec![x.into(), sizes.into()],
-        attrs![axis = axis],
-        count,
-    );
+    let mut parts =
+        patch.emit_results(Op::Split, vec![x.into(), sizes.into()], attrs![axis = axis], count);
     if given.is_none() && !node.flag("keepdims") {
         parts = parts.into_iter().map(|part| op!(patch, Squeeze(part, [axis]))).collect();
     }
@@ -90,7 +84,8 @@ fn split(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
 
 fn elements(graph: &Graph, sequence: ValueId) -> Option<Vec<ValueId>> {
     let node = &graph[graph.producer(sequence)?];
-    matches!(node.kind(), "SequenceConstruct" | "SequenceEmpty").then(|| node.operands().collect())
+    matches!(node.kind(), Op::SequenceConstruct | Op::SequenceEmpty)
+        .then(|| node.operands().collect())
 }
 
 fn known_elements(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
@@ -108,13 +103,13 @@ fn known_elements(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
             .or_no_match()
     };
     let result = match node.kind() {
-        "SequenceAt" => elements[position(1, 0, length)?],
-        "SequenceLength" => patch.add_constant(Tensor::scalar(length)),
-        "SequenceErase" => {
+        Op::SequenceAt => elements[position(1, 0, length)?],
+        Op::SequenceLength => patch.add_constant(Tensor::scalar(length)),
+        Op::SequenceErase => {
             elements.remove(position(1, -1, length)?);
             return construct(patch, elements);
         }
-        "SequenceInsert" => {
+        Op::SequenceInsert => {
             elements.insert(position(2, length, length + 1)?, node.input(1).or_no_match()?);
             return construct(patch, elements);
         }
@@ -125,7 +120,7 @@ fn known_elements(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
                     .into()
             };
             let parts = elements.into_iter().map(part).collect_vec();
-            patch.emit("Concat", parts, attrs![axis = axis])
+            patch.emit(Op::Concat, parts, attrs![axis = axis])
         }
     };
     patch.finish(result)

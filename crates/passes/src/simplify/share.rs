@@ -2,13 +2,11 @@
 
 use std::hash::{BuildHasher, Hash};
 
-use graphlathe_ir::{Attribute, BlockId, Dim, Graph, Model, Node, NodeId, Source, ValueId};
+use graphlathe_ir::{Attribute, BlockId, Dim, Graph, Model, Node, NodeId, Op, Source, ValueId};
+use graphlathe_rewrite::{Context, Error, Matching};
 use itertools::Itertools;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use smallvec::SmallVec;
-
-use crate::rewrite::{Edit, Matching};
-use crate::{Context, Error, families};
 
 /// How many earlier things with the same hash are compared, which keeps the pass linear.
 const MAX_CANDIDATES: usize = 8;
@@ -73,7 +71,7 @@ fn same_attributes(a: &Node, b: &Node) -> bool {
 
 fn ordered_inputs(node: &Node) -> SmallVec<[Option<ValueId>; 4]> {
     let mut inputs: SmallVec<[_; 4]> = node.inputs().into();
-    if matches!(node.kind(), "Add" | "And" | "Equal" | "Mul" | "Or") {
+    if matches!(node.kind(), Op::Add | Op::And | Op::Equal | Op::Mul | Op::Or) {
         inputs.sort();
     }
     inputs
@@ -85,8 +83,8 @@ fn share_nodes(graph: &mut Graph, context: &mut Context<'_>) {
         let node = &graph[id];
         // What a custom operator does is unknown: it may draw random numbers or keep state.
         if node.is_removed()
-            || node.kind().is_empty()
-            || families::is_random(node)
+            || !node.kind().is_standard()
+            || node.is_random()
             || node.blocks().next().is_some()
         {
             continue;
@@ -126,7 +124,7 @@ fn share_nodes(graph: &mut Graph, context: &mut Context<'_>) {
         });
         // An output needs a node of its own, and a copy is no cheaper than a copy.
         let twin = twin.filter(|_| {
-            node.kind() != "Identity" || !node.results().any(|value| graph.is_output(value))
+            node.kind() != Op::Identity || !node.results().any(|value| graph.is_output(value))
         });
         if let Some(twin) =
             twin.filter(|_| context.permit("common-subexpression", || graph.describe(id)))
@@ -136,7 +134,7 @@ fn share_nodes(graph: &mut Graph, context: &mut Context<'_>) {
                 .iter()
                 .filter_map(|output| output.or(graph[twin].results().next()))
                 .collect_vec();
-            Edit::forward(graph, id, &results, "common-subexpression");
+            graphlathe_rewrite::forward(graph, id, &results, "common-subexpression");
         }
     }
 }

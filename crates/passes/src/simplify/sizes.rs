@@ -1,9 +1,7 @@
 //! Shape arithmetic, resolved from the symbolic values that inference has found.
 
-use graphlathe_ir::{DType, Dim, Graph, NodeId, Source, Tensor, ValueId};
-
-use crate::op;
-use crate::rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, matches};
+use graphlathe_ir::{DType, Dim, Graph, NodeId, Op, Source, Tensor, ValueId, op};
+use graphlathe_rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, matches};
 
 pub const RULES: &[Rule] = &[
     Rule { name: "known-integers", roots: &[], rewrite: known_integers },
@@ -28,7 +26,7 @@ fn sizes_of_inputs(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     // An Identity is the copy that a second output needs, and `share` would make it again.
     matches(
         patch[node].outputs().len() == 1
-            && patch[node].kind() != "Identity"
+            && patch[node].kind() != Op::Identity
             && sizes.iter().all(Dim::is_known)
             && sizes.iter().any(|size| size.fixed().is_none()),
     )?;
@@ -48,7 +46,7 @@ fn sizes_of_inputs(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
                 op!(patch, Slice(shape, [start], [end]))
             }
         }
-        (None, [size], 0) if patch[node].kind() != "Size" => {
+        (None, [size], 0) if patch[node].kind() != Op::Size => {
             let has_count = |&input: &ValueId| {
                 patch[input].ty.shape().is_some_and(|shape| Dim::product(shape).same_as(size))
             };
@@ -56,7 +54,7 @@ fn sizes_of_inputs(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
             op!(patch, Size(input))
         }
         // The length of a cache with its new entries, which a fused Attention only gives afterwards.
-        (None, [size], 1) if source.is_some_and(|x| patch.made_by(x, "Concat").is_some()) => {
+        (None, [size], 1) if source.is_some_and(|x| patch.made_by(x, Op::Concat).is_some()) => {
             size_from_inputs(patch, size).or_no_match()?
         }
         _ => return matches(false),
@@ -65,7 +63,7 @@ fn sizes_of_inputs(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
 }
 
 fn is_unsqueeze(graph: &Graph, node: NodeId) -> bool {
-    graph[node].kind() == "Unsqueeze"
+    graph[node].kind() == Op::Unsqueeze
 }
 
 /// The value whose shape a node reads or picks from.
@@ -73,10 +71,10 @@ fn measured_value(graph: &Graph, mut node: NodeId) -> Option<ValueId> {
     if is_unsqueeze(graph, node) {
         node = graph.producer(graph[node].input(0)?)?;
     }
-    if matches!(graph[node].kind(), "Gather" | "Slice" | "Squeeze") {
+    if matches!(graph[node].kind(), Op::Gather | Op::Slice | Op::Squeeze) {
         node = graph.producer(graph[node].input(0)?)?;
     }
-    graph[node].input(0).filter(|_| graph[node].kind() == "Shape")
+    graph[node].input(0).filter(|_| graph[node].kind() == Op::Shape)
 }
 
 fn fed_inputs(graph: &Graph) -> impl Iterator<Item = ValueId> {

@@ -1,15 +1,12 @@
 //! A table that an exporter also wrote transposed, for the product that gives the logits.
 
-use graphlathe_ir::{Graph, NodeId, Op, Origin, Place, Tensor, ValueId, attrs, name};
+use graphlathe_ir::{Graph, Op, Origin, Place, Tensor, ValueId, attrs, name};
+use graphlathe_rewrite::matchers::tables::{is_large_matrix, is_table};
+use graphlathe_rewrite::{Context, Matching};
 use itertools::Itertools;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::Context;
-use crate::rewrite::Matching;
-
 const RULE: &str = "tied-weight";
-/// A smaller copy takes about as much room as the node that would replace it.
-const FEWEST_BYTES: usize = 1 << 10;
 /// How many rows of a table are compared at once.
 const ROWS: usize = 2048;
 
@@ -49,30 +46,6 @@ fn sample(tensor: &Tensor, first: usize, stride: usize, length: usize) -> Option
     Some(tensor.strided(&[length.min(4)], first, &[stride as isize])?.bytes().to_vec())
 }
 
-/// Whether folding `node` would store a table a second time.
-pub fn is_tied_transpose(graph: &Graph, node: NodeId) -> bool {
-    let is_large_table = |value: ValueId| {
-        graph.constant(value).is_some_and(|tensor| is_large_matrix(&tensor))
-            && is_table(graph, value)
-    };
-    graph[node].kind() == "Transpose" && graph[node].operands().all(is_large_table)
-}
-
-fn is_large_matrix(tensor: &Tensor) -> bool {
-    tensor.shape().len() == 2 && tensor.byte_len() >= FEWEST_BYTES && tensor.dtype().is_float()
-}
-
-/// Whether rows of it are looked up at run time.
-fn is_table(graph: &Graph, value: ValueId) -> bool {
-    let looks_up = |user: NodeId| {
-        graph[user].kind() == "Gather"
-            && graph
-                .operands(user)
-                .is_ok_and(|[data, indices]| data == value && graph.constant(indices).is_none())
-    };
-    graph.consumers(value).any(looks_up)
-}
-
 fn is_transpose(table: &Tensor, other: &Tensor) -> bool {
     let (rows, width) = (table.shape()[0], table.shape()[1]);
     let are_equal = |first: usize| {
@@ -85,7 +58,7 @@ fn is_transpose(table: &Tensor, other: &Tensor) -> bool {
 
 fn replace_by_transpose(graph: &mut Graph, copy: ValueId, table: ValueId) {
     let result = (graph[copy].name.clone(), graph[copy].ty.clone());
-    let (place, op) = (Place::Start(Graph::MAIN), Op::standard("Transpose"));
+    let (place, op) = (Place::Start(Graph::MAIN), Op::Transpose);
     let transposed = graph.add_op(place, op, &[table], attrs![perm = vec![1, 0]], result);
     if let Some(node) = graph.producer(transposed) {
         let readers = graph.consumers(copy).map(|reader| graph.origin(reader)).collect_vec();

@@ -5,14 +5,12 @@
 //! small tree: a value that is shared is a leaf, which makes the cost of a term that of the graph.
 
 use egg::{CostFunction, EGraph, Extractor, Id, Language, RecExpr};
-use graphlathe_ir::{Dim, Graph, NodeId, ValueId, attrs};
+use graphlathe_ir::{Dim, Graph, NodeId, Op, Operand, ValueId, attrs, op};
+use graphlathe_rewrite::matchers::reshapes::{regrouped, reshape_to, with_rank};
+use graphlathe_rewrite::matchers::transposes::{compose, permutation};
+use graphlathe_rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, Trade, ensure, matches};
 use itertools::Itertools;
 use smallvec::{SmallVec, smallvec};
-
-use super::layout::{compose, permutation};
-use super::reshape::{regrouped, reshape_to, with_rank};
-use crate::rewrite::{Matching, Operand, OrDecline, Patch, Rewrite, Rule, ensure, growth, matches};
-use crate::{families, op};
 
 pub const RULE: Rule = Rule { name: "move-transposes", roots: &[], rewrite };
 
@@ -93,7 +91,7 @@ fn unary(head: Head, child: Id) -> Term {
 /// The positions and values of the operands whose layout matters.
 fn tensor_operands(graph: &Graph, node: NodeId) -> impl Iterator<Item = (usize, ValueId)> {
     // Runtimes take a vector of one element as a limit of Clip, but no higher rank.
-    let limits_from = if graph[node].kind() == "Clip" { 1 } else { usize::MAX };
+    let limits_from = if graph[node].kind() == Op::Clip { 1 } else { usize::MAX };
     graph[node]
         .inputs()
         .iter()
@@ -115,11 +113,11 @@ fn head(graph: &Graph, node: NodeId) -> Option<Head> {
         graph[value].ty.rank() == Some(shape.len()) || graph.constant(value).is_some()
     };
     match graph[node].kind() {
-        "Concat" if graph[node].inputs().len() <= MAX_JOINED && shape.len() > 1 => {
+        Op::Concat if graph[node].inputs().len() <= MAX_JOINED && shape.len() > 1 => {
             Some(Head::Concat(graph.axis(result, graph[node].int("axis")?).ok()?))
         }
-        "Pad" => Some(Head::Pad(node, pads_by_axis(graph, node, shape.len())?)),
-        op if families::is_elementwise(op) && tensor_operands(graph, node).all(aligned) => {
+        Op::Pad => Some(Head::Pad(node, pads_by_axis(graph, node, shape.len())?)),
+        op if op.is_elementwise() && tensor_operands(graph, node).all(aligned) => {
             Some(Head::Map(node))
         }
         _ => None,
@@ -274,7 +272,7 @@ impl CostFunction<Term> for Moves<'_> {
 
     fn cost<C: FnMut(Id) -> Cost>(&mut self, term: &Term, costs: C) -> Cost {
         let small = |value: ValueId| {
-            self.0.constant(value).is_some_and(|tensor| tensor.byte_len() <= growth::PER_REWRITE)
+            self.0.constant(value).is_some_and(|tensor| tensor.byte_len() <= Trade::MAX_GROWTH)
         };
         let below: SmallVec<[Cost; 2]> = term.children.iter().copied().map(costs).collect();
         let folds = if let Head::Leaf(value) = term.head {
@@ -319,7 +317,8 @@ fn has_two_moves(graph: &Graph, root: NodeId) -> bool {
     let (mut pending, mut moves) = (vec![root], 0);
     for _ in 0..MAX_REGION {
         let Some(node) = pending.pop() else { break };
-        moves += usize::from(graph[node].kind() == "Transpose" || regrouped(graph, node).is_some());
+        moves +=
+            usize::from(graph[node].kind() == Op::Transpose || regrouped(graph, node).is_some());
         let inside = graph[node]
             .operands()
             .filter(|&value| parent(graph, value) == Some(node))
@@ -342,7 +341,7 @@ fn build(patch: &mut Patch<'_>, terms: &RecExpr<Term>) -> Rewrite<ValueId> {
                 op!(patch, Transpose(aligned; perm = order.clone()))
             }
             Head::Concat(axis) => patch.emit(
-                "Concat",
+                Op::Concat,
                 operands.into_iter().map(Operand::from).collect(),
                 attrs![axis = *axis],
             ),
@@ -353,7 +352,7 @@ fn build(patch: &mut Patch<'_>, terms: &RecExpr<Term>) -> Rewrite<ValueId> {
                     [before, after].concat().into(),
                     patch[*node].input(2).into(),
                 ];
-                patch.emit("Pad", inputs, patch[*node].attributes().to_vec())
+                patch.emit(Op::Pad, inputs, patch[*node].attributes().to_vec())
             }
             Head::Map(node) => {
                 let inputs = tensor_operands(patch, *node)

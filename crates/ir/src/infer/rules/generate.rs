@@ -2,7 +2,7 @@
 
 use crate::infer::site::{contents_of, normal_axis, require};
 use crate::infer::{Outcome, Site, Stop};
-use crate::{AttrValue, DType, Dim};
+use crate::{AttrValue, DType, Dim, Op};
 
 pub fn constant(site: &mut Site<'_>) -> Outcome {
     if let Some(AttrValue::Sparse(sparse)) = site.node.given("sparse_value") {
@@ -70,7 +70,7 @@ fn whole_number(site: &Site<'_>, input: usize) -> Dim {
         .constant(value)
         .and_then(|tensor| tensor.item())
         .filter(|number| number.fract() == 0.0);
-    let cast = graph.producer(value).filter(|&node| graph[node].op.standard_name() == "Cast");
+    let cast = graph.producer(value).filter(|&node| graph[node].op.id() == Op::Cast);
     let source = || graph[graph[cast?].input(0)?].contents.as_deref()?.first().cloned();
     let number = constant.map(|number| Dim::Fixed(number as i64)).or_else(source);
     match number.unwrap_or(Dim::Unknown) {

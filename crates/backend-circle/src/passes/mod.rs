@@ -1,0 +1,128 @@
+//! The target and the passes for Circle.
+//!
+//! A model goes through three forms. `circle-decompose` leaves the standard operators that have a
+//! kernel, and Circle's own operators on images, each between two transposes. `circle-layout`
+//! removes those transposes. After `circle-select` every node is Circle's, but for QuantizeLinear
+//! and DequantizeLinear, which `circle-quantize` folds into the types of tensors.
+
+#[macro_use]
+mod emit;
+
+mod decompose;
+mod dialect;
+mod finish;
+mod fit;
+mod fuse;
+mod infinities;
+mod kernels;
+mod layout;
+mod mask;
+mod prepare;
+mod quantize;
+
+mod ranks;
+mod refusal;
+mod regroup;
+mod select;
+
+use graphlathe_ir::Model;
+use graphlathe_rewrite::engine::{self, Need};
+use graphlathe_rewrite::manager::{Options, PassInfo};
+use graphlathe_rewrite::{Context, Rule};
+
+pub use dialect::{DOMAIN, register};
+pub use kernels::target;
+pub use refusal::Refusal;
+
+/// The pipeline that comes before the standard cleaning.
+pub const PREPARE: &str = "circle-prepare";
+/// The pipeline that takes a prepared model to Circle's operators.
+pub const LEGALIZE: &str = "fixpoint(circle-decompose,simplify,share,infer-shapes{outputs=false}),\
+    fixpoint(circle-regroup,circle-layout,simplify,share),\
+    fixpoint(move-transposes,circle-regroup,circle-layout,simplify,share),\
+    circle-fit,share,circle-select,circle-fuse,circle-quantize";
+/// The pipeline that makes a legalized model ready to be written.
+pub const FINISH: &str = "circle-finish";
+
+/// The passes, for a registry.
+pub fn passes() -> Vec<PassInfo> {
+    register();
+    let finite_mask = |options: &Options| {
+        let value = options.get("value")?.unwrap_or(mask::DEFAULT);
+        Ok(move |model: &mut Model, context: &mut Context<'_>| mask::run(model, context, value))
+    };
+    vec![
+        PassInfo::with_options(
+            "finite-mask",
+            "Gives attention masks a finite value, for a model that will be quantized.",
+            finite_mask,
+        )
+        .option("value", "what stands for minus infinity; -120 by default")
+        .canonical(),
+        PassInfo::new(
+            "circle-prepare",
+            "Sets Circle as the target, demands fixed shapes, and widens half types to f32.",
+            prepare::run,
+        )
+        .essential(),
+        required(
+            "circle-decompose",
+            "Spells out what Circle lacks, and puts its operators on images between transposes.",
+            decompose::rules(),
+        ),
+        PassInfo::new(
+            "circle-layout",
+            "Changes the layout of whole regions, so that the transposes around them cancel.",
+            layout::run,
+        )
+        .with_rewrites(&[layout::REWRITE])
+        .canonical(),
+        PassInfo::of_rules(
+            "circle-regroup",
+            "Merges transposes that have a reshape between them.",
+            regroup::RULES.to_vec(),
+        ),
+        required(
+            "circle-fit",
+            "Brings operators to the ranks and forms that Circle's kernels take.",
+            fit::rules(),
+        ),
+        PassInfo::new(
+            "circle-select",
+            "Replaces standard operators by Circle's, or lists those that have no such form.",
+            select::run,
+        )
+        .canonical()
+        .essential(),
+        PassInfo::of_rules(
+            "circle-fuse",
+            "Fuses activations into Circle's operators.",
+            fuse::RULES.to_vec(),
+        ),
+        PassInfo::new(
+            "circle-quantize",
+            "Folds QuantizeLinear and DequantizeLinear into tensor types and integer operators.",
+            quantize::run,
+        )
+        .canonical()
+        .essential(),
+        PassInfo::new(
+            "circle-finish",
+            "Gives each output an operator of its own, and notes what a runtime lacks.",
+            finish::run,
+        )
+        .essential(),
+    ]
+}
+
+/// A pass of rules that no limit on rewrites may stop.
+fn required(name: &'static str, summary: &'static str, rules: Vec<Rule>) -> PassInfo {
+    let build = move |_: &Options| {
+        let rules = rules.clone();
+        Ok(move |model: &mut Model, context: &mut Context<'_>| {
+            engine::apply(&mut model.graph, context, &rules, Need::Essential);
+            Ok(())
+        })
+    };
+    PassInfo::with_options(name, summary, build).canonical().essential()
+}

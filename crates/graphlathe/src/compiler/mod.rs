@@ -1,0 +1,135 @@
+//! Runs a pipeline, checks its result, and has a result that misses the check repaired.
+
+mod attempt;
+
+use std::sync::Arc;
+
+use graphlathe_check::{Checker, with_generated_inputs};
+use graphlathe_ir::Model;
+use graphlathe_ir::evaluate::{Evaluator, NoEvaluator, Samples};
+use graphlathe_precision as precision;
+use graphlathe_precision::{Plan, PrecisionOptions, PrecisionRule, fingerprint};
+use graphlathe_rewrite::Error as PassError;
+use graphlathe_rewrite::manager::{Hook, Pipeline, Registry};
+
+use crate::report::Report;
+use crate::{Error, Settings};
+use attempt::Run;
+pub(crate) use attempt::{EXACT_TOLERANCE, same_precision_tolerances};
+
+/// Runs pipelines on models. A result is only returned if it has passed its checks.
+pub struct Compiler<'a> {
+    /// The target, the opset and the other choices that hold for every pipeline.
+    pub settings: Settings,
+    /// The built-in passes, and any that the caller adds.
+    pub registry: Registry,
+    /// Inputs to calibrate and check on. Without them, inputs are generated where some are needed.
+    pub samples: Option<&'a dyn Samples>,
+    /// The caller's own say in which nodes are converted. They come before the built-in rules.
+    pub precision_rules: Vec<Arc<dyn PrecisionRule>>,
+    /// Called around each pass, in this order.
+    pub hooks: Vec<&'a mut dyn Hook>,
+    pub(crate) evaluator: &'a dyn Evaluator,
+}
+
+/// A compiler that can do all but run a model, and so cannot change the precision without a plan.
+impl Default for Compiler<'_> {
+    fn default() -> Self {
+        Compiler::new(&NoEvaluator)
+    }
+}
+
+impl<'a> Compiler<'a> {
+    /// `evaluator` is only used if a model has to be run.
+    pub fn new(evaluator: &'a dyn Evaluator) -> Compiler<'a> {
+        Compiler {
+            settings: Settings::default(),
+            registry: crate::registry(),
+            samples: None,
+            precision_rules: Vec::new(),
+            hooks: Vec::new(),
+            evaluator,
+        }
+    }
+
+    /// Cleans and fuses a model, and converts it to a low precision if one is given.
+    pub fn optimize(
+        &mut self,
+        model: Model,
+        precision: Option<&PrecisionOptions>,
+    ) -> Result<(Model, Report), Error> {
+        self.run(model, self.settings.optimize(precision)?, None)
+    }
+
+    /// Changes only what the settings ask for. With none, nothing changes.
+    pub fn convert(&mut self, model: Model) -> Result<(Model, Report), Error> {
+        self.transform(model, Pipeline::default())
+    }
+
+    /// Runs a pipeline of the caller's, and then does what the settings ask for.
+    pub fn transform(&mut self, model: Model, passes: Pipeline) -> Result<(Model, Report), Error> {
+        self.run(model, self.settings.transform(passes)?, None)
+    }
+
+    /// The plan of a run of this compiler on `original`, if that run changed the precision.
+    pub fn plan(&self, original: &Model, report: &Report) -> Option<Plan> {
+        let plan = Plan {
+            model: fingerprint(original),
+            pipeline: report.pipeline.clone(),
+            target: self.settings.target.map(|target| target.to_string()),
+            opset: self.settings.opset,
+            max_ir_version: self.settings.max_ir_version,
+            skip: self.settings.skip.clone(),
+            stop_after: self.settings.stop_after,
+            ..Plan::of(report.precision.as_ref()?)
+        };
+        Some(plan.sealed())
+    }
+
+    /// Repeats the run that made `plan`, with the plan's precisions. Nothing is run unless there are samples.
+    pub fn apply_plan(&mut self, model: Model, plan: &Plan) -> Result<(Model, Report), Error> {
+        let refuse = |message: String| Error::Compile(PassError::Refused(message));
+        if plan.model != fingerprint(&model) {
+            return Err(refuse(
+                "the plan was checked on another model: the nodes or the weights differ".into(),
+            ));
+        }
+        let pipeline = self.settings.restore(plan)?;
+        let (model, mut report) = self.run(model, pipeline, Some(plan))?;
+        report.plan_is_unedited = Some(!plan.is_edited());
+        Ok((model, report))
+    }
+
+    fn run(
+        &mut self,
+        model: Model,
+        pipeline: Pipeline,
+        plan: Option<&Plan>,
+    ) -> Result<(Model, Report), Error> {
+        let precision = pipeline
+            .find(precision::PASS)
+            .map(|call| PrecisionOptions::parse(&call.options))
+            .transpose()?;
+        let runs = self.settings.verify
+            || (precision.is_some() && (plan.is_none() || self.samples.is_some()));
+        let given = self.samples;
+        let shaped = (runs && given.is_none()).then(|| self.settings.with_fixed_shapes(&model));
+        let shaped = shaped.transpose()?.map(|shaped| shaped.graph.clone());
+        let mut compile = |model: Model, samples: Option<&dyn Samples>| {
+            let checker = samples.map(|samples| Checker::new(self.evaluator, &model, samples));
+            let (pipeline, precision) = (pipeline.clone(), precision.clone());
+            self.run_and_repair(model, &mut Run { pipeline, precision, plan, checker })
+        };
+        let Some(shaped) = shaped else {
+            return Ok(compile(model, if runs { given } else { None })?);
+        };
+        let outcome = with_generated_inputs(&shaped, |inputs| compile(model.clone(), Some(inputs)));
+        outcome.map_err(|error| match error {
+            Error::Check(graphlathe_check::Error::Evaluation { .. }) => PassError::Refused(
+                format!("{error}\nThe inputs were generated. Give real ones with --calibration."),
+            )
+            .into(),
+            _ => error,
+        })
+    }
+}

@@ -1,0 +1,83 @@
+//! How much larger rewrites may make a model's weights.
+
+use graphlathe_ir::{Graph, ValueId};
+use rustc_hash::FxHashMap;
+
+/// A rewrite that removes many nodes may add this for each, in place of [`Trade::MAX_GROWTH`].
+const PER_NODE: usize = 32 << 10;
+/// About what a node takes in the file, and so no growth at all.
+const NODE_BYTES: usize = 256;
+/// What all rewrites together may add, besides a twentieth of the weights.
+const PER_MODEL: usize = 256 << 10;
+/// How far past that a rewrite may go for the many nodes that it removes.
+const MOST_FOR_NODES: usize = 4 << 20;
+
+/// The budget of one run of a pipeline.
+#[derive(Default)]
+pub(crate) struct Growth {
+    /// The fewest bytes of weights that the model has been seen with.
+    smallest: Option<usize>,
+    /// How many it has now. They are only counted when a rewrite asks for room.
+    current: Option<usize>,
+    /// For a folded constant, how many nodes went into it.
+    folded_nodes: FxHashMap<ValueId, usize>,
+    /// Larger weights are not folded into a half type.
+    pub max_narrowed_bytes: Option<usize>,
+}
+
+/// What one rewrite adds and removes.
+#[derive(Clone, Copy, Default)]
+pub struct Trade {
+    /// Of the constants that it makes.
+    pub added_bytes: usize,
+    /// Of the constants that nothing reads after it.
+    pub freed_bytes: usize,
+    /// Each buys some room for new constants.
+    pub removed_nodes: usize,
+}
+
+impl Trade {
+    /// How many bytes any one rewrite may add.
+    pub const MAX_GROWTH: usize = 64 << 10;
+}
+
+impl Growth {
+    /// For when other passes may have changed the weights.
+    pub fn recount(&mut self) {
+        self.current = None;
+    }
+
+    pub fn allows(&mut self, graph: &Graph, trade: Trade) -> bool {
+        let growth = trade.added_bytes.saturating_sub(trade.freed_bytes);
+        if growth <= NODE_BYTES * trade.removed_nodes {
+            return true;
+        }
+        let for_nodes = PER_NODE.saturating_mul(trade.removed_nodes);
+        if growth > Trade::MAX_GROWTH.max(for_nodes) {
+            return false;
+        }
+        let current = *self.current.get_or_insert_with(|| weight_bytes(graph));
+        let smallest = self.smallest.map_or(current, |smallest| smallest.min(current));
+        self.smallest = Some(smallest);
+        current + growth <= smallest + smallest / 20 + PER_MODEL + for_nodes.min(MOST_FOR_NODES)
+    }
+
+    /// Records a rewrite that is made. `result` is the first value that it replaces.
+    pub fn spend(&mut self, trade: Trade, result: ValueId) {
+        if let Some(current) = &mut self.current {
+            *current = (*current + trade.added_bytes).saturating_sub(trade.freed_bytes);
+        }
+        if trade.removed_nodes > 0 {
+            self.folded_nodes.insert(result, trade.removed_nodes);
+        }
+    }
+
+    pub fn nodes_folded_into(&self, constant: ValueId) -> usize {
+        self.folded_nodes.get(&constant).copied().unwrap_or(0)
+    }
+}
+
+fn weight_bytes(graph: &Graph) -> usize {
+    let weights = graph.blocks().into_iter().flat_map(|block| graph.weights(block));
+    weights.map(|(_, weight)| weight.byte_len()).sum()
+}

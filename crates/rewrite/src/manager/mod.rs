@@ -1,0 +1,17 @@
+//! The pass manager: pipelines, the registry of passes, and hooks around each pass.
+
+mod dump;
+mod hook;
+mod pass;
+mod pipeline;
+mod record;
+mod registry;
+mod run;
+
+pub use dump::{Dump, DumpStyle};
+pub use hook::{Hook, announce};
+pub use pass::Pass;
+pub use pipeline::{Invocation, Options, Pipeline, Step};
+pub use record::{PassRecord, Size};
+pub use registry::{OptionInfo, PassInfo, Registry};
+pub use run::PassManager;

@@ -1,0 +1,32 @@
+//! Transposes, and orders of axes.
+
+use graphlathe_ir::{Graph, NodeId, Op, ValueId};
+use itertools::Itertools;
+
+use crate::matching::Matching;
+
+/// The order of axes of a Transpose.
+pub fn permutation(graph: &Graph, node: NodeId) -> Option<Vec<i64>> {
+    let reversed = || Some((0..graph.rank(graph[node].input(0)?).ok()?).rev().collect());
+    let order: Vec<i64> = graph[node].ints("perm").map(<[i64]>::to_vec).or_else(reversed)?;
+    (graph[node].kind() == Op::Transpose
+        && order.iter().sorted().copied().eq(0..order.len() as i64))
+    .then_some(order)
+}
+
+/// The operand and the order of axes, if `value` is made by a Transpose.
+pub fn transposed(graph: &Graph, value: ValueId) -> Option<(ValueId, Vec<i64>)> {
+    let node = graph.made_by(value, Op::Transpose)?;
+    Some((graph[node].input(0)?, permutation(graph, node)?))
+}
+
+/// The order that swaps the last two of `rank` axes.
+pub fn swap_last(rank: usize) -> Vec<i64> {
+    let kept = rank.saturating_sub(2) as i64;
+    (0..kept).chain((kept..rank as i64).rev()).collect()
+}
+
+/// `first`, then `second`.
+pub fn compose(first: &[i64], second: &[i64]) -> Vec<i64> {
+    second.iter().filter_map(|&axis| first.get(axis as usize).copied()).collect()
+}

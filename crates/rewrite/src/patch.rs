@@ -1,0 +1,327 @@
+//! What a rule sees of the graph, and how it says what should change.
+
+use std::ops::Deref;
+
+use graphlathe_ir::infer::infer_node;
+use graphlathe_ir::{
+    Attribute, Constraints, DType, Graph, NodeBuilder, NodeId, Op, Operand, Operator, Place,
+    Tensor, ValueId, Weight, op,
+};
+use itertools::Itertools;
+
+use crate::decline::{Declined, Rewrite, ensure};
+use crate::edit::Edit;
+use crate::growth::{Growth, Trade};
+use crate::legality::Legality;
+use crate::matching::Matching;
+use crate::visibility::{Visibility, Visible};
+
+/// Computes the results of a node whose operands are constants.
+pub type Evaluate = fn(&Graph, NodeId) -> Rewrite<Vec<Tensor>>;
+
+/// Reads like the graph. New nodes are typed at once, but nothing that exists changes until the
+/// engine has accepted the whole patch. If a node cannot be built, the rule is declined for that.
+pub struct Patch<'a> {
+    /// What the result may contain; see [`Patch::require`].
+    pub legality: &'a Legality,
+    builder: NodeBuilder<'a>,
+    visibility: &'a Visibility,
+    growth: &'a mut Growth,
+    edit: Edit,
+    /// Set if new nodes are evaluated instead of kept.
+    evaluate: Option<Evaluate>,
+    /// The first new node that could not be evaluated.
+    unfolded: Option<NodeId>,
+}
+
+impl Deref for Patch<'_> {
+    type Target = Graph;
+
+    fn deref(&self) -> &Graph {
+        &self.builder
+    }
+}
+
+impl<'a> Patch<'a> {
+    pub(crate) fn new(
+        graph: &'a mut Graph,
+        legality: &'a Legality,
+        visibility: &'a Visibility,
+        growth: &'a mut Growth,
+        root: NodeId,
+    ) -> Patch<'a> {
+        Patch {
+            edit: Edit::new(graph, root),
+            builder: NodeBuilder::new(graph, Place::Before(root)),
+            legality,
+            visibility,
+            growth,
+            evaluate: None,
+            unfolded: None,
+        }
+    }
+
+    /// The edit, if the rule's `outcome` and all checks allow it. Otherwise what the rule has built
+    /// is taken back.
+    pub(crate) fn conclude(self, outcome: Rewrite) -> Rewrite<Edit> {
+        let (graph, added) = self.builder.into_parts();
+        let mut edit = self.edit;
+        edit.added = added;
+        let verdict = outcome.and_then(|()| match self.unfolded {
+            Some(node) => {
+                Err(Declined::Because(format!("its {} cannot be folded", graph[node].op).into()))
+            }
+            None => edit.check(graph),
+        });
+        match verdict {
+            Ok(()) => Ok(edit),
+            Err(declined) => {
+                edit.undo(graph);
+                Err(declined)
+            }
+        }
+    }
+
+    /// Puts new nodes before `node`, a later node of the match, instead of before the root.
+    pub fn build_before(&mut self, node: NodeId) {
+        self.edit.anchor = node;
+        self.builder.move_to(Place::Before(node));
+        self.absorb(node);
+    }
+
+    /// Puts new nodes as early in the root's block as `value` allows, for a patch that replaces the
+    /// results of several nodes. They may only read `value`, constants and one another.
+    pub fn build_after(&mut self, value: ValueId) {
+        let block = self[self.edit.anchor].block();
+        let is_in_block = self[value].block() == block;
+        let place = if is_in_block { self.place_after(value) } else { Place::Start(block) };
+        self.builder.move_to(place);
+    }
+
+    /// Declines unless the target has the standard operator `op` for `dtype`.
+    pub fn require(&self, op: Op, dtype: DType) -> Rewrite {
+        self.legality.require(op, dtype)
+    }
+
+    /// What is known of the sizes of the inputs where the root runs.
+    pub fn known_sizes(&self) -> &Constraints {
+        self.constraints(self[self.edit.anchor].block())
+    }
+
+    /// Whether later nodes would make much of such a small change of `value`.
+    pub fn is_visible(&self, value: ValueId, change: Visible) -> bool {
+        self.visibility.sees(self, value, change)
+    }
+
+    /// Declines a rewrite that rounds otherwise on the way from `operand` to `result`, where later
+    /// nodes see that. They cannot if the operand comes from trained weights, and so has arbitrary digits.
+    pub fn may_round_otherwise(
+        &self,
+        operand: ValueId,
+        result: ValueId,
+        change: Visible,
+    ) -> Rewrite {
+        let is_seen =
+            self.is_visible(result, change) && !self.visibility.has_arbitrary_digits(self, operand);
+        ensure(!is_seen, "a later node would see its other rounding")
+    }
+
+    /// Declines unless the model has room for `bytes` of new constants, in place of those that only
+    /// the absorbed nodes read.
+    pub fn afford_fold(&mut self, bytes: usize) -> Rewrite {
+        let absorbed = &self.edit.absorbed;
+        let is_freed = |value: ValueId| {
+            let mut users = self[value].uses().iter().map(|used| used.node());
+            users.all(|user| user.is_some_and(|user| absorbed.contains(&user)))
+        };
+        let mut trade = Trade { added_bytes: bytes, freed_bytes: 0, removed_nodes: absorbed.len() };
+        for value in absorbed.iter().flat_map(|&node| self[node].operands()).unique() {
+            if let Some(tensor) = self.constant(value)
+                && is_freed(value)
+            {
+                trade.freed_bytes += tensor.byte_len();
+                trade.removed_nodes += self.growth.nodes_folded_into(value);
+            }
+        }
+        self.afford(trade)
+    }
+
+    /// Declines unless the model has room for this trade.
+    pub fn afford(&mut self, trade: Trade) -> Rewrite {
+        self.edit.trade = trade;
+        let has_room = self.growth.allows(&self.builder, trade);
+        ensure(has_room, "the result would make the file much larger")
+    }
+
+    /// Whether `weight` has to stay f32 in the file; see [`Context::keep_wide_above`](crate::Context::keep_wide_above).
+    pub fn must_stay_wide(&self, weight: &Tensor) -> bool {
+        let is_large = self.growth.max_narrowed_bytes.is_some_and(|most| weight.byte_len() > most);
+        is_large && weight.dtype() == DType::F32
+    }
+
+    /// Says that the patch takes over the work of `node`. It is declined if one of that node's
+    /// results would still be needed.
+    pub fn absorb(&mut self, node: NodeId) {
+        if !self.edit.absorbed.contains(&node) {
+            self.edit.absorbed.push(node);
+        }
+    }
+
+    /// Whether the patch has added `node`.
+    pub fn is_new(&self, node: NodeId) -> bool {
+        self.builder.added().nodes.contains(&node)
+    }
+
+    /// Says that the root stays, for a patch that only replaces what leads up to it.
+    pub fn keep(&mut self, root: NodeId) {
+        self.edit.absorbed.retain(|node| *node != root);
+    }
+
+    /// Leaves out an optional result of a new node.
+    pub fn leave_out(&mut self, result: ValueId) {
+        self.builder.graph_mut().remove_value(result);
+    }
+
+    /// Says that `new` equals `old`, a result of the root or of an absorbed node.
+    pub fn replace(&mut self, old: ValueId, new: ValueId) -> Rewrite {
+        self.edit.replacements.push((old, new));
+        Ok(())
+    }
+
+    /// Replaces the first result of the root, or of the node given to [`Patch::build_before`].
+    pub fn finish(&mut self, new: ValueId) -> Rewrite {
+        self.finish_all(&[Some(new)])
+    }
+
+    /// Like [`Patch::finish`], for each result in order.
+    pub fn finish_all(&mut self, new: &[Option<ValueId>]) -> Rewrite {
+        let old = self.builder[self.edit.anchor].outputs();
+        self.edit.replacements.extend(old.iter().zip(new).filter_map(|(old, new)| old.zip(*new)));
+        Ok(())
+    }
+
+    /// Adds an unnamed constant, which goes again if the patch is declined.
+    pub fn add_constant(&mut self, weight: impl Into<Weight>) -> ValueId {
+        self.builder.add_constant(weight)
+    }
+
+    /// A scalar constant.
+    pub fn number(&mut self, dtype: Option<DType>, number: f64) -> ValueId {
+        self.builder.number(dtype, number)
+    }
+
+    /// `value` as `dtype`, with a Cast only if it has another type.
+    pub fn cast(&mut self, value: ValueId, dtype: DType) -> ValueId {
+        if self[value].ty.dtype() == Some(dtype) {
+            value
+        } else {
+            op!(self, Cast(value; to = dtype))
+        }
+    }
+
+    /// Adds a node with one result. [`op!`] is shorter.
+    pub fn emit(
+        &mut self,
+        op: impl Into<Operator>,
+        inputs: Vec<Operand>,
+        attributes: Vec<Attribute>,
+    ) -> ValueId {
+        self.emit_results(op, inputs, attributes, 1)[0]
+    }
+
+    /// Adds a node with `count` results.
+    pub fn emit_results(
+        &mut self,
+        op: impl Into<Operator>,
+        inputs: Vec<Operand>,
+        attributes: Vec<Attribute>,
+        count: usize,
+    ) -> Vec<ValueId> {
+        let results = self.builder.emit_results(op, inputs, attributes, count);
+        let added = self.builder.added();
+        let has_failed = added.failure.is_some() || self.unfolded.is_some();
+        let (Some(evaluate), Some(&node), false) = (self.evaluate, added.nodes.last(), has_failed)
+        else {
+            return results;
+        };
+        let Ok(tensors) = evaluate(self, node) else {
+            self.unfolded = Some(node);
+            return results;
+        };
+        tensors.into_iter().map(|tensor| self.add_constant(tensor)).collect()
+    }
+
+    /// From here on each new node is given to `evaluate`, and its results are constants.
+    pub fn fold_new_nodes(&mut self, evaluate: Evaluate) {
+        self.evaluate = Some(evaluate);
+    }
+
+    /// Infers the root's results again, from operands that have become constants.
+    pub fn retype(&mut self, node: NodeId) -> Rewrite {
+        infer_node(self.builder.graph_mut(), node)
+            .map_err(|problem| Declined::Because(problem.into()))
+    }
+
+    /// A copy of `node` with some of its inputs and attributes changed; gives its first result.
+    pub fn emit_like(
+        &mut self,
+        node: NodeId,
+        inputs: &[(usize, ValueId)],
+        attributes: Vec<Attribute>,
+    ) -> ValueId {
+        self.emit_copy(node, inputs, attributes, 1)[0]
+    }
+
+    /// Like [`Patch::emit_like`], for a node that goes and whose copy keeps its names.
+    pub fn rebuild(&mut self, node: NodeId, inputs: &[(usize, ValueId)]) -> ValueId {
+        let result = self.emit_like(node, inputs, Vec::new());
+        if !self.is_new(node) {
+            self.edit.rebuilt.extend(self.builder.producer(result).map(|copy| (node, copy)));
+        }
+        result
+    }
+
+    /// Like [`Patch::emit_like`], with as many results as `node` has.
+    pub fn emit_like_all(
+        &mut self,
+        node: NodeId,
+        inputs: &[(usize, ValueId)],
+        attributes: Vec<Attribute>,
+    ) -> Vec<ValueId> {
+        self.emit_copy(node, inputs, attributes, self[node].outputs().len())
+    }
+
+    fn emit_copy(
+        &mut self,
+        node: NodeId,
+        inputs: &[(usize, ValueId)],
+        attributes: Vec<Attribute>,
+        count: usize,
+    ) -> Vec<ValueId> {
+        let old = &self[node];
+        let mut operands = old.inputs().to_vec();
+        for &(index, value) in inputs {
+            operands.resize(operands.len().max(index + 1), None);
+            operands[index] = Some(value);
+        }
+        let kept =
+            old.attributes().iter().filter(|old| attributes.iter().all(|new| new.name != old.name));
+        let (op, attributes) = (old.op.clone(), kept.chain(&attributes).cloned().collect());
+        self.emit_results(op, operands.into_iter().map(Operand::from).collect(), attributes, count)
+    }
+
+    /// The size of one axis, as a vector of one element.
+    pub fn size(&mut self, x: ValueId, axis: i64) -> ValueId {
+        let position = self.axis(x, axis).ok().and_then(|axis| usize::try_from(axis).ok());
+        let size = position.and_then(|position| self[x].ty.shape()?.get(position)?.fixed());
+        let takes_range =
+            self.legality.schema(Op::Shape).is_some_and(|s| s.attribute("start").is_some());
+        match (size, position) {
+            (Some(size), _) => self.add_constant(Tensor::vector(&[size])),
+            (_, Some(start)) if takes_range => {
+                op!(self, Shape(x; start = start as i64, end = start as i64 + 1))
+            }
+            _ => op!(self, Gather(op!(self, Shape(x)), [axis])),
+        }
+    }
+}
