@@ -90,31 +90,21 @@ def names(given: Names | None) -> list[str]:
     return [given] if isinstance(given, str) else list(given or ())
 
 
-def tolerances(given: Tolerance | None) -> list[str]:
-    if isinstance(given, Mapping):
-        return [f"{name}={limit}" for name, limit in given.items()]
-    return [] if given is None else [str(given)]
+def keywords(**given: object) -> list[tuple[str, str]]:
+    """Each value of each option as text, which the library's declaration of that option reads."""
+    return [(keyword, text) for keyword, value in given.items() for text in texts(value)]
 
 
-def settings(
-    *,
-    target: str | None = None,
-    opset: int | None = None,
-    max_ir_version: int | None = None,
-    input_shapes: Shapes | None = None,
-    dims: Dims | None = None,
-    freeze_weights: bool = False,
-    verify: bool = False,
-    skip: Names = (),
-) -> dict[str, Any]:
-    shapes = (input_shapes or {}).items()
-    return {
-        "target": target,
-        "opset": opset,
-        "max_ir_version": max_ir_version,
-        "input_shapes": [f"{name}={','.join(map(str, sizes))}" for name, sizes in shapes],
-        "dims": [f"{name}={size}" for name, size in (dims or {}).items()],
-        "freeze_weights": freeze_weights,
-        "verify": verify,
-        "skip": names(skip),
-    }
+def texts(value: object) -> list[str]:
+    """A mapping gives `KEY=VALUE` for each item, and a list in it has commas."""
+    if getattr(value, "ndim", None) == 0:
+        value = value.item()  # type: ignore[attr-defined]  # a scalar of NumPy or PyTorch
+    if value is None or value is False:
+        return []
+    if value is True:
+        return ["true"]
+    if isinstance(value, Mapping):
+        return [f"{key}={','.join(texts(item))}" for key, item in value.items()]
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        return [str(value)]
+    return [text for item in value for text in texts(item)]

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable
 from typing import Any, Literal, TypedDict, Unpack
 
-from . import _arguments, _child
+from . import _arguments, _child, _native
 from ._arguments import Data, Dims, ModelLike, Names, Path, Shapes, Tolerance
 from .errors import OptionError
 from .results import Report, Result
@@ -69,28 +69,20 @@ def optimize(
 
     The keywords are the flags of `graphlathe optimize`. With `output` the result is also saved.
     """
-    limits = {"weight-max": weight_max, "activation-max": activation_max, "depth-max": depth_max}
-    lists = {
-        "tolerance": _arguments.tolerances(tolerance),
-        "keep": _arguments.names(keep_fp32),
-        "force": _arguments.names(force_low),
-        "low-io": [".*"] * low_io if isinstance(low_io, bool) else _arguments.names(low_io),
-        "custom": _arguments.names(custom_precision),
-        **{key: [str(limit)] for key, limit in limits.items() if limit is not None},
-        "type": _arguments.names(precision),
-    }
-    pairs = [(key, value) for key, values in lists.items() for value in values]
+    pairs = _arguments.keywords(
+        precision=precision,
+        tolerance=tolerance,
+        keep_fp32=keep_fp32,
+        force_low=force_low,
+        low_io=".*" if low_io is True else low_io,
+        custom_precision=custom_precision,
+        weight_max=weight_max,
+        activation_max=activation_max,
+        depth_max=depth_max,
+    )
     if not precision and (pairs or save_plan):
         raise OptionError("the options for a change of precision need `precision`")
-    settled = (
-        "opset",
-        "target",
-        "input_shapes",
-        "dims",
-        "freeze_weights",
-        "max_ir_version",
-        "skip",
-    )
+    settled = [key for key in _native.settled_by_plans() if key in Options.__optional_keys__]
     if plan and (precision or any(options.get(key) for key in settled)):
         raise OptionError(f"a plan settles `precision` and {', '.join(settled)}")
     return run(model, output, options, optimize=pairs, plan=plan, save_plan=save_plan)
@@ -120,7 +112,7 @@ def run(model: ModelLike, output: Path | None, options: Options, **task: Any) ->
         "output": output,
         "external_data": rest.pop("external_data", False),
         "report": rest.pop("report", None),
-        "settings": _arguments.settings(**rest),
+        "settings": _arguments.keywords(**rest),
         **task,
     }
 

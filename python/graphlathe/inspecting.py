@@ -20,7 +20,7 @@ def validate(
 ) -> Validation:
     """Run two models and compare their outputs. A miss is no exception: test the result."""
     models = (_arguments.model(reference), _arguments.model(candidate))
-    data, limits = _arguments.data(inputs), _arguments.tolerances(tolerance)
+    data, limits = _arguments.data(inputs), _arguments.texts(tolerance)
     return Validation(*_child.call("validate", models, data, limits, runtime_arguments(runtime)))
 
 
@@ -71,7 +71,7 @@ def stats(
     model: ModelLike, *, input_shapes: Shapes | None = None, dims: Dims | None = None
 ) -> Report:
     """Operators, parameters and multiply-adds, and what fp16 would do to each weight."""
-    settings = _arguments.settings(input_shapes=input_shapes, dims=dims)
+    settings = _arguments.keywords(input_shapes=input_shapes, dims=dims)
     return Report(_native.stats(_arguments.model(model), settings))
 
 

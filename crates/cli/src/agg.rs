@@ -48,7 +48,7 @@ pub fn run(args: &AggArgs, out: &mut Output) -> Result<(), Failure> {
         let mut left_out = table.text_columns(&args.by);
         left_out.retain(|column| *column != "file");
         if !left_out.is_empty() {
-            crate::tell(&format!(
+            crate::failure::tell(&format!(
                 "note: these columns hold no numbers, and are left out: {left_out:?}"
             ));
         }

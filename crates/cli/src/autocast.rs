@@ -103,9 +103,10 @@ impl AutocastArgs {
         let extension = format!("{}.onnx", self.low_precision_type);
         common.output =
             self.output_path.unwrap_or_else(|| self.onnx_path.with_extension(extension));
-        (common.input, common.calibration) = (self.onnx_path, self.calibration_data);
-        (common.runtime.provider, common.runtime.trt_plugins) =
-            (self.providers[0], self.trt_plugins);
+        common.input = self.onnx_path;
+        common.calibration = self.calibration_data;
+        common.runtime.provider = self.providers[0];
+        common.runtime.trt_plugins = self.trt_plugins;
         common.debug.explain = self.log_level.eq_ignore_ascii_case("DEBUG");
         let autocast = AutoCast {
             low_precision_type: self.low_precision_type,

@@ -1,7 +1,7 @@
 //! The `bench` command.
 
 use std::fmt::{self, Formatter};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use graphlathe::Error;
 use graphlathe::check::{fitted, generate_inputs};
@@ -10,9 +10,27 @@ use graphlathe::runtime::Latency;
 use graphlathe::samples::{self, Batching};
 use itertools::Itertools;
 
-use crate::args::BenchArgs;
+use crate::args::RuntimeArgs;
 use crate::failure::Failure;
 use crate::output::Output;
+
+#[derive(clap::Args)]
+pub struct BenchArgs {
+    /// ONNX files with the same inputs
+    #[arg(required = true)]
+    pub models: Vec<PathBuf>,
+    /// Sample inputs, of which the first batch is used; without them, inputs are generated
+    #[arg(long, value_name = "DATA")]
+    pub inputs: Option<PathBuf>,
+    /// Runs that are not counted
+    #[arg(long, value_name = "N", default_value_t = 5)]
+    pub warmup: usize,
+    /// Runs that are counted
+    #[arg(long, value_name = "N", default_value_t = 50, value_parser = clap::value_parser!(u32).range(1..))]
+    pub runs: u32,
+    #[command(flatten)]
+    pub runtime: RuntimeArgs,
+}
 
 #[derive(serde::Serialize)]
 struct Row<'a> {

@@ -119,12 +119,10 @@ fn create(args: CreateArgs, out: &mut Output) -> Result<(), Failure> {
 fn verify(path: &Path, out: &mut Output) -> Result<(), Failure> {
     let found = bundle::verify(path)?;
     out.show(&found)?;
-    match found.problems.is_empty() {
-        true => Ok(()),
-        false => {
-            Err(Failure::Refused(format!("{}: {}", path.display(), found.problems.join("\n  "))))
-        }
+    if found.problems.is_empty() {
+        return Ok(());
     }
+    Err(Failure::Refused(format!("{}: {}", path.display(), found.problems.join("\n  "))))
 }
 
 fn step(args: &RunArgs, out: &mut Output) -> Result<(), Failure> {
@@ -164,7 +162,7 @@ pub fn optimize(args: &Common, precision: &PrecisionArgs, out: &mut Output) -> R
         ("--dump", debug.dump.is_some()),
         ("--timings", debug.timings),
         ("--explain", debug.explain),
-        ("--trace", debug.trace),
+        ("--trace", args.settings.0.trace),
     ];
     if let Some((flag, _)) = one_model_only.iter().find(|(_, given)| *given) {
         return Err(Failure::Usage(format!("{flag} is for one model; a bundle has --json")));
@@ -180,8 +178,8 @@ fn optimized(args: &Common, precision: &PrecisionArgs) -> Result<Optimized, Erro
     let read = |path: &PathBuf| bundle::read_sequence(path, bundle.pipeline());
     let how = Optimization {
         evaluator: &args.runtime.runtime(),
-        settings: args.settings(),
-        precision: precision.options(),
+        settings: args.settings.0.clone(),
+        precision: precision.options.0.clone(),
         sequence: args.calibration.as_ref().map(read).transpose()?,
         external_data: args.external_data,
         progress: &|stage| progress.show(stage),

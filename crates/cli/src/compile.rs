@@ -6,15 +6,16 @@ use graphlathe::inspect::{ByteCount, printable};
 use graphlathe::ir::evaluate::Samples;
 use graphlathe::rewrite::manager::{self, Dump};
 use graphlathe::samples::{self, Batching};
-use graphlathe::{Compiler, Error, Job, Outcome, Settings, Task};
+use graphlathe::{Compiler, Error, Job, Outcome, Task};
 
 use crate::args::{Common, DebugArgs, DumpStyle};
 use crate::failure::Failure;
+use crate::hints;
 use crate::output::Output;
 use crate::progress::Progress;
 
 /// `job` need not name the model's file, which `args` do.
-pub fn run(job: Job, settings: Settings, args: &Common, out: &mut Output) -> Result<(), Failure> {
+pub fn run(job: Job, args: &Common, out: &mut Output) -> Result<(), Failure> {
     let mut job = Job {
         output: Some(args.output.clone()),
         external_data: args.external_data,
@@ -23,31 +24,29 @@ pub fn run(job: Job, settings: Settings, args: &Common, out: &mut Output) -> Res
     };
     job.inputs.extend(args.calibration.clone());
     job.inputs.extend(args.runtime.files().map(Into::into));
-    let outcome = compile(job, settings, args).map_err(Failure::about(&args.input))?;
+    let outcome = compile(job, args).map_err(Failure::about(&args.input))?;
     out.report(&outcome, fmt::from_fn(|f| write_text(f, &outcome, &args.debug)))
 }
 
-fn compile(job: Job, mut settings: Settings, args: &Common) -> Result<Outcome, Error> {
+fn compile(job: Job, args: &Common) -> Result<Outcome, Error> {
     let mut progress = Progress::start(args.debug.dump.is_none());
     progress.show("read");
     let (model, source) = graphlathe::load(&args.input)?;
+    let mut settings = args.settings.0.clone();
     if let Task::ApplyPlan(plan) = &job.task {
         settings.restore(plan)?;
     }
-    let read = |path| {
-        Ok::<_, Error>(samples::read(
-            path,
-            &settings.with_fixed_shapes(&model)?.graph,
-            Batching::Short,
-        )?)
-    };
-    let samples = args.calibration.as_deref().map(read).transpose()?;
+    let mut samples = None;
+    if let Some(path) = &args.calibration {
+        let shaped = settings.with_fixed_shapes(&model)?;
+        samples = Some(samples::read(path, &shaped.graph, Batching::Short)?);
+    }
     let runtime = args.runtime.runtime();
     let style = |style| match style {
         DumpStyle::Ir => manager::DumpStyle::Whole,
         DumpStyle::Diff => manager::DumpStyle::Diff,
     };
-    let mut dump = args.debug.dump.map(|chosen| Dump::new(style(chosen), crate::tell));
+    let mut dump = args.debug.dump.map(|chosen| Dump::new(style(chosen), crate::failure::tell));
 
     let mut compiler = Compiler::new(&runtime);
     compiler.settings = settings;
@@ -55,6 +54,7 @@ fn compile(job: Job, mut settings: Settings, args: &Common) -> Result<Outcome, E
     compiler.hooks.push(&mut progress);
     compiler.hooks.extend(dump.as_mut().map(|dump| dump as &mut dyn manager::Hook));
     let mut outcome = compiler.perform(job, model, Some(&source))?;
+    outcome.report.spell_remedies(hints::spell);
     // The process is about to end, and freeing a large graph piece by piece takes a while.
     std::mem::forget(std::mem::take(&mut outcome.model));
     Ok(outcome)
@@ -62,8 +62,12 @@ fn compile(job: Job, mut settings: Settings, args: &Common) -> Result<Outcome, E
 
 fn write_text(f: &mut Formatter<'_>, outcome: &Outcome, debug: &DebugArgs) -> fmt::Result {
     let report = &outcome.report;
-    report.findings.trace.iter().try_for_each(|line| writeln!(f, "{}", printable(line)))?;
-    if let Some(precision) = report.precision.as_ref().filter(|_| debug.explain) {
+    for line in &report.findings.trace {
+        writeln!(f, "{}", printable(line))?;
+    }
+    if debug.explain
+        && let Some(precision) = &report.precision
+    {
         for decision in &precision.decisions {
             let chosen = if decision.low { precision.precision.to_string() } else { "fp32".into() };
             writeln!(

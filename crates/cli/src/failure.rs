@@ -1,9 +1,11 @@
 //! Exit statuses, and the message that goes with each.
 
-use std::io;
+use std::io::{self, Write};
 use std::path::Path;
 
-use graphlathe::rewrite;
+use graphlathe::{Error, check, rewrite};
+
+use crate::hints;
 
 pub enum Failure {
     /// Status 1.
@@ -15,22 +17,19 @@ pub enum Failure {
 }
 
 impl Failure {
-    /// Names the model, unless the error names a file already.
-    pub fn about(model: &Path) -> impl Fn(graphlathe::Error) -> Failure {
-        move |error| match error {
-            graphlathe::Error::Compile(rewrite::Error::Pipeline(_))
-            | graphlathe::Error::Check(graphlathe::check::Error::Runtime(_)) => error.into(),
-            miss @ graphlathe::Error::Miss { .. } => {
-                Failure::Refused(format!("{}: {miss}\nNothing was written.", model.display()))
+    /// Names the model, unless the error names a file already or is not about the model.
+    pub fn about(model: &Path) -> impl Fn(Error) -> Failure {
+        move |error| {
+            let message = format!("{}: {}", model.display(), error.spelled(hints::spell));
+            match error {
+                Error::Read { .. }
+                | Error::Write { .. }
+                | Error::Samples(_)
+                | Error::Compile(rewrite::Error::Pipeline(_))
+                | Error::Check(check::Error::Runtime(_)) => error.into(),
+                Error::Miss { .. } => Failure::Refused(format!("{message}\nNothing was written.")),
+                _ => Failure::Refused(message),
             }
-            graphlathe::Error::Compile(_)
-            | graphlathe::Error::Refused(_)
-            | graphlathe::Error::Check(_)
-            | graphlathe::Error::Precision(_)
-            | graphlathe::Error::Circle(_) => {
-                Failure::Refused(format!("{}: {error}", model.display()))
-            }
-            _ => error.into(),
         }
     }
 
@@ -41,7 +40,7 @@ impl Failure {
             Failure::ClosedPipe => return 0,
         };
         // A runtime's message can quote the model, whose text must not drive the terminal.
-        crate::tell(&format!(
+        tell(&format!(
             "error: {}",
             message.trim_end().replace(|c: char| c.is_control() && c != '\n', "\u{fffd}")
         ));
@@ -49,20 +48,18 @@ impl Failure {
     }
 }
 
-impl From<graphlathe::Error> for Failure {
-    fn from(error: graphlathe::Error) -> Failure {
+impl From<Error> for Failure {
+    fn from(error: Error) -> Failure {
         match error {
-            graphlathe::Error::Compile(rewrite::Error::Pipeline(message)) => {
-                Failure::Usage(message)
-            }
-            _ => Failure::Refused(error.to_string()),
+            Error::Compile(rewrite::Error::Pipeline(message)) => Failure::Usage(message),
+            _ => Failure::Refused(error.spelled(hints::spell)),
         }
     }
 }
 
 impl From<graphlathe::inspect::Error> for Failure {
     fn from(error: graphlathe::inspect::Error) -> Failure {
-        graphlathe::Error::from(error).into()
+        Error::from(error).into()
     }
 }
 
@@ -73,4 +70,9 @@ impl From<io::Error> for Failure {
             _ => Failure::Refused(format!("cannot write the report: {error}")),
         }
     }
+}
+
+/// Writes a line to standard error, which may be closed.
+pub fn tell(line: &str) {
+    let _ = writeln!(io::stderr(), "{line}");
 }

@@ -8,10 +8,10 @@ use graphlathe::inspect::interface::Interface;
 use graphlathe::inspect::table::Table;
 use graphlathe::inspect::{self, Pattern, with_types};
 use graphlathe::ir::text::{self, Detail};
-use graphlathe::{ReportFile, Settings, Summary};
+use graphlathe::{ReportFile, Summary};
 use itertools::Itertools;
 
-use crate::args::ShapeArgs;
+use crate::declared::{Given, Shapes};
 use crate::failure::Failure;
 use crate::output::{Output, TableArgs};
 
@@ -46,7 +46,7 @@ pub struct FindArgs {
 pub struct StatsArgs {
     model: PathBuf,
     #[command(flatten)]
-    shapes: ShapeArgs,
+    shapes: Given<Shapes>,
     #[command(flatten)]
     table: TableArgs,
 }
@@ -77,7 +77,8 @@ pub fn passes(out: &mut Output) -> Result<(), Failure> {
         for pass in registry.passes() {
             writeln!(f, "{:<23} {}", pass.name, pass.summary)?;
             for option in &pass.options {
-                writeln!(f, "    {:<20}{}", format!("{}=", option.name), option.help)?;
+                let repeatable = if option.repeatable { "; repeatable" } else { "" };
+                writeln!(f, "    {:<20}{}{repeatable}", format!("{}=", option.name), option.help)?;
             }
             if pass.rules.len() > 1 {
                 writeln!(f, "    {:<20}{}", "rules:", pass.rules.join(", "))?;
@@ -133,8 +134,8 @@ pub fn find(args: &FindArgs, out: &mut Output) -> Result<(), Failure> {
 pub fn stats(args: &StatsArgs, out: &mut Output) -> Result<(), Failure> {
     let (model, source) = graphlathe::load(&args.model)?;
     let file = args.table.file(source.files())?;
-    let stats = inspect::stats(&model, &args.shapes.settings(Settings::default()))
-        .map_err(Failure::about(&args.model))?;
+    let Given(Shapes(settings)) = &args.shapes;
+    let stats = inspect::stats(&model, settings).map_err(Failure::about(&args.model))?;
     file.iter()
         .try_for_each(|file| file.write_tables(&stats, &Table::of("weights", &stats.weights)))?;
     out.show(&stats)

@@ -5,10 +5,13 @@ mod args;
 mod autocast;
 mod bench;
 mod bundle;
+mod command;
 mod compare;
 mod compile;
+mod declared;
 mod edit;
 mod failure;
+mod hints;
 mod inspect;
 mod output;
 mod progress;
@@ -20,7 +23,7 @@ use std::io::{self, BufWriter, Write};
 use clap::{CommandFactory, Parser};
 use graphlathe::{Job, Task};
 
-use args::{Cli, Command};
+use command::{Cli, Command};
 use failure::Failure;
 use output::Output;
 
@@ -51,29 +54,23 @@ fn run(command: Command, out: &mut Output) -> Result<(), Failure> {
         Command::Optimize { common, precision } => {
             let task = match &precision.plan {
                 Some(path) => Task::ApplyPlan(graphlathe::load_plan(path)?),
-                None => Task::Optimize(precision.options()),
+                None => Task::Optimize(precision.options.0),
             };
             let inputs = precision.plan.into_iter().collect();
-            compile::run(
-                Job { plan: precision.save_plan, inputs, ..job(task) },
-                common.settings(),
-                &common,
-                out,
-            )
+            compile::run(Job { plan: precision.save_plan, inputs, ..job(task) }, &common, out)
         }
         Command::Autocast(args) => {
             if args.is_quiet() && !out.json {
                 out.stream = BufWriter::new(Box::new(io::sink()));
             }
-            let (common, autocast) = args.split();
+            let (mut common, autocast) = args.split();
             let (settings, options) = autocast.translate()?;
-            compile::run(job(Task::Optimize(Some(options))), settings, &common, out)
+            common.settings.0 = settings;
+            compile::run(job(Task::Optimize(Some(options))), &common, out)
         }
-        Command::Convert { common } => {
-            compile::run(job(Task::Convert), common.settings(), &common, out)
-        }
+        Command::Convert { common } => compile::run(job(Task::Convert), &common, out),
         Command::Transform { common, passes } => {
-            compile::run(job(Task::Transform(passes)), common.settings(), &common, out)
+            compile::run(job(Task::Transform(passes)), &common, out)
         }
         Command::Passes => inspect::passes(out),
         Command::Check { model } => inspect::check(&model, out),
@@ -96,9 +93,4 @@ fn run(command: Command, out: &mut Output) -> Result<(), Failure> {
             Ok(out.stream.write_all(&script)?)
         }
     }
-}
-
-/// Writes a line to standard error, which may be closed.
-fn tell(line: &str) {
-    let _ = writeln!(io::stderr(), "{line}");
 }

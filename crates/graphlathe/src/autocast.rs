@@ -41,14 +41,17 @@ impl AutoCast {
         let mut options = PrecisionOptions::new(low);
         options.keep = selectors(&self.nodes_to_exclude, &self.op_types_to_exclude)?;
         options.force = selectors(&self.nodes_to_include, &self.op_types_to_include)?;
-        options.low_io =
-            selectors(&if self.keep_io_types { vec![] } else { vec![String::new()] }, &[])?;
+        if !self.keep_io_types {
+            // Every name starts with the empty pattern.
+            options.low_io = selectors(&[String::new()], &[])?;
+        }
         // A limit of 0 keeps everything in fp32.
         let positive = |limit: f32| if limit == 0.0 { f32::MIN_POSITIVE } else { limit };
-        (options.activation_max, options.weight_max) =
-            (self.data_max.map(positive), self.init_max.map(positive));
+        options.activation_max = self.data_max.map(positive);
+        options.weight_max = self.init_max.map(positive);
         options.weight_bytes_max = self.init_conversion_max_bytes.map(|bytes| bytes as usize);
-        (options.depth_max, options.lenient) = (self.max_depth_of_reduction, true);
+        options.depth_max = self.max_depth_of_reduction;
+        options.lenient = true;
         for text in &self.trt_plugins_precision {
             options.custom.push(
                 text.parse().map_err(|error| PassError::Pipeline(format!("{text:?}: {error}")))?,

@@ -5,25 +5,25 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use graphlathe_files::cleanup::Uninterrupted;
-use graphlathe_files::{FolderLock, InputFile, entry, extension};
+use graphlathe_files::{FolderLock, InputFile, entry};
 use graphlathe_inspect::{ByteCount, printable};
 use graphlathe_ir::Model;
 use graphlathe_ir::text::{self, Detail};
+use graphlathe_rewrite::Error as PassError;
 
+use crate::backend::Format;
+use crate::compiler::{Compiler, Lowered};
 use crate::error::Cause;
 use crate::formats::{Staged, Staging, check_spared, circle, mdf, onnx};
 use crate::neighbours::check_holds_no_weights;
 use crate::source::input_files;
 use crate::{Error, Source};
 
-/// Extensions that promise a format which is not written.
-const OTHER_FORMATS: [&str; 10] =
-    ["json", "npy", "npz", "ort", "pt", "pt2", "tflite", "txt", "yaml", "yml"];
-
 /// Where a model will be saved. Making one checks the path, so that a mistake costs no work.
 #[derive(Clone, Debug)]
 pub struct Destination {
     path: PathBuf,
+    format: Format,
     external_data: bool,
     /// What the model was read from.
     sources: Vec<Source>,
@@ -62,23 +62,30 @@ impl Destination {
     /// Fails if the folder is missing, if `path` is a folder or holds some model's weights, or if
     /// its extension names a format that is not written.
     pub fn new(path: impl AsRef<Path>) -> Result<Destination, Error> {
-        let destination = Destination {
-            path: path.as_ref().into(),
+        let path = path.as_ref();
+        let refusal = |cause: Cause| Error::Write { path: path.into(), cause };
+        entry(path).map_err(|error| refusal(error.into()))?;
+        if path.is_dir() {
+            return Err(refusal("it is a folder".into()));
+        }
+        let Some(format) = Format::of(path) else {
+            let known = "the formats that can be written are .onnx, .glir, .circle, .mdf.json and .mdf.yaml";
+            return Err(refusal(known.into()));
+        };
+        check_holds_no_weights(path).map_err(|cause| refusal(cause.into()))?;
+        Ok(Destination {
+            path: path.into(),
+            format,
             external_data: false,
             sources: Vec::new(),
             is_in_place: false,
             spared: Vec::new(),
-        };
-        let path = &destination.path;
-        entry(path).map_err(|error| destination.error(error))?;
-        if path.is_dir() {
-            return Err(destination.error("it is a folder"));
-        }
-        if OTHER_FORMATS.contains(&extension(path).as_str()) && !mdf::is_named(path) {
-            return Err(destination.error("the formats that can be written are .onnx, .glir, .circle, .mdf.json and .mdf.yaml"));
-        }
-        check_holds_no_weights(path).map_err(|cause| destination.error(cause))?;
-        Ok(destination)
+        })
+    }
+
+    /// The format that its extension chooses.
+    pub fn format(&self) -> Format {
+        self.format
     }
 
     /// Puts the weights in `NAME.data` even if the model is under 2 GiB.
@@ -112,48 +119,72 @@ impl Destination {
         Ok(self)
     }
 
-    /// The files appear whole or not at all.
+    /// The files appear whole or not at all. If the format has a back end, a default [`Compiler`]
+    /// lowers a copy of the model; [`Destination::save_lowered`] takes the work of your own.
     ///
     /// Windows cannot replace a file that the model is a view of. There, [`Destination::save_and_drop`] can.
     pub fn save(&self, model: &Model) -> Result<Saved, Error> {
-        Ok(self.stage(model)?.commit()?.0)
+        self.save_lowered(&self.lower(&mut Compiler::default(), model)?)
+    }
+
+    /// Writes what [`Compiler::lower`] has made for this destination's format.
+    pub fn save_lowered(&self, lowered: &Lowered<'_>) -> Result<Saved, Error> {
+        Ok(self.stage(lowered)?.commit()?.0)
     }
 
     /// Like [`Destination::save`], but lets go of the model before any file is replaced.
     pub fn save_and_drop(&self, model: Model) -> Result<Saved, Error> {
-        let pending = self.stage(&model)?;
+        let pending = self.stage(&self.lower(&mut Compiler::default(), &model)?)?;
         drop(model);
         Ok(pending.commit()?.0)
     }
 
+    /// A model that the format cannot hold is a failure to write this file.
+    pub(crate) fn lower<'m>(
+        &self,
+        compiler: &mut Compiler<'_>,
+        model: &'m Model,
+    ) -> Result<Lowered<'m>, Error> {
+        self.check_sources()?;
+        compiler.lower(model, self.format).map_err(|error| match error {
+            Error::Miss { .. } | Error::Check(_) | Error::Compile(PassError::Cancelled) => error,
+            _ => self.error(error),
+        })
+    }
+
     /// Its file and the one that its weights usually go to.
     pub(crate) fn files(&self) -> [PathBuf; 2] {
-        let weights_path = if mdf::is_named(&self.path) { mdf::npz_path } else { onnx::data_path };
+        let weights_path = if self.format == Format::Mdf { mdf::npz_path } else { onnx::data_path };
         [self.path.clone(), weights_path(&self.path)]
     }
 
-    pub(crate) fn is_in_place(&self) -> bool {
-        self.is_in_place
-    }
-
     /// Writes the files, and replaces nothing yet.
-    pub(crate) fn stage(&self, model: &Model) -> Result<Pending<'_>, Error> {
-        let check_sources = || self.sources.iter().try_for_each(Source::check_unchanged);
-        check_sources()?;
+    pub(crate) fn stage(&self, lowered: &Lowered<'_>) -> Result<Pending<'_>, Error> {
+        if lowered.format != self.format {
+            return Err(self.error(format!("the model has been lowered to {}", lowered.format)));
+        }
+        self.check_sources()?;
         let readers = InputFile::readers(self.sources.iter().flat_map(Source::inputs));
         let mut staging = Staging::new(&self.path, &self.spared, readers, self.is_in_place);
-        let staged = match extension(&self.path).as_str() {
-            "glir" => stage_text(model, &staging),
-            "circle" => circle::stage(model, &staging),
-            _ if mdf::is_named(&self.path) => mdf::stage(model, &mut staging),
-            _ => onnx::stage(model, self.external_data, &mut staging),
+        let model = &*lowered.model;
+        let staged = match self.format {
+            Format::Onnx => onnx::stage(model, self.external_data, &mut staging),
+            Format::Text => stage_text(model, &staging),
+            Format::Circle => circle::stage(model, &staging),
+            Format::Mdf => mdf::stage(model, &mut staging),
         };
         // A change spoils what was written, and explains a failure to write.
-        check_sources()?;
+        self.check_sources()?;
         let mut staged = staged.map_err(|cause| self.error(cause))?;
+        let of_lowering = lowered.report.iter().flat_map(|report| &report.findings.notes);
+        staged.notes.splice(0..0, of_lowering.map(ToString::to_string));
         staged.notes.append(&mut staging.notes);
         let lock = staging.into_lock().map_err(|error| self.error(error))?;
         Ok(Pending { destination: self, staged, lock })
+    }
+
+    fn check_sources(&self) -> Result<(), Error> {
+        self.sources.iter().try_for_each(Source::check_unchanged)
     }
 
     fn error(&self, cause: impl Into<Cause>) -> Error {
@@ -174,6 +205,11 @@ pub(crate) struct Pending<'a> {
 }
 
 impl Pending<'_> {
+    /// Whether they replace the files that the model was read from.
+    pub fn is_in_place(&self) -> bool {
+        self.destination.is_in_place
+    }
+
     /// Until the lock is dropped, no other run replaces the files.
     pub fn commit(self) -> Result<(Saved, FolderLock), Error> {
         let Staged { bytes, external_data, notes, commit } = self.staged;

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use graphlathe_check::Comparison;
 use graphlathe_ir::verify::Diagnostics;
+use graphlathe_rewrite::{Note, Remedy, Spelling};
 
 pub(crate) type Cause = Box<dyn std::error::Error + Send + Sync>;
 
@@ -60,6 +61,9 @@ pub enum Error {
     /// The precision cannot be changed as asked.
     #[error(transparent)]
     Precision(#[from] graphlathe_precision::PrecisionError),
+    /// A plan cannot be applied.
+    #[error(transparent)]
+    Plan(#[from] PlanError),
     /// The model cannot be lowered to Circle.
     #[error(transparent)]
     Circle(#[from] graphlathe_backend_circle::passes::Refusal),
@@ -89,7 +93,44 @@ impl From<graphlathe_check::Error> for Error {
     }
 }
 
+/// Why a plan cannot be applied.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum PlanError {
+    /// Its hash is not this model's.
+    #[error("the plan was checked on another model: the nodes or the weights differ")]
+    OtherModel,
+    /// Its pipeline does not parse.
+    #[error("the plan's pipeline cannot be read: {0}")]
+    Pipeline(graphlathe_rewrite::Error),
+    /// It names no known target.
+    #[error("the plan's target cannot be read: {0}")]
+    Target(&'static str),
+    /// It was made for a caller's own target, and the settings have none.
+    #[error("the plan was made for a target of the caller's own, which must be given again")]
+    NeedsCustomTarget,
+}
+
 impl Error {
+    /// What the user could change. The error's own text names no flag or keyword for that.
+    pub fn remedy(&self) -> Option<Remedy> {
+        match self {
+            Error::Refused(error) => error.remedy(),
+            Error::Check(error) => error.remedy(),
+            Error::Precision(error) => error.remedy(),
+            Error::Circle(error) => error.remedy(),
+            Error::Write { cause, .. } => cause.downcast_ref::<Error>()?.remedy(),
+            _ => None,
+        }
+    }
+
+    /// The error's text, and then its remedy in the words of one interface.
+    pub fn spelled(&self, spell: Spelling) -> String {
+        let mut note = Note { text: self.to_string(), remedy: self.remedy() };
+        note.spell_remedy(spell);
+        note.text
+    }
+
     /// The kind of the system's error, if one is the cause.
     pub fn io_kind(&self) -> Option<io::ErrorKind> {
         let cause = match self {

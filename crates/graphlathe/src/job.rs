@@ -5,15 +5,14 @@ use std::path::{Path, PathBuf};
 
 use graphlathe_files::StagedFile;
 use graphlathe_files::cleanup::Uninterrupted;
-use graphlathe_inspect::html::Page;
-use graphlathe_inspect::sbs::Criterion;
 use graphlathe_ir::Model;
 use graphlathe_precision::{Plan, PrecisionOptions};
 use graphlathe_rewrite::manager::{Pipeline, announce};
 
-use crate::inspect::{SbsOptions, side_by_side};
+use crate::compiler::Lowered;
+use crate::destination::Pending;
 use crate::source::{check_unchanged, input_files};
-use crate::{Compiler, Destination, Error, Report, ReportFile, Saved, Source};
+use crate::{Compiler, Destination, Error, Report, ReportFile, Saved, Source, page};
 
 /// What to do with a model. Each is the [`Compiler`] method of its name.
 #[derive(Clone, Debug, Default)]
@@ -63,9 +62,9 @@ pub struct Outcome {
 }
 
 impl Outcome {
-    fn save(&mut self, destination: &Destination, reports: StagedReports) -> Result<(), Error> {
-        let pending = destination.stage(&self.model)?;
-        if destination.is_in_place() {
+    fn commit(&mut self, pending: Pending<'_>, reports: StagedReports) -> Result<(), Error> {
+        let is_in_place = pending.is_in_place();
+        if is_in_place {
             // Windows cannot replace a mapped file, and elsewhere its space would stay in use.
             self.model = Model::default();
         }
@@ -73,7 +72,7 @@ impl Outcome {
         let (saved, _lock) = pending.commit()?;
         commit_reports(reports)?;
         drop(together);
-        if destination.is_in_place() {
+        if is_in_place {
             let (model, source) = crate::load(&saved.path)?;
             self.model = model;
             self.source = Some(source);
@@ -141,82 +140,65 @@ impl Compiler<'_> {
         };
         check_inputs()?;
 
-        let original = (plan.is_some() || page.is_some()).then(|| model.clone());
-        let (model, report) = match job.task {
-            Task::Convert => self.convert(model),
-            Task::Optimize(precision) => self.optimize(model, precision.as_ref()),
-            Task::ApplyPlan(plan) => self.apply_plan(model, &plan),
-            Task::Transform(pipeline) => self.transform(model, pipeline),
-        }?;
-        let mut staged = Vec::new();
-        if let Some((file, plan)) = plan
-            .zip(original.as_ref())
-            .and_then(|(file, original)| Some((file, self.plan(original, &report)?)))
-        {
-            staged.push((file.stage(&file.json(&plan)?)?, file));
+        let needs_original = plan.is_some() || page.is_some();
+        let original = if needs_original { Some(model.clone()) } else { None };
+        let (model, mut report) = self.run_task(job.task, model)?;
+        let mut lowered = None;
+        if let Some(destination) = &destination {
+            lowered = Some(self.lower_result(&model, &report, destination)?);
         }
-        if let Some((file, original)) = page.zip(original.as_ref()) {
-            announce(&mut self.hooks, "report", &model)?;
-            let names = [source.map(Source::path), job.output.as_deref()]
-                .into_iter()
-                .flatten()
-                .filter_map(Path::file_name);
-            let title = names.map(|name| name.to_string_lossy()).collect::<Vec<_>>().join(" → ");
-            staged.push((
-                file.stage(self.page(title, (original, &model), &report).as_bytes())?,
-                file,
-            ));
+
+        let mut reports = StagedReports::new();
+        if let Some(original) = original {
+            if let Some(file) = plan
+                && let Some(plan) = self.plan(&original, &report)
+            {
+                reports.push((file.stage(&file.json(&plan)?)?, file));
+            }
+            if let Some(file) = page {
+                announce(&mut self.hooks, "report", &model)?;
+                let title = page::title(source.map(Source::path), job.output.as_deref());
+                let html = page::of_run(self, title, [&original, &model], &report);
+                reports.push((file.stage(html.as_bytes())?, file));
+            }
         }
         announce(&mut self.hooks, "write", &model)?;
-        drop(original);
         check_inputs()?;
 
+        let mut pending = None;
+        if let (Some(destination), Some(lowered)) = (&destination, lowered) {
+            pending = Some(destination.stage(&lowered)?);
+            if let Some(lowering) = lowered.report {
+                report.add_lowering(lowered.format, lowering);
+            }
+        }
         let mut outcome = Outcome { model, source: source.cloned(), report, output: None };
-        match &destination {
-            Some(destination) => outcome.save(destination, staged)?,
-            None => commit_reports(staged)?,
+        match pending {
+            Some(pending) => outcome.commit(pending, reports)?,
+            None => commit_reports(reports)?,
         }
         Ok(outcome)
     }
 
-    fn page(&self, title: String, models: (&Model, &Model), report: &Report) -> String {
-        let tolerance = report.check.as_ref().and_then(|check| Some(check.worst()?.tolerance));
-        let options =
-            SbsOptions { criterion: tolerance.map(Criterion::Tolerance), ..SbsOptions::default() };
-        let mut comparison = side_by_side(self.evaluator, models, self.samples, &options);
-        let mut summary = report.lines();
-        let culprit = comparison
-            .as_ref()
-            .ok()
-            .filter(|run| !run.report.outputs_agree)
-            .and_then(|run| run.report.culprit.as_ref());
-        let verdict = match (&report.check, culprit) {
-            (Some(check), _) => {
-                (format!("The result passed its check: {}.", check.summary()), true)
-            }
-            (None, Some(culprit)) => {
-                (format!("In the run for this page, the two part at {culprit}."), false)
-            }
-            (None, None) => ("The result passed the verifier.".into(), true),
-        };
-        match &mut comparison {
-            Ok(comparison) if verdict.1 => comparison.report.culprit = None,
-            Ok(_) => {}
-            Err(error) => summary.push((
-                "note".into(),
-                format!(
-                    "there are no plots, since the models could not be run side by side: {error}"
-                ),
-            )),
+    fn run_task(&mut self, task: Task, model: Model) -> Result<(Model, Report), Error> {
+        match task {
+            Task::Convert => self.convert(model),
+            Task::Optimize(precision) => self.optimize(model, precision.as_ref()),
+            Task::ApplyPlan(plan) => self.apply_plan(model, &plan),
+            Task::Transform(pipeline) => self.transform(model, pipeline),
         }
-        let page = Page {
-            title: if title.is_empty() { "graphlathe report".into() } else { title },
-            verdict,
-            summary,
-            models: [("before", models.0), ("after", models.1)],
-            comparison: comparison.as_ref().ok(),
-            precision: report.precision.as_ref(),
-        };
-        page.to_string()
+    }
+
+    /// The task and the back end count against one limit on rewrites.
+    fn lower_result<'m>(
+        &mut self,
+        result: &'m Model,
+        report: &Report,
+        destination: &Destination,
+    ) -> Result<Lowered<'m>, Error> {
+        let limit = std::mem::replace(&mut self.settings.stop_after, report.rewrites_left);
+        let lowered = destination.lower(self, result);
+        self.settings.stop_after = limit;
+        lowered
     }
 }

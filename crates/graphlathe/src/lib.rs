@@ -23,6 +23,7 @@
 //! | --- | --- |
 //! | read and write models | [`load`], [`load_bytes`], [`save`], [`to_bytes`], [`Destination`] |
 //! | run pipelines | [`Compiler`], [`Settings`], [`Job`] |
+//! | compile for a runtime or a format | [`TargetKind`], [`rewrite::Target`], [`Backend`] |
 //! | build and edit graphs | [`ir::Builder`], [`ir::Graph`] |
 //! | write a pass or a rewrite rule | [`prelude`], and the crate's examples |
 //! | have a say in precisions | [`precision::PrecisionRule`] |
@@ -35,6 +36,7 @@
 //! an evaluator on ONNX Runtime. Without it no part of ONNX Runtime is built or loaded.
 
 mod autocast;
+mod backend;
 pub mod bundle;
 pub mod cleanup;
 mod compiler;
@@ -45,18 +47,22 @@ mod formats;
 pub mod inspect;
 mod job;
 mod neighbours;
+mod page;
 mod pipelines;
 mod plan_file;
 mod registry;
 mod report;
 mod report_file;
+mod settings;
 mod source;
+mod summary;
 mod targets;
 
 pub use autocast::AutoCast;
-pub use compiler::Compiler;
+pub use backend::{Backend, Format};
+pub use compiler::{Compiler, Lowered};
 pub use destination::{Destination, Saved};
-pub use error::Error;
+pub use error::{Error, PlanError};
 pub use files::{load, load_bytes, save, to_bytes};
 pub use graphlathe_backend_circle::passes as circle;
 pub use graphlathe_backend_onnx::Encoded;
@@ -73,11 +79,11 @@ pub use graphlathe_rewrite as rewrite;
 pub use graphlathe_runtime as runtime;
 pub use inspect::{check, validate};
 pub use job::{Job, Outcome, Task};
-pub use pipelines::Settings;
 pub use plan_file::load_plan;
 pub use registry::registry;
-pub use report::{Report, Summary};
+pub use report::{Lowering, Report, Summary};
 pub use report_file::ReportFile;
+pub use settings::{DEBUGGING, Settings};
 pub use source::Source;
 pub use targets::TargetKind;
 

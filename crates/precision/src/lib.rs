@@ -57,7 +57,7 @@ pub fn passes() -> Vec<PassInfo> {
         "Converts to fp16 or bf16 where that is safe; the result is checked on sample inputs.";
     let build = |options: &Options| PrecisionOptions::parse(options).map(Conversion::new);
     let info = PassInfo::with_options(PASS, summary, build).canonical().essential();
-    vec![options::DESCRIPTIONS.iter().fold(info, |info, (name, help)| info.option(name, help))]
+    vec![info.options_of::<PrecisionOptions>()]
 }
 
 /// One run of the pass, with what a pipeline's text cannot give it.

@@ -5,81 +5,54 @@ use std::str::FromStr;
 
 use graphlathe_check::{Tolerance, Tolerances};
 use graphlathe_ir::DType;
-use graphlathe_rewrite::Error;
-use graphlathe_rewrite::manager::Options;
+use graphlathe_rewrite::manager::{Arity, Declaration, Declared, Field, Options};
+use graphlathe_rewrite::{Error, declare_options};
 
 use super::selector::{CustomPrecision, Selector};
-
-pub(super) const DESCRIPTIONS: [(&str, &str); 11] = [
-    ("type", "fp16 or bf16"),
-    (
-        "tolerance",
-        "the largest error of any output, or \"NAME=X\" of one; 0.01 for fp16, 0.05 for bf16; repeatable",
-    ),
-    (
-        "keep",
-        "an operator type, or a pattern for the start of node names, that stays fp32; repeatable",
-    ),
-    ("force", "likewise, for nodes that are converted whatever other rules say; repeatable"),
-    (
-        "low-io",
-        "a pattern for the start of the names of inputs and outputs that get the low type; repeatable",
-    ),
-    (
-        "custom",
-        "the precisions that a custom operator takes, as Operator:fp16 or \"Op:[fp16,fp32]:[fp16]\"; repeatable",
-    ),
-    ("weight-max", "nodes with a larger weight stay fp32; 65504 for fp16"),
-    (
-        "activation-max",
-        "nodes with a larger input or output stay fp32; 16384 for fp16, 4096 on generated inputs",
-    ),
-    ("depth-max", "nodes that sum more terms stay fp32; no limit by default"),
-    ("weight-bytes-max", "larger weights are stored as fp32, and cast when the model runs"),
-    ("lenient", "true makes a pattern that matches nothing a note, not an error"),
-];
 
 /// The largest finite value of fp16.
 pub(super) const FP16_MAX: f32 = 65504.0;
 
 /// A 16-bit float type to convert to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum LowPrecision {
     /// IEEE half precision: 11 significant bits, and nothing above 65504.
+    #[default]
     Fp16,
     /// The range of fp32, with 8 significant bits.
     Bf16,
 }
 
-/// The options of the pass `mixed-precision`, which `graphlathe passes` describes.
-#[derive(Clone, Debug)]
-pub struct PrecisionOptions {
-    /// The type to convert to.
-    pub precision: LowPrecision,
-    /// The largest errors of the outputs; 0.01 for fp16 and 0.05 for bf16 where none is given.
-    pub tolerance: Vec<Tolerance>,
-    /// Nodes that stay fp32.
-    pub keep: Vec<Selector>,
-    /// Nodes that are converted whatever other rules say.
-    pub force: Vec<Selector>,
-    /// Inputs and outputs that get the low type. The others stay fp32.
-    pub low_io: Vec<Selector>,
-    /// The precisions that custom operators take.
-    pub custom: Vec<CustomPrecision>,
-    /// Nodes with a weight of a larger magnitude stay fp32; by default 65504 for fp16.
-    pub weight_max: Option<f32>,
-    /// Nodes with a larger input or output stay fp32; by default 16384 for fp16, and 4096 on
-    /// generated inputs.
-    pub activation_max: Option<f32>,
-    /// Nodes that sum more terms stay fp32.
-    pub depth_max: Option<i64>,
-    /// Larger weights are stored as fp32, and cast when the model runs.
-    pub weight_bytes_max: Option<usize>,
-    /// Makes a selector that matches nothing a note, not an error.
-    pub lenient: bool,
-    /// Whether the samples were made up, so that real inputs need more headroom.
-    pub(super) distrusts_samples: bool,
+declare_options! {
+    /// The options of the pass `mixed-precision`.
+    #[derive(Clone, Debug, Default)]
+    pub struct PrecisionOptions {
+        /// Convert to fp16 or bf16, and check the result on sample inputs or on generated ones
+        pub precision: LowPrecision = Declaration::key("type").flag("precision").value("fp16|bf16"),
+        /// The largest relative L2 error of any output, or OUTPUT=X of one; by default 0.01 for fp16 and 0.05 for bf16
+        pub tolerance: Vec<Tolerance> = Declaration::key("tolerance"),
+        /// Keep an operator type, or nodes whose names start with a regular expression, in fp32
+        pub keep: Vec<Selector> = Declaration::key("keep").flag("keep-fp32").value("TYPE|PATTERN"),
+        /// Convert such nodes whatever other rules say; the check still applies
+        pub force: Vec<Selector> = Declaration::key("force").flag("force-low").value("TYPE|PATTERN"),
+        /// Give the low type to the f32 inputs and outputs whose names start with a pattern; the flag alone means all
+        pub low_io: Vec<Selector> = Declaration::key("low-io").value("PATTERN").implicit(".*"),
+        /// The precisions that a custom operator takes: `OP:fp16`, or `OP:[fp16,fp32]:[fp16]`
+        pub custom: Vec<CustomPrecision> = Declaration::key("custom").flag("custom-precision").value("SPEC"),
+        /// Keep nodes with a larger weight in fp32; by default 65504 for fp16
+        pub weight_max: Option<f32> = Declaration::key("weight-max"),
+        /// Keep nodes with a larger input or output in fp32; by default 16384 for fp16, and 4096 on generated inputs
+        pub activation_max: Option<f32> = Declaration::key("activation-max"),
+        /// Keep nodes that sum more terms in fp32
+        pub depth_max: Option<i64> = Declaration::key("depth-max").value("N"),
+        /// Store weights of more bytes as fp32, and cast them when the model runs
+        pub weight_bytes_max: Option<usize> = Declaration::key("weight-bytes-max").no_flag(),
+        /// Make a pattern that matches nothing a note, not an error
+        pub lenient: bool = Declaration::key("lenient").no_flag(),
+        /// TEMPORARY
+        pub distrusts_samples: bool = Declaration::key("distrusts").no_flag(),
+    }
 }
 
 impl LowPrecision {
@@ -118,23 +91,7 @@ impl LowPrecision {
 impl PrecisionOptions {
     /// The defaults for that type.
     pub fn new(precision: LowPrecision) -> PrecisionOptions {
-        let (tolerance, keep, force, low_io, custom) = Default::default();
-        let (weight_max, activation_max, depth_max, weight_bytes_max, lenient, distrusts_samples) =
-            Default::default();
-        PrecisionOptions {
-            precision,
-            tolerance,
-            keep,
-            force,
-            low_io,
-            custom,
-            weight_max,
-            activation_max,
-            depth_max,
-            weight_bytes_max,
-            lenient,
-            distrusts_samples,
-        }
+        PrecisionOptions { precision, ..PrecisionOptions::default() }
     }
 
     /// What the result is checked against. On generated inputs, fp16 gets more room once each row's
@@ -178,40 +135,35 @@ impl PrecisionOptions {
 
     /// Reads the options as a pipeline spells them.
     pub fn parse(options: &Options) -> Result<PrecisionOptions, Error> {
-        let parsed = PrecisionOptions {
-            precision: options.required("type")?,
-            tolerance: options.all("tolerance")?,
-            keep: options.all("keep")?,
-            force: options.all("force")?,
-            low_io: options.all("low-io")?,
-            custom: options.all("custom")?,
-            weight_max: options.get("weight-max")?,
-            activation_max: options.get("activation-max")?,
-            depth_max: options.get("depth-max")?,
-            weight_bytes_max: options.get("weight-bytes-max")?,
-            lenient: options.get("lenient")?.unwrap_or(false),
-            distrusts_samples: false,
-        };
-        if parsed.weight_limit() > 0.0 && parsed.activation_limit() > 0.0 {
-            return Ok(parsed);
+        let parsed = PrecisionOptions::read(options)?;
+        parsed.check_limits()?;
+        Ok(parsed)
+    }
+
+    /// Fails unless the limits on magnitudes are numbers above 0.
+    pub fn check_limits(&self) -> Result<(), Error> {
+        let mut limits = [self.weight_max, self.activation_max].into_iter().flatten();
+        if limits.all(|limit| limit > 0.0) {
+            return Ok(());
         }
         Err(Error::Pipeline("weight-max and activation-max must be numbers above 0".into()))
     }
+}
 
-    /// These options as a pipeline spells them.
-    pub fn to_options(&self) -> Options {
-        Options::default()
-            .with("type", [self.precision])
-            .with("tolerance", &self.tolerance)
-            .with("keep", &self.keep)
-            .with("force", &self.force)
-            .with("low-io", &self.low_io)
-            .with("custom", &self.custom)
-            .with("weight-max", self.weight_max)
-            .with("activation-max", self.activation_max)
-            .with("depth-max", self.depth_max)
-            .with("weight-bytes-max", self.weight_bytes_max)
-            .with("lenient", self.lenient.then_some(true))
+/// The one option that must be given.
+impl Field for LowPrecision {
+    const ARITY: Arity = Arity::One;
+
+    fn read(options: &Options, key: &str) -> Result<LowPrecision, Error> {
+        options.required(key)
+    }
+
+    fn texts(&self) -> Vec<String> {
+        vec![self.to_string()]
+    }
+
+    fn check(text: &str) -> Result<(), String> {
+        Option::<LowPrecision>::check(text)
     }
 }
 

@@ -36,7 +36,6 @@ pub struct Note {
 
 /// A change of the settings that would help.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Remedy {
     /// Ask for this opset.
     Opset(i64),
@@ -59,10 +58,20 @@ pub enum Remedy {
     Verify,
 }
 
+/// Says what to do for a remedy in one interface, such as `give --opset 23`.
+pub type Spelling = fn(&Remedy) -> String;
+
 impl Note {
     /// A note with something to do about it.
     pub fn with_remedy(text: String, remedy: Remedy) -> Note {
         Note { text, remedy: Some(remedy) }
+    }
+
+    /// Adds the remedy to the text, in the words of one interface.
+    pub fn spell_remedy(&mut self, spell: Spelling) {
+        if let Some(remedy) = self.remedy.take() {
+            self.text = format!("{}; {}", self.text, spell(&remedy));
+        }
     }
 }
 

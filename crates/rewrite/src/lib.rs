@@ -22,7 +22,7 @@ pub use decline::{Declined, OrDecline, Rewrite, ensure, matches};
 pub use edit::{forward, forward_some};
 pub use engine::Rule;
 pub use error::Error;
-pub use findings::{Findings, Note, Remedy};
+pub use findings::{Findings, Note, Remedy, Spelling};
 pub use growth::Trade;
 pub use legality::Legality;
 pub use matching::Matching;

@@ -9,10 +9,10 @@ use graphlathe::ir::evaluate::Samples;
 use graphlathe::ir::{Bytes, Graph};
 use graphlathe::precision::{NodeFacts, PrecisionRule, Verdict};
 use graphlathe::rewrite::Error as PassError;
-use graphlathe::rewrite::manager::Options;
+use graphlathe::rewrite::manager::{Declaration, Declared, Options};
 use graphlathe::runtime::RuntimeOptions;
 use graphlathe::samples::{Batching, NpyBatch, from_npy, read};
-use graphlathe::{AutoCast, Error, Model, PrecisionOptions, Settings, Source, Task};
+use graphlathe::{AutoCast, Error, Model, Settings, Source, Task};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 
@@ -111,32 +111,24 @@ impl RuntimeArgs {
     }
 }
 
+/// The values of keywords, as text.
 #[derive(FromPyObject)]
-#[pyo3(from_item_all)]
-pub struct SettingsArgs {
-    target: Option<String>,
-    opset: Option<i64>,
-    max_ir_version: Option<i64>,
-    input_shapes: Vec<String>,
-    dims: Vec<String>,
-    freeze_weights: bool,
-    verify: bool,
-    skip: Vec<String>,
-}
+pub struct Keywords(Vec<(String, String)>);
 
-impl SettingsArgs {
-    pub fn settings(&self) -> Result<Settings, Error> {
-        Ok(Settings {
-            target: Options::default().with("target", &self.target).get("target")?,
-            opset: self.opset,
-            max_ir_version: self.max_ir_version,
-            input_shapes: self.input_shapes.clone(),
-            dims: self.dims.clone(),
-            freeze_weights: self.freeze_weights,
-            verify: self.verify,
-            skip: self.skip.clone(),
-            ..Settings::default()
-        })
+impl Keywords {
+    /// A keyword is the name of an option's flag or of its field.
+    pub fn read<T: Declared>(&self) -> Result<T, Error> {
+        let mut options = Options::default();
+        for (keyword, text) in &self.0 {
+            let flag = keyword.replace('_', "-");
+            let is_named =
+                |option: &&Declaration| option.field == keyword || option.flag == Some(&flag);
+            let Some(option) = T::OPTIONS.iter().find(is_named) else {
+                return Err(PassError::Pipeline(format!("there is no option {keyword:?}")).into());
+            };
+            options = options.with(option.key, [text]);
+        }
+        Ok(T::read(&options)?)
     }
 }
 
@@ -144,13 +136,13 @@ impl SettingsArgs {
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
 pub struct Request {
-    settings: SettingsArgs,
+    settings: Keywords,
     passes: Option<String>,
     pub plan: Option<PathBuf>,
     /// As JSON.
     autocast: Option<String>,
-    /// The options of the pass `mixed-precision`; none to stay in fp32.
-    optimize: Option<Vec<(String, String)>>,
+    /// The options of precision; none to stay in fp32.
+    optimize: Option<Keywords>,
     /// Nodes of the original that a caller's rule keeps in fp32.
     kept_nodes: HashSet<String>,
     pub output: Option<PathBuf>,
@@ -161,7 +153,7 @@ pub struct Request {
 
 impl Request {
     pub fn task(&self) -> Result<(Settings, Task), Error> {
-        let mut settings = self.settings.settings()?;
+        let mut settings: Settings = self.settings.read()?;
         let task = if let Some(json) = &self.autocast {
             let autocast: AutoCast = serde_json::from_str(json)
                 .map_err(|error| PassError::Pipeline(error.to_string()))?;
@@ -173,8 +165,7 @@ impl Request {
             settings.restore(&plan)?;
             Task::ApplyPlan(plan)
         } else if let Some(options) = &self.optimize {
-            let parse = || PrecisionOptions::parse(&Options(options.clone()));
-            Task::Optimize((!options.is_empty()).then(parse).transpose()?)
+            Task::Optimize(if options.0.is_empty() { None } else { Some(options.read()?) })
         } else {
             Task::Transform(self.passes.as_deref().map(str::parse).transpose()?.unwrap_or_default())
         };
@@ -182,6 +173,9 @@ impl Request {
     }
 
     pub fn rule(&self) -> Option<Arc<dyn PrecisionRule>> {
+        if self.kept_nodes.is_empty() {
+            return None;
+        }
         let kept = self.kept_nodes.clone();
         let rule = move |facts: &NodeFacts<'_>| {
             // A node without a name goes by that of its result.
@@ -191,6 +185,6 @@ impl Request {
             let source = names.find(|name| kept.contains(name.as_str()))?;
             Some(Verdict::KeepFp32(format!("it holds for {source:?}")))
         };
-        (!self.kept_nodes.is_empty()).then(|| Arc::new(rule) as _)
+        Some(Arc::new(rule))
     }
 }

@@ -4,7 +4,7 @@ use std::io;
 
 use graphlathe::Error;
 use graphlathe::check::Error as CheckError;
-use graphlathe::rewrite::Error as PassError;
+use graphlathe::rewrite::{Error as PassError, Remedy};
 use pyo3::call::PyCallArgs;
 use pyo3::prelude::*;
 
@@ -20,8 +20,25 @@ pub fn of_class(class: &str, message: &str) -> PyErr {
     instance(class, (message,))
 }
 
+/// What to write in Python for a remedy.
+pub fn spell(remedy: &Remedy) -> String {
+    match remedy {
+        Remedy::Opset(opset) => format!("pass opset={opset}"),
+        Remedy::HigherOpset => "pass a higher `opset`".into(),
+        Remedy::LowerOpset => "pass a lower `opset`".into(),
+        Remedy::ConvertOnly => "call `convert` without `opset`".into(),
+        Remedy::FreezeWeights => "pass freeze_weights=True".into(),
+        Remedy::FixShapes { dim } => {
+            let dim = dim.as_deref().unwrap_or("NAME");
+            format!("pass input_shapes={{\"NAME\": [1, 3, 224, 224]}} or dims={{{dim:?}: 1}}")
+        }
+        Remedy::Samples => "pass real inputs as `calibration`".into(),
+        Remedy::Verify => "see verify=True".into(),
+    }
+}
+
 pub fn raised(error: Error) -> PyErr {
-    let message = error.to_string();
+    let message = error.spelled(spell);
     let class = match &error {
         Error::Miss { check, .. } => {
             return instance(

@@ -14,13 +14,13 @@ use graphlathe::inspect::diff::Diff;
 use graphlathe::inspect::interface::Interface;
 use graphlathe::inspect::sbs::Criterion;
 use graphlathe::inspect::{self, Pattern, SbsOptions, with_types};
-use graphlathe::rewrite::manager::Options;
+use graphlathe::rewrite::manager::{Declared, Options};
 use graphlathe::runtime::{self, Host};
-use graphlathe::{Compiler, Destination, Encoded, Error, Job, ReportFile, Source};
+use graphlathe::{Compiler, Destination, Encoded, Error, Job, ReportFile, Settings, Source};
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
-use arguments::{Data, Given, Request, RuntimeArgs, SettingsArgs};
+use arguments::{Data, Given, Keywords, Request, RuntimeArgs};
 use work::{Work, work};
 
 /// The command's allocator, for the same speed. It serves only this module.
@@ -119,11 +119,12 @@ fn compile(
         compiler.precision_rules.extend(request.rule());
         compiler.hooks.push(&mut hook);
         let Request { output, external_data, save_plan: plan, report: page, .. } = request;
-        let outcome = compiler.perform(
+        let mut outcome = compiler.perform(
             Job { task, output, external_data, plan, page, inputs: inputs.clone() },
             model,
             source.as_ref(),
         )?;
+        outcome.report.spell_remedies(errors::spell);
         let report = reported(&outcome);
         Ok((Model { model: outcome.model.into(), source: outcome.source, inputs }, report))
     })
@@ -194,16 +195,21 @@ fn summary(py: Python<'_>, model: Given) -> PyResult<Reported> {
 }
 
 #[pyfunction]
-fn stats(py: Python<'_>, model: Given, settings: SettingsArgs) -> PyResult<Reported> {
-    work(py, None, None, |_| {
-        Ok(reported(&inspect::stats(&model.load()?.0, &settings.settings()?)?))
-    })
+fn stats(py: Python<'_>, model: Given, settings: Keywords) -> PyResult<Reported> {
+    work(py, None, None, |_| Ok(reported(&inspect::stats(&model.load()?.0, &settings.read()?)?)))
 }
 
 #[pyfunction]
 fn diff(py: Python<'_>, a: Given, b: Given) -> PyResult<Reported> {
     let typed = |model: Given| Ok::<_, Error>(with_types(model.load()?.0));
     work(py, None, None, |_| Ok(reported(&Diff::between(&typed(a)?, &typed(b)?))))
+}
+
+/// The keywords that cannot be given beside a plan, which holds their values.
+#[pyfunction]
+fn settled_by_plans() -> Vec<&'static str> {
+    let settled = Settings::OPTIONS.iter().filter(|option| option.is_in_plans);
+    settled.map(|option| option.field).collect()
 }
 
 /// Says which Python this is, and where its `onnxruntime` package lies.
@@ -222,7 +228,8 @@ fn main(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
 mod _native {
     #[pymodule_export]
     use super::{
-        Model, check, compile, diff, load, main, set_host, side_by_side, stats, summary, validate,
+        Model, check, compile, diff, load, main, set_host, settled_by_plans, side_by_side, stats,
+        summary, validate,
     };
 
     #[pymodule_export]

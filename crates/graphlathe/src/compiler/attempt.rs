@@ -158,6 +158,9 @@ impl Compiler<'_> {
                 precision,
                 check,
                 plan_is_unedited: None,
+                lowering: None,
+                rewrites_left: context.rewrites_left,
+                spelling: None,
             },
         ))
     }

@@ -2,6 +2,7 @@
 
 mod attempt;
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use graphlathe_check::{Checker, with_generated_inputs};
@@ -12,6 +13,8 @@ use graphlathe_precision::{Plan, PrecisionOptions, PrecisionRule, fingerprint};
 use graphlathe_rewrite::Error as PassError;
 use graphlathe_rewrite::manager::{Hook, Pipeline, Registry};
 
+use crate::backend::{Backend, Format};
+use crate::error::PlanError;
 use crate::report::Report;
 use crate::{Error, Settings};
 use attempt::Run;
@@ -29,7 +32,19 @@ pub struct Compiler<'a> {
     pub precision_rules: Vec<Arc<dyn PrecisionRule>>,
     /// Called around each pass, in this order.
     pub hooks: Vec<&'a mut dyn Hook>,
+    /// The caller's own back ends. One takes the place of the built-in one of its format.
+    pub backends: Vec<Backend>,
     pub(crate) evaluator: &'a dyn Evaluator,
+}
+
+/// A model in the form that one format's writer takes.
+pub struct Lowered<'a> {
+    /// The format that it is for.
+    pub format: Format,
+    /// The model itself, if the format has no back end.
+    pub model: Cow<'a, Model>,
+    /// What the back end's pipeline did.
+    pub report: Option<Report>,
 }
 
 /// A compiler that can do all but run a model, and so cannot change the precision without a plan.
@@ -48,6 +63,7 @@ impl<'a> Compiler<'a> {
             samples: None,
             precision_rules: Vec::new(),
             hooks: Vec::new(),
+            backends: Vec::new(),
             evaluator,
         }
     }
@@ -58,7 +74,11 @@ impl<'a> Compiler<'a> {
         model: Model,
         precision: Option<&PrecisionOptions>,
     ) -> Result<(Model, Report), Error> {
-        self.run(model, self.settings.optimize(precision)?, None)
+        if let Some(options) = precision {
+            options.check_limits()?;
+        }
+        let pipeline = self.settings.optimize(precision)?;
+        self.run(model, pipeline, precision.cloned(), None)
     }
 
     /// Changes only what the settings ask for. With none, nothing changes.
@@ -68,7 +88,34 @@ impl<'a> Compiler<'a> {
 
     /// Runs a pipeline of the caller's, and then does what the settings ask for.
     pub fn transform(&mut self, model: Model, passes: Pipeline) -> Result<(Model, Report), Error> {
-        self.run(model, self.settings.transform(passes)?, None)
+        let pipeline = self.settings.transform(passes)?;
+        let precision = precision_in(&pipeline)?;
+        self.run(model, pipeline, precision, None)
+    }
+
+    /// Runs the back end of `format` on a copy of `model`, with this compiler's passes and hooks and
+    /// its settings for debugging. With `verify`, the result is held against `model` if it can be run.
+    pub fn lower<'m>(&mut self, model: &'m Model, format: Format) -> Result<Lowered<'m>, Error> {
+        let own = self.backends.iter().find(|backend| backend.format == format);
+        let backend = if own.is_some() { own.cloned() } else { format.backend()? };
+        let Some(backend) = backend else {
+            return Ok(Lowered { format, model: Cow::Borrowed(model), report: None });
+        };
+        let pipeline = backend.pipeline_for(model);
+        let settings = Settings {
+            verify: self.settings.verify && backend.can_be_checked(model),
+            target: Some(backend.target.into()),
+            trace: self.settings.trace,
+            verify_each: self.settings.verify_each,
+            stop_after: self.settings.stop_after,
+            skip: self.settings.skip.clone(),
+            ..Settings::default()
+        };
+        let callers = std::mem::replace(&mut self.settings, settings);
+        let outcome = self.run(model.clone(), pipeline, None, None);
+        self.settings = callers;
+        let (model, report) = outcome?;
+        Ok(Lowered { format, model: Cow::Owned(model), report: Some(report) })
     }
 
     /// The plan of a run of this compiler on `original`, if that run changed the precision.
@@ -76,7 +123,7 @@ impl<'a> Compiler<'a> {
         let plan = Plan {
             model: fingerprint(original),
             pipeline: report.pipeline.clone(),
-            target: self.settings.target.map(|target| target.to_string()),
+            target: self.settings.target.as_ref().map(ToString::to_string),
             opset: self.settings.opset,
             max_ir_version: self.settings.max_ir_version,
             skip: self.settings.skip.clone(),
@@ -88,14 +135,12 @@ impl<'a> Compiler<'a> {
 
     /// Repeats the run that made `plan`, with the plan's precisions. Nothing is run unless there are samples.
     pub fn apply_plan(&mut self, model: Model, plan: &Plan) -> Result<(Model, Report), Error> {
-        let refuse = |message: String| Error::Compile(PassError::Refused(message));
         if plan.model != fingerprint(&model) {
-            return Err(refuse(
-                "the plan was checked on another model: the nodes or the weights differ".into(),
-            ));
+            return Err(PlanError::OtherModel.into());
         }
         let pipeline = self.settings.restore(plan)?;
-        let (model, mut report) = self.run(model, pipeline, Some(plan))?;
+        let precision = precision_in(&pipeline)?;
+        let (model, mut report) = self.run(model, pipeline, precision, Some(plan))?;
         report.plan_is_unedited = Some(!plan.is_edited());
         Ok((model, report))
     }
@@ -104,12 +149,9 @@ impl<'a> Compiler<'a> {
         &mut self,
         model: Model,
         pipeline: Pipeline,
+        precision: Option<PrecisionOptions>,
         plan: Option<&Plan>,
     ) -> Result<(Model, Report), Error> {
-        let precision = pipeline
-            .find(precision::PASS)
-            .map(|call| PrecisionOptions::parse(&call.options))
-            .transpose()?;
         let runs = self.settings.verify
             || (precision.is_some() && (plan.is_none() || self.samples.is_some()));
         let given = self.samples;
@@ -132,4 +174,10 @@ impl<'a> Compiler<'a> {
             _ => error,
         })
     }
+}
+
+/// The options of the last change of precision in a pipeline that came as text.
+fn precision_in(pipeline: &Pipeline) -> Result<Option<PrecisionOptions>, Error> {
+    let Some(call) = pipeline.find(precision::PASS) else { return Ok(None) };
+    Ok(Some(PrecisionOptions::parse(&call.options)?))
 }

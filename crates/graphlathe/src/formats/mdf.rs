@@ -1,4 +1,4 @@
-//! Legalizes a model for ModECI MDF, and writes it.
+//! Writes a lowered model as ModECI MDF.
 
 use std::borrow::Cow;
 use std::path::{Path, PathBuf};
@@ -7,19 +7,16 @@ use graphlathe_backend_mdf::{Annotation, Document, OPSET, Syntax, passes as mdf}
 use graphlathe_files::{StagedFile, extension};
 use graphlathe_inspect::Category;
 use graphlathe_ir::{Graph, Model, NodeId};
-use graphlathe_rewrite::Context;
-use graphlathe_rewrite::manager::PassManager;
 use itertools::Itertools;
 
 use super::{Staged, Staging};
 use crate::error::Cause;
-use crate::pipelines::CLEAN;
 
 /// How many items a note lists.
 const MAX_LISTED: usize = 5;
 
 pub(crate) fn stage(model: &Model, staging: &mut Staging<'_>) -> Result<Staged, Cause> {
-    let (model, mut notes) = legalized(model.clone())?;
+    let mut notes = Vec::new();
     let graph = &model.graph;
     let annotate = |node: NodeId| {
         let category = Category::of(&graph[node].op);
@@ -30,7 +27,7 @@ pub(crate) fn stage(model: &Model, staging: &mut Staging<'_>) -> Result<Staged, 
         }
     };
     let usual_path = npz_path(staging.path());
-    let mut document = Document::new(&model, &file_name(&usual_path), &annotate)?;
+    let mut document = Document::new(model, &file_name(&usual_path), &annotate)?;
 
     let mut weights = None;
     if document.has_weights() {
@@ -65,21 +62,6 @@ pub(crate) fn npz_path(model: &Path) -> PathBuf {
 
 fn file_name(path: &Path) -> Cow<'_, str> {
     path.file_name().unwrap_or_default().to_string_lossy()
-}
-
-pub(crate) fn is_named(path: &Path) -> bool {
-    let name = file_name(path).to_lowercase();
-    [".mdf.json", ".mdf.yaml", ".mdf.yml"].iter().any(|ending| name.ends_with(ending))
-}
-
-fn legalized(mut model: Model) -> Result<(Model, Vec<String>), Cause> {
-    let mut context = Context::new(mdf::target(OPSET), &model);
-    // The opset is not the user's to choose.
-    let skip = ["suggest-opset".into()];
-    context.skip = &skip;
-    let pipeline = format!("{CLEAN},{}", mdf::PIPELINE).parse()?;
-    PassManager::new(&crate::registry()).run(&pipeline, &mut model, &mut context)?;
-    Ok((model, context.findings.notes.into_iter().map(|note| note.text).collect()))
 }
 
 /// A sentence for each reason why the engine cannot run nodes, and for each caveat.

@@ -1,4 +1,4 @@
-//! How each format is written. Some need the model legalized first.
+//! The writers, one for each format.
 
 pub(crate) mod circle;
 pub(crate) mod mdf;

@@ -2,28 +2,38 @@
 
 use std::fmt;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use graphlathe_ir::dialect::STANDARD;
 use graphlathe_ir::{DType, Op};
 use graphlathe_rewrite::{Contrib, Gap, Target};
 
-/// A target that has a name, from which it parses and as which it displays.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// A target that has a name, from which it parses and as which it displays, or a caller's own.
+#[derive(Clone, Debug, PartialEq)]
 pub enum TargetKind {
     /// Standard operators only.
     Onnx,
     /// The CUDA provider of ONNX Runtime 1.30.
     OrtCuda,
+    /// A caller's own. What is fused, lowered and decomposed for it follows from what it holds.
+    Custom(Arc<Target>),
 }
 
-const NAMES: [(&str, TargetKind); 2] =
-    [("onnx", TargetKind::Onnx), ("ort-cuda", TargetKind::OrtCuda)];
+impl From<Target> for TargetKind {
+    fn from(target: Target) -> TargetKind {
+        TargetKind::Custom(target.into())
+    }
+}
 
 impl TargetKind {
+    /// What a caller's own target displays as.
+    pub(crate) const CUSTOM: &str = "custom";
+
     /// What the name stands for.
-    pub fn target(self) -> Target {
+    pub fn target(&self) -> Target {
         let standard = Target::default();
         match self {
+            TargetKind::Custom(target) => Target::clone(target),
             TargetKind::Onnx => Target { contrib: Contrib::None, ..standard },
             TargetKind::OrtCuda => Target {
                 preferred: vec![
@@ -68,14 +78,21 @@ impl FromStr for TargetKind {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<TargetKind, &'static str> {
-        let known = NAMES.iter().find(|(name, _)| *name == text);
-        known.map(|&(_, kind)| kind).ok_or("expected onnx or ort-cuda")
+        match text {
+            "onnx" => Ok(TargetKind::Onnx),
+            "ort-cuda" => Ok(TargetKind::OrtCuda),
+            _ => Err("expected onnx or ort-cuda"),
+        }
     }
 }
 
 impl fmt::Display for TargetKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        NAMES.iter().filter(|(_, kind)| kind == self).try_for_each(|(name, _)| f.write_str(name))
+        f.write_str(match self {
+            TargetKind::Onnx => "onnx",
+            TargetKind::OrtCuda => "ort-cuda",
+            TargetKind::Custom(_) => TargetKind::CUSTOM,
+        })
     }
 }
 

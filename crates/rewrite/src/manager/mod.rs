@@ -1,5 +1,6 @@
 //! The pass manager: pipelines, the registry of passes, and hooks around each pass.
 
+mod declared;
 mod dump;
 mod hook;
 mod pass;
@@ -8,6 +9,7 @@ mod record;
 mod registry;
 mod run;
 
+pub use declared::{Arity, Declaration, Declared, Field};
 pub use dump::{Dump, DumpStyle};
 pub use hook::{Hook, announce};
 pub use pass::Pass;

@@ -3,6 +3,7 @@
 use graphlathe_ir::Model;
 use itertools::Itertools;
 
+use super::declared::{Arity, Declared};
 use super::pass::{Pass, Rules};
 use super::pipeline::{Invocation, Options};
 use crate::context::Context;
@@ -37,6 +38,8 @@ pub struct OptionInfo {
     pub name: &'static str,
     /// What it means, and its default.
     pub help: &'static str,
+    /// Whether it may be given several times.
+    pub repeatable: bool,
 }
 
 impl PassInfo {
@@ -89,7 +92,16 @@ impl PassInfo {
 
     /// Declares an option.
     pub fn option(mut self, name: &'static str, help: &'static str) -> PassInfo {
-        self.options.push(OptionInfo { name, help });
+        self.options.push(OptionInfo { name, help, repeatable: false });
+        self
+    }
+
+    /// Declares all options of `T`.
+    pub fn options_of<T: Declared>(mut self) -> PassInfo {
+        for option in T::OPTIONS {
+            let repeatable = option.arity == Arity::Many;
+            self.options.push(OptionInfo { name: option.key, help: option.help, repeatable });
+        }
         self
     }
 

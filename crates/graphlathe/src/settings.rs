@@ -1,0 +1,64 @@
+//! The choices that hold for every pipeline.
+
+use graphlathe_ir::{Model, Op};
+use graphlathe_passes::newest_opset_at;
+use graphlathe_rewrite::manager::Declaration;
+use graphlathe_rewrite::{Target, declare_options};
+
+use crate::targets::TargetKind;
+
+/// The heading of the options for debugging.
+pub const DEBUGGING: &str = "Looking into a run";
+/// The first opset in which quantization takes scales of a half type.
+const HALF_QUANTIZATION_OPSET: i64 = 19;
+
+declare_options! {
+    /// The choices that all pipelines share.
+    #[derive(Clone, Debug, Default)]
+    pub struct Settings {
+        /// What the result is for: standard ONNX, or ONNX Runtime's CUDA provider with its fused operators
+        pub target: Option<TargetKind> = Declaration::key("target").value("onnx|ort-cuda").in_plans(),
+        /// The opset of the result; by default it rises only as far as a fusion or the precision needs
+        pub opset: Option<i64> = Declaration::key("opset").value("N").in_plans(),
+        /// Without `opset`: raise a lower opset to this, and to 19 if the model has Q/DQ nodes, as AutoCast does
+        pub min_opset: Option<i64> = Declaration::key("min-opset").no_flag(),
+        /// Fix the shape of an input, as NAME=1,3,224,224
+        pub input_shapes: Vec<String> = Declaration::key("input-shape").value("NAME=SIZES").in_plans(),
+        /// Fix a named dimension (batch=1) or rename it (batch=N)
+        pub dims: Vec<String> = Declaration::key("dim").value("NAME=SIZE").in_plans(),
+        /// Make constants of the weights that are also listed as inputs, so that they can be folded
+        pub freeze_weights: bool = Declaration::key("freeze-weights").in_plans(),
+        /// The highest IR version that the result may have; the opset rises no further than that allows
+        pub max_ir_version: Option<i64> = Declaration::key("max-ir-version").value("N").in_plans(),
+        /// Run the result against the original even if the precision stays
+        pub verify: bool = Declaration::key("verify"),
+        /// Show why rules declined nodes
+        pub trace: bool = Declaration::key("trace").group(DEBUGGING),
+        /// Run the verifier after each pass
+        pub verify_each: bool = Declaration::key("verify-each").group(DEBUGGING),
+        /// Make no optional rewrite after this many, to bisect a bad one
+        pub stop_after: Option<usize> = Declaration::key("stop-after").value("N").group(DEBUGGING).in_plans(),
+        /// Leave out these passes or rules
+        pub skip: Vec<String> = Declaration::key("skip").value("NAMES").comma_list().group(DEBUGGING).in_plans(),
+    }
+}
+
+impl Settings {
+    /// The chosen target, within the limits that these settings put on the opset. Without a choice
+    /// it is standard ONNX, in which com.microsoft operators stay as they are.
+    pub(crate) fn target_for(&self, model: &Model) -> Target {
+        let mut target = self.target.as_ref().map_or_else(Target::default, TargetKind::target);
+        target.opset = self.opset.or(target.opset);
+        if let Some(newest) = self.max_ir_version.and_then(newest_opset_at) {
+            target.max_opset = target.max_opset.min(newest);
+        }
+        if let Some(lowest) = self.min_opset {
+            target.min_opset = target.min_opset.max(lowest);
+            let graph = &model.graph;
+            if graph.walk().iter().any(|&node| graph[node].op.is(Op::DequantizeLinear)) {
+                target.min_opset = target.min_opset.max(HALF_QUANTIZATION_OPSET);
+            }
+        }
+        target
+    }
+}

@@ -1,0 +1,160 @@
+//! A report as a summary for people.
+
+use std::cmp::Reverse;
+use std::fmt;
+
+use graphlathe_check::Comparison;
+use graphlathe_inspect::{ByteCount, printable};
+use graphlathe_precision::PrecisionReport;
+use graphlathe_rewrite::{Note, Remedy};
+use itertools::Itertools;
+
+use crate::report::{Lowering, Report};
+
+/// How many of the most frequent rewrites the summary names.
+const NAMED_REWRITES: usize = 8;
+/// Below this share of the weights of matrix products, a conversion gains little.
+const SMALL_SHARE: f64 = 0.25;
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (label, text) in self.lines() {
+            writeln!(f, "{label:<10} {}", printable(&text))?;
+        }
+        Ok(())
+    }
+}
+
+/// Sentences, each with a label that may be empty.
+#[derive(Default)]
+struct Lines(Vec<(String, String)>);
+
+impl Report {
+    pub(crate) fn lines(&self) -> Vec<(String, String)> {
+        let mut lines = Lines::default();
+        lines.add_sizes(self);
+        lines.add_rewrites(self);
+        if let Some(precision) = &self.precision {
+            lines.add_precision(precision);
+        }
+        match &self.check {
+            Some(check) => lines.add_check(check),
+            None => lines.add("checked", self.why_not_run()),
+        }
+        if let Some(lowering) = &self.lowering {
+            lines.add_lowering(lowering);
+        }
+        for note in &self.findings.notes {
+            lines.add("note", note);
+        }
+        lines.0
+    }
+
+    /// What has been checked of a result that was not run.
+    fn why_not_run(&self) -> Note {
+        let (text, remedy) = match self.plan_is_unedited {
+            _ if self.plan_was_fitted => (
+                "NOT RUN: the plan was made under other rules, and has been fitted to today's nodes",
+                Remedy::Samples,
+            ),
+            Some(true) => return "when the plan was saved, on a model with this one's hash".into(),
+            Some(false) => ("NOT RUN: the plan has been edited since its check", Remedy::Samples),
+            None if self.pipeline.is_empty() => return "by the verifier".into(),
+            None => (
+                "by the verifier and each rewrite's preconditions; the model was not run",
+                Remedy::Verify,
+            ),
+        };
+        let mut note = Note::with_remedy(text.into(), remedy);
+        if let Some(spell) = self.spelling {
+            note.spell_remedy(spell);
+        }
+        note
+    }
+}
+
+impl Lines {
+    fn add(&mut self, label: &str, text: impl fmt::Display) {
+        self.0.push((label.into(), text.to_string()));
+    }
+
+    fn add_sizes(&mut self, Report { before, after, findings, .. }: &Report) {
+        self.add("nodes", change(before.size.nodes, after.size.nodes));
+        let [old, new] = [before, after].map(|model| ByteCount(model.size.constant_bytes as u64));
+        self.add("weights", change(old, new));
+
+        let Some(opset) = after.opset else { return };
+        let mut text = change(before.opset.unwrap_or(opset), opset);
+        if let Some(cause) = &findings.opset_raised_for {
+            text += &format!(" for {cause}");
+        }
+        let ir_version = change(before.ir_version, after.ir_version);
+        self.add("opset", format!("{text} (IR version {ir_version})"));
+    }
+
+    fn add_rewrites(&mut self, Report { findings, .. }: &Report) {
+        let by_count = findings.rewrites.iter().sorted_by_key(|(_, count)| Reverse(**count));
+        let by_count = by_count.collect_vec();
+        let (named, others) = by_count.split_at(by_count.len().min(NAMED_REWRITES));
+        let mut items = named.iter().map(|(rule, count)| format!("{rule} {count}")).collect_vec();
+        if !others.is_empty() {
+            items.push(format!("others {}", others.iter().map(|(_, count)| *count).sum::<usize>()));
+        }
+        if !items.is_empty() {
+            self.add("rewrites", items.join(", "));
+        }
+        if let Some(rewrite) = &findings.last_rewrite {
+            self.add("last", rewrite);
+        }
+    }
+
+    fn add_precision(&mut self, report: &PrecisionReport) {
+        let label = report.precision.to_string();
+        let (low, all) = (report.low_nodes, report.decisions.len());
+        if low == 0 {
+            let why = format!("none of the {all} fp32 nodes can safely gain from it");
+            self.add(&label, format!("NOTHING was converted: {why}"));
+        } else {
+            let mut text = format!("{low} of {all} float nodes");
+            if let Some(share) = report.low_weight_share {
+                // Rounded down, so that 100% means all.
+                let percent = (1000.0 * share).floor() / 10.0;
+                text += &format!(", {percent:.1}% of the weights of matrix products");
+            }
+            self.add(&label, format!("{text}; casts: {}", report.casts));
+            if report.low_weight_share.is_some_and(|share| share < SMALL_SHARE) {
+                self.add("", "LITTLE was converted: most of the work is still done in fp32");
+            }
+        }
+
+        let wide = report.decisions.iter().filter(|decision| !decision.low);
+        let mut by_reason = Vec::from_iter(wide.into_group_map_by(|decision| decision.reason));
+        by_reason.sort_by_key(|(reason, nodes)| (Reverse(nodes.len()), *reason));
+        for (index, (reason, nodes)) in by_reason.iter().enumerate() {
+            let (count, phrase, first) = (nodes.len(), reason.phrase(), nodes[0]);
+            let text = format!("{count:>4}  {phrase}, such as {} {:?}", first.op, first.node);
+            self.add(if index == 0 { "fp32" } else { "" }, text);
+        }
+    }
+
+    fn add_check(&mut self, check: &Comparison) {
+        self.add("checked", check.summary());
+        let details = check.worst().map(|output| output.details()).unwrap_or_default();
+        if !details.is_empty() {
+            self.add("", details);
+        }
+    }
+
+    fn add_lowering(&mut self, Lowering { format, after, check, .. }: &Lowering) {
+        self.add("lowered", format!("to {format}; nodes: {}", after.nodes));
+        match check {
+            Some(check) => self.add("", format!("checked against the result: {}", check.summary())),
+            None => self.add("", "this step was checked by the verifier, and was not run"),
+        }
+    }
+}
+
+fn change<T: fmt::Display>(before: T, after: T) -> String {
+    let (before, after) = (before.to_string(), after.to_string());
+    if before == after { before } else { format!("{before} -> {after}") }
+}
