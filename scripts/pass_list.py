@@ -15,9 +15,13 @@ and the rules. A pass with a * works on the [canonical form](architecture.md#can
 | --- | --- | --- | --- |"""
 
 
+def describe(option: dict[str, Any]) -> str:
+    return f"`{option['name']}`: {option['help']}" + "; repeatable" * option["repeatable"]
+
+
 def row(info: dict[str, Any]) -> str:
     name = f"`{info['name']}`" + " *" * info["needs_canonical"]
-    options = "<br>".join(f"`{option['name']}`: {option['help']}" for option in info["options"])
+    options = "<br>".join(map(describe, info["options"]))
     rules = ", ".join(f"`{rule}`" for rule in info["rules"])
     return f"| {name} | {info['summary']} | {options} | {rules} |"
 

@@ -4,6 +4,7 @@
 //! run `pip install onnxruntime` or set `ORT_DYLIB_PATH`. With `GRAPHLATHE_REQUIRE_RUNTIME=1`, which
 //! `scripts/test` sets, its absence is a failure. Review snapshots with `cargo insta`.
 
+mod backends;
 mod circle;
 mod dimensions;
 mod extending;

@@ -167,7 +167,8 @@ pub fn optimize(args: &Common, precision: &PrecisionArgs, out: &mut Output) -> R
     if let Some((flag, _)) = one_model_only.iter().find(|(_, given)| *given) {
         return Err(Failure::Usage(format!("{flag} is for one model; a bundle has --json")));
     }
-    let optimized = optimized(args, precision).map_err(Failure::about(&args.input))?;
+    let mut optimized = optimized(args, precision).map_err(Failure::about(&args.input))?;
+    optimized.spell_remedies(crate::hints::spell);
     out.show(&optimized)
 }
 

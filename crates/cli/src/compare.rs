@@ -133,14 +133,15 @@ pub fn validate(args: &ValidateArgs, out: &mut Output) -> Result<(), Failure> {
             text,
         )?,
     }
-    let problem = |comparison: &Comparison| match comparison.outputs.as_slice() {
-        [] => Some("no output could be compared".into()),
-        _ => (!comparison.passed()).then(|| comparison.describe_misses()),
-    };
-    let first = results
-        .iter()
-        .find_map(|(path, comparison)| Some(format!("{path}: {}", problem(comparison)?)));
-    first.map_or(Ok(()), |problem| Err(Failure::Refused(problem)))
+    for (path, comparison) in &results {
+        if comparison.outputs.is_empty() {
+            return Err(Failure::Refused(format!("{path}: no output could be compared")));
+        }
+        if !comparison.passed() {
+            return Err(Failure::Refused(format!("{path}: {}", comparison.describe_misses())));
+        }
+    }
+    Ok(())
 }
 
 pub fn side_by_side(args: &SbsArgs, out: &mut Output) -> Result<(), Failure> {
@@ -195,10 +196,9 @@ pub fn diff(args: &DiffArgs, out: &mut Output) -> Result<(), Failure> {
     file.iter()
         .try_for_each(|file| file.write_tables(&diff, &Table::of("changes", &diff.changes)))?;
     out.show(&diff)?;
-    match args.exit_code && !diff.same {
-        true => {
-            Err(Failure::Refused(format!("{} and {} differ", args.a.display(), args.b.display())))
-        }
-        false => Ok(()),
+    if args.exit_code && !diff.same {
+        let (a, b) = (args.a.display(), args.b.display());
+        return Err(Failure::Refused(format!("{a} and {b} differ")));
     }
+    Ok(())
 }

@@ -110,9 +110,10 @@ pub fn print(args: &PrintArgs, out: &mut Output) -> Result<(), Failure> {
     }
     let model = if args.declared { model } else { with_types(model) };
     let text = text::print(&model, if args.origins { Detail::Origins } else { Detail::Outline });
-    let json = out
-        .json
-        .then(|| serde_json::json!({"summary": Summary::of(&model), "text": text.to_string()}));
+    let mut json = None;
+    if out.json {
+        json = Some(serde_json::json!({"summary": Summary::of(&model), "text": text.to_string()}));
+    }
     out.report(&json, text)
 }
 

@@ -1,10 +1,12 @@
 //! What can go wrong.
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use graphlathe_check::Comparison;
+use graphlathe_ir::evaluate::EvalError;
 use graphlathe_ir::verify::Diagnostics;
+use graphlathe_ir::{Dim, Type};
 use graphlathe_rewrite::{Note, Remedy, Spelling};
 
 pub(crate) type Cause = Box<dyn std::error::Error + Send + Sync>;
@@ -61,6 +63,9 @@ pub enum Error {
     /// The precision cannot be changed as asked.
     #[error(transparent)]
     Precision(#[from] graphlathe_precision::PrecisionError),
+    /// A bundle cannot be made, run or optimized.
+    #[error(transparent)]
+    Bundle(#[from] BundleError),
     /// A plan cannot be applied.
     #[error(transparent)]
     Plan(#[from] PlanError),
@@ -111,7 +116,84 @@ pub enum PlanError {
     NeedsCustomTarget,
 }
 
+/// Why a bundle cannot be made, run or optimized.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum BundleError {
+    /// One of its models is at fault.
+    #[error("{model}: {cause}")]
+    InModel {
+        /// Its file, or its name in the pipeline.
+        model: String,
+        /// What is wrong with it.
+        cause: Box<Error>,
+    },
+    /// A model is in a format that only LEAPP runs.
+    #[error("{model:?} is for LEAPP's backend {backend:?}; export it as ONNX")]
+    NotOnnx {
+        /// Its name in the pipeline.
+        model: String,
+        /// As the manifest names it.
+        backend: String,
+    },
+    /// The wiring, or the state that it implies, is wrong.
+    #[error(transparent)]
+    Wiring(#[from] graphlathe_bundle::Problems),
+    /// A size was given for a dimension or an input that no model has.
+    #[error("{0:?} fits no input of any model")]
+    UnusedSize(String),
+    /// A port is not a tensor of an element type that a bundle has.
+    #[error("{port:?} is {ty}, which a bundle cannot pass")]
+    PortType {
+        /// As `MODEL/PORT`.
+        port: String,
+        /// Its type.
+        ty: Type,
+    },
+    /// A port's shape is not fixed.
+    #[error("{port:?} is {ty}, but must be static")]
+    DynamicPort {
+        /// As `MODEL/PORT`.
+        port: String,
+        /// Its type.
+        ty: Type,
+    },
+    /// The runtime does not load a model.
+    #[error("{}: {error}", .path.display())]
+    Load {
+        /// The model's file.
+        path: PathBuf,
+        /// What the runtime said.
+        error: EvalError,
+    },
+    /// A model failed to run.
+    #[error("on step {step}, {error}")]
+    Step {
+        /// Counted from 0.
+        step: usize,
+        /// What the runtime said.
+        error: EvalError,
+    },
+    /// Inputs, state or outputs could not be read or passed on.
+    #[error(transparent)]
+    Values(EvalError),
+    /// A check was due, and there is nothing to compare.
+    #[error("the pipeline has no outputs, so nothing can be checked")]
+    NoOutputs,
+    /// The given sequence is empty.
+    #[error("the sequence has no steps")]
+    NoSteps,
+}
+
 impl Error {
+    pub(crate) fn read(path: &Path, cause: impl Into<Cause>) -> Error {
+        Error::Read { path: path.into(), cause: cause.into() }
+    }
+
+    pub(crate) fn write(path: &Path, cause: impl Into<Cause>) -> Error {
+        Error::Write { path: path.into(), cause: cause.into() }
+    }
+
     /// What the user could change. The error's own text names no flag or keyword for that.
     pub fn remedy(&self) -> Option<Remedy> {
         match self {
@@ -119,6 +201,11 @@ impl Error {
             Error::Check(error) => error.remedy(),
             Error::Precision(error) => error.remedy(),
             Error::Circle(error) => error.remedy(),
+            Error::Bundle(BundleError::InModel { cause, .. }) => cause.remedy(),
+            Error::Bundle(BundleError::DynamicPort { ty, .. }) => {
+                let dim = ty.leaf_dims().iter().find_map(Dim::as_symbol).cloned();
+                Some(Remedy::FixShapes { dim })
+            }
             Error::Write { cause, .. } => cause.downcast_ref::<Error>()?.remedy(),
             _ => None,
         }

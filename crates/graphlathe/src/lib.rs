@@ -62,7 +62,7 @@ pub use autocast::AutoCast;
 pub use backend::{Backend, Format};
 pub use compiler::{Compiler, Lowered};
 pub use destination::{Destination, Saved};
-pub use error::{Error, PlanError};
+pub use error::{BundleError, Error, PlanError};
 pub use files::{load, load_bytes, save, to_bytes};
 pub use graphlathe_backend_circle::passes as circle;
 pub use graphlathe_backend_onnx::Encoded;

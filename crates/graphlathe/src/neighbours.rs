@@ -46,10 +46,8 @@ impl Neighbours {
     }
 
     fn users_of(&self, file: &Path) -> impl Iterator<Item = &User> {
-        let users: &[User] = match file.exists() {
-            true => self.users.get_or_init(|| scan(&self.folder)),
-            false => &[],
-        };
+        let users: &[User] =
+            if file.exists() { self.users.get_or_init(|| scan(&self.folder)) } else { &[] };
         let file = entry(file).unwrap_or_default();
         users.iter().filter(move |user| user.needed.contains(&file))
     }

@@ -15,7 +15,8 @@ use itertools::Itertools;
 
 use super::open::interface;
 use super::write::{Contents, Member, Writer};
-use super::{Created, Outline, refused, unreadable};
+use super::{Created, Outline};
+use crate::error::BundleError;
 use crate::{Error, Settings};
 
 /// What a bundle is made from.
@@ -36,32 +37,38 @@ pub struct Recipe {
 /// Checks the wiring, and writes the bundle into the folder `target`.
 pub fn create(recipe: &Recipe, target: &Path) -> Result<Created, Error> {
     let writer = Writer::new(target, "bundle")?;
-    let (mut loaded, mut stages, mut used) = (HashMap::new(), Vec::new(), HashSet::new());
+    let mut loaded = HashMap::new();
+    let mut stages = Vec::new();
+    let mut used = HashSet::new();
     for (name, path) in &recipe.models {
         let (model, source) = crate::load(path)?;
         let settings = settings_for(name, &model, recipe, &mut used);
         let stage = stage(name, &model, &settings);
-        stages.push(stage.map_err(|error| refused(format!("{}: {error}", path.display())))?);
+        stages.push(stage.map_err(|error| BundleError::InModel {
+            model: path.display().to_string(),
+            cause: error.into(),
+        })?);
         loaded.insert(name, (model, source));
     }
     if let Some(unused) = recipe.dims.iter().chain(&recipe.input_shapes).find(|x| !used.contains(x))
     {
-        return Err(refused(format!("{unused:?} fits no input of any model")));
+        return Err(BundleError::UnusedSize(unused.clone()).into());
     }
     let wiring = completed(recipe.wiring.clone(), &stages);
     let pipeline = in_running_order(stages, &wiring)
         .and_then(|stages| Pipeline::new(stages, &wiring, &[]))
-        .map_err(refused)?;
+        .map_err(BundleError::Wiring)?;
     let initial = initial_values(recipe.initial_values.as_deref(), &pipeline)?;
 
     let member = |stage: &Stage| {
         let (model, source) = &loaded[&stage.name];
         let external_data = !source.data_files.is_empty();
         let is_whole = has_extension(source.path(), "onnx") && !external_data;
-        Member { model, file: is_whole.then_some(source.path()), external_data }
+        let file = if is_whole { Some(source.path()) } else { None };
+        Member { model, file, external_data }
     };
     let members = pipeline.stages().iter().map(member).collect();
-    let manifest = Manifest::new(&pipeline).map_err(refused)?;
+    let manifest = Manifest::new(&pipeline).map_err(|cause| Error::write(target, cause))?;
     let mut spared = loaded.values().flat_map(|(_, source)| source.inputs()).cloned().collect_vec();
     spared.extend(recipe.initial_values.as_deref().map(InputFile::new));
     let contents = Contents { manifest, pipeline: &pipeline, members, initial: &initial };
@@ -107,21 +114,26 @@ fn stage(name: &str, model: &Model, settings: &Settings) -> Result<Stage, Error>
     let (mut typed, mut passes) = (model.clone(), settings.fix_shapes());
     // Folding shows the sizes that inference alone leaves open.
     passes.append("simplify,infer-shapes")?;
-    let context = &mut Context::new(Target::default(), &model);
+    let context = &mut Context::new(Target::default(), model);
     PassManager::new(&crate::registry()).run(&passes, &mut typed, context)?;
 
-    let port = |(own, ty): (&str, &Type)| {
-        let key = format!("{name}/{}", port_name(own));
-        let dtype = ty.dtype().filter(|&dtype| state::can_hold(dtype));
-        let dtype = dtype.ok_or_else(|| format!("{key:?} is {ty}, which a bundle cannot pass"))?;
-        let shape = ty.fixed_shape().ok_or_else(|| {
-            format!("{key:?} is {ty}, but must be static; give --dim or --input-shape")
-        })?;
-        Ok::<_, String>(Port { name: port_name(own), dtype, shape })
+    let [inputs, outputs] = interface(&typed.graph);
+    let ports = |side: Vec<(&str, &Type)>| {
+        side.into_iter().map(|(own, ty)| port(name, own, ty)).collect::<Result<_, _>>()
     };
-    let [inputs, outputs] = interface(&typed.graph)
-        .map(|side| side.into_iter().map(port).try_collect().map_err(refused));
-    Ok(Stage { name: name.into(), inputs: inputs?, outputs: outputs? })
+    Ok(Stage { name: name.into(), inputs: ports(inputs)?, outputs: ports(outputs)? })
+}
+
+fn port(model: &str, name: &str, ty: &Type) -> Result<Port, BundleError> {
+    let name = port_name(name);
+    let port = format!("{model}/{name}");
+    let Some(dtype) = ty.dtype().filter(|&dtype| state::can_hold(dtype)) else {
+        return Err(BundleError::PortType { port, ty: ty.clone() });
+    };
+    let Some(shape) = ty.fixed_shape() else {
+        return Err(BundleError::DynamicPort { port, ty: ty.clone() });
+    };
+    Ok(Port { name, dtype, shape })
 }
 
 /// Makes the unconnected ports of a side the pipeline's, unless some are listed already.
@@ -147,30 +159,35 @@ fn initial_values(path: Option<&Path>, pipeline: &Pipeline) -> Result<Feeds, Err
         Some(path) => read_state(path, pipeline)?.into_iter().collect(),
         None => HashMap::new(),
     };
-    let first = |id| {
+    let mut values = Feeds::new();
+    for id in pipeline.state() {
         let key = pipeline.input_key(id).into();
-        let value = given.remove(&key).map_or_else(|| state::zeros(pipeline.input(id)), Ok);
-        value.map(|value| (key, value)).map_err(refused)
-    };
-    pipeline.state().map(first).collect()
+        let value = match given.remove(&key) {
+            Some(value) => value,
+            None => state::zeros(pipeline.input(id))
+                .map_err(|problem| BundleError::Wiring(Problems(vec![problem])))?,
+        };
+        values.push((key, value));
+    }
+    Ok(values)
 }
 
 fn read_state(path: &Path, pipeline: &Pipeline) -> Result<Feeds, Error> {
     let keys = Outline::of(pipeline).state;
     if keys.is_empty() {
-        return Err(unreadable(path, "there is no feedback, and so no state to give values to"));
+        return Err(Error::read(path, "there is no feedback, and so no state to give values to"));
     }
     if !has_extension(path, "safetensors") {
-        let batches = super::read_arrays(path, &pipeline.signature(pipeline.state()))?;
+        let batches = super::sequence::read_arrays(path, &pipeline.signature(pipeline.state()))?;
         let one = batches.into_iter().exactly_one();
-        return one.map_err(|_| unreadable(path, "it holds several values for a state"));
+        return one.map_err(|_| Error::read(path, "it holds several values for a state"));
     }
-    let file = Mapping::open(path).map_err(|error| unreadable(path, error))?;
-    let values = state::decode(file.bytes()).map_err(|why| unreadable(path, why))?;
+    let file = Mapping::open(path).map_err(|error| Error::read(path, error))?;
+    let values = state::decode(file.bytes()).map_err(|why| Error::read(path, why))?;
     let strays = values.iter().filter(|(key, _)| !keys.iter().any(|own| own == key));
     let strays = strays.map(|(key, _)| format!("{key:?} is not a state; those are {keys:?}"));
     Problems::check(strays.collect())
         .and_then(|()| state::check(pipeline, &values))
-        .map_err(|problems| unreadable(path, problems))?;
+        .map_err(|problems| Error::read(path, problems))?;
     Ok(values)
 }

@@ -10,7 +10,7 @@ use graphlathe_ir::evaluate::Feeds;
 use graphlathe_ir::{Dim, Graph, Model, Storage, Type};
 use itertools::Itertools;
 
-use super::{Bundle, Outline, Verification, unreadable};
+use super::{Bundle, Outline, Verification};
 use crate::Error;
 use crate::neighbours::MAX_MANIFEST_BYTES;
 
@@ -26,7 +26,7 @@ impl Bundle {
     /// Fails with all that [`verify`] finds. The files must not be changed in place while it is open.
     pub fn open(path: impl AsRef<Path>) -> Result<Bundle, Error> {
         let (bundle, audit) = audit(path.as_ref())?;
-        bundle.ok_or_else(|| unreadable(path.as_ref(), Problems(audit.problems)))
+        bundle.ok_or_else(|| Error::read(path.as_ref(), Problems(audit.problems)))
     }
 }
 
@@ -43,8 +43,8 @@ struct Audit {
 }
 
 fn audit(path: &Path) -> Result<(Option<Bundle>, Audit), Error> {
-    let manifest = read_manifest(path).map_err(|cause| unreadable(path, cause))?;
-    let stages = manifest.stages().map_err(|cause| unreadable(path, cause))?;
+    let manifest = read_manifest(path).map_err(|cause| Error::read(path, cause))?;
+    let stages = manifest.stages().map_err(|cause| Error::read(path, cause))?;
     let mut audit = Audit {
         folder: path.parent().unwrap_or(Path::new("")).into(),
         is_ours: manifest.other_checksums().is_some(),
@@ -66,11 +66,15 @@ fn audit(path: &Path) -> Result<(Option<Bundle>, Audit), Error> {
         .and_then(|pipeline| state::check(&pipeline, &initial).map(|()| pipeline));
     let pipeline = pipeline.map_err(|Problems(problems)| audit.problems.extend(problems)).ok();
     audit.problems = audit.problems.into_iter().unique().collect();
-    let bundle = pipeline.filter(|_| audit.problems.is_empty()).map(|pipeline| {
+    let mut bundle = None;
+    if let Some(pipeline) = pipeline
+        && audit.problems.is_empty()
+    {
         let files = audit.seen.iter().sorted().map(|path| InputFile::new(path)).collect();
         let notes = audit.notes.clone();
-        Bundle { path: path.into(), manifest, pipeline, initial, models, files, notes }
-    });
+        bundle =
+            Some(Bundle { path: path.into(), manifest, pipeline, initial, models, files, notes });
+    }
     Ok((bundle, audit))
 }
 
@@ -105,10 +109,10 @@ impl Audit {
     }
 
     fn inside(&mut self, name: &str) -> Option<PathBuf> {
-        match stays_inside(name) {
-            true => Some(self.folder.join(name)),
-            false => self.fail(format!("{name:?} is outside the bundle's folder; move it inside")),
+        if !stays_inside(name) {
+            return self.fail(format!("{name:?} is outside the bundle's folder; move it inside"));
         }
+        Some(self.folder.join(name))
     }
 
     /// `None` unless the file is as it was.
@@ -133,9 +137,10 @@ impl Audit {
         if !self.seen.insert(real) {
             return;
         }
-        match self.is_ours {
-            true => self.problems.push(format!("the bundle has no checksum for {name:?}")),
-            false => self.notes.push(format!("LEAPP records no checksum for {name:?}")),
+        if self.is_ours {
+            self.problems.push(format!("the bundle has no checksum for {name:?}"));
+        } else {
+            self.notes.push(format!("LEAPP records no checksum for {name:?}"));
         }
     }
 
@@ -168,7 +173,9 @@ impl Audit {
             Ok(loaded) => loaded,
             Err(error) => return self.fail(format!("{name:?} cannot be read: {error}")),
         };
-        loaded.data_files.iter().sorted().for_each(|file| self.expect_recorded(file));
+        for file in loaded.data_files.iter().sorted() {
+            self.expect_recorded(file);
+        }
         self.problems.extend(port_problems(stage, &loaded.model.graph));
         Some((path, Some(loaded.model)))
     }
@@ -210,12 +217,15 @@ fn side_problems(stage: &Stage, side: &str, listed: &[Port], own: &[(&str, &Type
             stage.name
         )];
     }
-    let misfit = |(port, (_, declared)): (&Port, &(&str, &Type))| {
+    let mut problems = Vec::new();
+    for (port, (_, declared)) in listed.iter().zip(own) {
         // Some exporters write -1 for a dynamic axis.
         let open = declared
             .map_dims(|dim| dim.fixed().filter(|&n| n >= 0).map_or(Dim::Unknown, Dim::Fixed));
-        let (key, ty) = (stage.key(port), port.ty());
-        open.conflicts_with(&ty).then(|| format!("{key:?} is listed as {ty}, but is {declared}"))
-    };
-    listed.iter().zip(own).filter_map(misfit).collect()
+        let ty = port.ty();
+        if open.conflicts_with(&ty) {
+            problems.push(format!("{:?} is listed as {ty}, but is {declared}", stage.key(port)));
+        }
+    }
+    problems
 }

@@ -6,6 +6,7 @@ use graphlathe_bundle::Pipeline;
 use graphlathe_check::Comparison;
 use graphlathe_inspect::{ByteCount, printable};
 use graphlathe_ir::evaluate::Feeds;
+use graphlathe_rewrite::Spelling;
 
 use crate::{Report, Saved};
 
@@ -83,6 +84,15 @@ pub struct ModelReport {
     pub report: Report,
 }
 
+impl Optimized {
+    /// See [`Report::spell_remedies`].
+    pub fn spell_remedies(&mut self, spell: Spelling) {
+        for model in &mut self.models {
+            model.report.spell_remedies(spell);
+        }
+    }
+}
+
 impl Outline {
     /// The names in a pipeline.
     pub fn of(pipeline: &Pipeline) -> Outline {
@@ -148,7 +158,7 @@ impl Display for Optimized {
                 row(f, "checked", &check.summary())?;
                 row(f, "", "each batch is a step, and each pipeline carried its own state")?;
             }
-            None => row(f, "checked", "by the verifier; the pipeline was not run (see --verify)")?,
+            None => row(f, "checked", "by the verifier; the pipeline was not run")?,
         }
         wrote(f, &self.output)
     }

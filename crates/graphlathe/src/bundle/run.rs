@@ -11,7 +11,8 @@ use graphlathe_runtime::OnnxRuntime;
 use graphlathe_runtime::resident::{BoundSession, Held};
 use itertools::Itertools;
 
-use super::{Bundle, Outline, Run, refused};
+use super::{Bundle, Outline, Run};
+use crate::error::BundleError;
 use crate::{Error, ReportFile};
 
 /// A session for each model. Only the pipeline's inputs and outputs pass through the host.
@@ -55,11 +56,12 @@ impl Bundle {
             let outputs = self.pipeline.outputs().iter().filter(|id| id.stage == stage);
             let session = runtime.bind(path, &outputs.map(|id| id.index).collect_vec());
             sessions.push(session.map_err(|error| match error {
-                EvalError::Load(_) => refused(format!("{}: {error}", path.display())),
-                _ => graphlathe_check::Error::Runtime(error).into(),
+                EvalError::Load(_) => BundleError::Load { path: path.clone(), error }.into(),
+                _ => Error::Check(graphlathe_check::Error::Runtime(error)),
             })?);
         }
-        Stepper::new(&self.pipeline, Sessions(sessions), &self.initial).map_err(refused)
+        let stepper = Stepper::new(&self.pipeline, Sessions(sessions), &self.initial);
+        Ok(stepper.map_err(BundleError::Values)?)
     }
 
     /// Takes one step for each item of `sequence`, which holds the pipeline's inputs in order.
@@ -74,7 +76,7 @@ impl Bundle {
             let start = Instant::now();
             let outputs = stepper.step(inputs);
             times.push(start.elapsed().as_secs_f64() * 1e6);
-            results.push(outputs.map_err(|error| refused(format!("on step {step}, {error}")))?);
+            results.push(outputs.map_err(|error| BundleError::Step { step, error })?);
         }
         times.sort_by(f64::total_cmp);
         let quantile = |share: f64| times.get((times.len() as f64 * share) as usize).copied();
@@ -84,7 +86,7 @@ impl Bundle {
             steps: times.len(),
             median_step: quantile(0.5).unwrap_or_default(),
             slow_step: quantile(0.99).unwrap_or_default(),
-            outputs: keys.zip(stack(&results).map_err(refused)?).collect(),
+            outputs: keys.zip(stack(&results).map_err(BundleError::Values)?).collect(),
         })
     }
 }

@@ -9,7 +9,6 @@ use graphlathe_files::{InputFile, StagedFolder};
 use graphlathe_ir::evaluate::Feeds;
 use graphlathe_ir::{Model, NamePool};
 
-use super::unwritable;
 use crate::error::Cause;
 use crate::formats::onnx::data_path;
 use crate::neighbours::Neighbours;
@@ -54,21 +53,22 @@ impl Writer {
                 (target.parent().unwrap_or(target), stem)
             }
             "yml" | "onnx" => {
-                return Err(unwritable(target, "give a folder, or a file that ends in .yaml"));
+                return Err(Error::write(target, "give a folder, or a file that ends in .yaml"));
             }
             _ => (target, default_stem.into()),
         };
         let staged = StagedFolder::for_merging(if folder == "" { Path::new(".") } else { folder });
-        let staged = staged.map_err(|error| unwritable(target, error))?;
+        let staged = staged.map_err(|error| Error::write(target, error))?;
         Ok(Writer { staged, path: folder.join(format!("{stem}.yaml")), stem: stem.into() })
     }
 
     /// Fails if that would change one of `inputs`, or if something else has.
     pub fn write(self, contents: Contents<'_>, inputs: &[InputFile]) -> Result<Saved, Error> {
         let (path, name) = (self.path.clone(), format!("{}.yaml", self.stem));
-        let external_data = self.fill(contents, &name).map_err(|cause| unwritable(&path, cause))?;
+        let external_data =
+            self.fill(contents, &name).map_err(|cause| Error::write(&path, cause))?;
         check_unchanged(inputs)?;
-        let bytes = self.staged.merge(&name, inputs).map_err(|cause| unwritable(&path, cause))?;
+        let bytes = self.staged.merge(&name, inputs).map_err(|cause| Error::write(&path, cause))?;
         Ok(Saved { path, external_data, bytes, notes: Vec::new() })
     }
 
@@ -85,9 +85,9 @@ impl Writer {
                 std::io::copy(&mut fs::File::open(file)?, &mut fs::File::create(&path)?)?;
             } else {
                 let destination = Destination::new(&path)?.external_data(member.external_data);
-                others.extend(
-                    destination.save(member.model)?.external_data.then(|| format!("{name}.data")),
-                );
+                if destination.save(member.model)?.external_data {
+                    others.push(format!("{name}.data"));
+                }
             }
             manifest.set_model(position, &name, Checksums::of(&path)?, member.model.opset());
         }
