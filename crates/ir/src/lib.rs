@@ -9,14 +9,19 @@ pub mod dialect;
 mod dim;
 mod dtype;
 pub mod evaluate;
+mod function;
 mod graph;
+mod ids;
 pub mod infer;
 mod model;
 mod node_builder;
+mod notes;
 mod op;
 mod operator;
+mod opsets;
 mod origin;
 mod printable;
+mod quoting;
 mod releases;
 mod side_table;
 mod tensor;
@@ -29,14 +34,18 @@ pub use builder::Builder;
 pub use bytes::Bytes;
 pub use dim::{Constraints, Dim};
 pub use dtype::DType;
+pub use function::{Function, Instance};
 pub use graph::{
-    Block, BlockId, Copier, Graph, Instance, NamePool, Names, Node, NodeId, Place, Port, Scopes,
-    Source, Use, User, Value, ValueId, Weight,
+    Block, Copier, Graph, NamePool, Names, Node, Place, Port, Scopes, Source, Use, User, Value,
+    Weight,
 };
-pub use model::{Function, Model, ModelInfo, Notes, Opsets};
+pub use ids::{BlockId, NodeId, ValueId};
+pub use model::{Model, ModelInfo};
 pub use node_builder::{Added, BuildError, NodeBuilder, Operand};
+pub use notes::Notes;
 pub use op::Op;
 pub use operator::Operator;
+pub use opsets::Opsets;
 pub use origin::Origin;
 pub use printable::printable;
 pub use releases::RELEASES;

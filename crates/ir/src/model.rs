@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use crate::{Attribute, Graph, Name, Operator, dialect};
+use crate::{Function, Graph, Notes, Operator, Opsets, dialect};
 
 /// All that a model file holds. A clone shares the weights' data.
 #[derive(Clone, Debug, Default)]
@@ -35,39 +35,6 @@ pub struct ModelInfo {
     pub notes: Notes,
 }
 
-/// An operator that the model defines by a graph.
-#[derive(Clone, Debug)]
-pub struct Function {
-    /// Always [`Operator::Opaque`], and equal to the operator of every call.
-    pub op: Operator,
-    /// Attributes without a default.
-    pub parameters: Vec<Name>,
-    /// Attributes with a default, which a call may override.
-    pub defaults: Vec<Attribute>,
-    /// The imports of its body.
-    pub opsets: Opsets,
-    /// The inputs and outputs of its main block are the function's.
-    pub body: Graph,
-}
-
-/// The version at which each domain is imported, in the file's order.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Opsets(pub Vec<(Name, i64)>);
-
-/// Text that is attached to a part of a model. Files do not promise that it is UTF-8.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Notes {
-    /// A description for people.
-    pub doc: Bytes,
-    /// Keys and values, in the file's order.
-    pub metadata: Vec<(Bytes, Bytes)>,
-    /// For a value: the denotations of its type and axes, outermost first.
-    pub denotations: Vec<Name>,
-    /// Fields that the IR does not model, as the source format encodes them: training graphs,
-    /// sharding and quantization annotations. They refer to values by name.
-    pub carried: Bytes,
-}
-
 impl Model {
     /// The opset of the standard dialect that the model declares.
     pub fn opset(&self) -> Option<i64> {
@@ -87,37 +54,5 @@ impl Model {
     /// Like [`Model::graphs`], for editing.
     pub fn graphs_mut(&mut self) -> impl Iterator<Item = &mut Graph> {
         std::iter::once(&mut self.graph).chain(self.functions.iter_mut().map(|f| &mut f.body))
-    }
-}
-
-impl Opsets {
-    /// The version of `domain`. If it is imported twice, the later import counts.
-    pub fn get(&self, domain: &str) -> Option<i64> {
-        self.0.iter().rfind(|(name, _)| name == domain).map(|(_, version)| *version)
-    }
-
-    /// Imports `domain` at `version`, or changes the version. No node changes with it.
-    pub fn set(&mut self, domain: &str, version: i64) {
-        if self.get(domain).is_none() {
-            self.0.push((domain.into(), version));
-        }
-        self.0.iter_mut().filter(|(name, _)| name == domain).for_each(|entry| entry.1 = version);
-    }
-
-    /// The operator that `name` means under these imports.
-    pub fn resolve(&self, domain: &str, name: &str) -> Operator {
-        Operator::resolve(domain, name, self.get(domain).unwrap_or(0))
-    }
-}
-
-impl Notes {
-    /// Whether there is no text and nothing is carried.
-    pub fn is_empty(&self) -> bool {
-        *self == Notes::default()
-    }
-
-    /// `None` if there is nothing to keep, which is the usual case.
-    pub fn boxed(self) -> Option<Box<Notes>> {
-        (!self.is_empty()).then(|| Box::new(self))
     }
 }

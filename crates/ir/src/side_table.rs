@@ -42,6 +42,19 @@ impl<K, T> SideTable<K, T> {
     pub fn filled(default: T) -> SideTable<K, T> {
         SideTable { items: Vec::new(), default, key: PhantomData }
     }
+
+    /// The items that it stores, in the order of their ids. Some may be the default.
+    pub(crate) fn items(&self) -> &[T] {
+        &self.items
+    }
+}
+
+impl<K, T: Clone + Default> SideTable<K, T> {
+    /// A table of defaults that need not grow for the first `len` ids, such as
+    /// [`Graph::node_capacity`](crate::Graph::node_capacity) gives.
+    pub fn with_len(len: usize) -> SideTable<K, T> {
+        SideTable { items: vec![T::default(); len], default: T::default(), key: PhantomData }
+    }
 }
 
 impl<K, T: Default> Default for SideTable<K, T> {

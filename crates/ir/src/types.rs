@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use itertools::Itertools;
 
-use crate::text::{Quoted, Word};
+use crate::quoting::{Quoted, Word};
 use crate::{DType, Dim, Name};
 
 /// Shared, because most values have the shape of one of their operands.

@@ -15,7 +15,10 @@ use std::fmt;
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
-use crate::{AttrValue, BlockId, Graph, Model, Node, NodeId, Operator, Source, Type, Use, ValueId};
+use crate::{
+    AttrValue, BlockId, Graph, Model, Node, NodeId, Operator, Source, Type, Use, ValueId,
+    ValueTable,
+};
 
 /// How deep subgraphs may nest. Protobuf's own readers stop at about this depth.
 pub const MAX_NESTING: usize = 32;
@@ -88,8 +91,8 @@ pub fn verify(model: &Model, stage: Stage) -> Result<(), Diagnostics> {
             graph,
             stage,
             in_function: function.is_some(),
-            defined: vec![false; graph.value_capacity()],
-            uses: vec![0; graph.value_capacity()],
+            defined: ValueTable::with_len(graph.value_capacity()),
+            uses: ValueTable::with_len(graph.value_capacity()),
             found: Vec::new(),
         };
         verifier.run();
@@ -111,8 +114,8 @@ struct Verifier<'a> {
     graph: &'a Graph,
     stage: Stage,
     in_function: bool,
-    defined: Vec<bool>,
-    uses: Vec<usize>,
+    defined: ValueTable<bool>,
+    uses: ValueTable<usize>,
     found: Vec<Diagnostic>,
 }
 
@@ -136,8 +139,7 @@ impl Verifier<'_> {
         self.block(Graph::MAIN);
         for value in graph.values() {
             let uses = graph[value].uses();
-            if uses.len() != self.uses[value.index()]
-                || uses.iter().any(|&u| graph.used(u) != Some(value))
+            if uses.len() != self.uses[value] || uses.iter().any(|&u| graph.used(u) != Some(value))
             {
                 self.about(value, "its list of uses is out of date".into());
             }
@@ -171,7 +173,7 @@ impl Verifier<'_> {
             if let Err(problem) = self.check_node(&graph[node]) {
                 self.found.push(Diagnostic::at(graph, node, problem));
             }
-            graph[node].results().for_each(|value| self.defined[value.index()] = true);
+            graph[node].results().for_each(|value| self.defined[value] = true);
         }
         for (index, port) in graph[block].outputs().iter().enumerate() {
             let problem = self.check_use(port.value(), Use::by_block(block, index));
@@ -201,13 +203,13 @@ impl Verifier<'_> {
 
     fn check_use(&mut self, value: ValueId, used: Use) -> Option<String> {
         let (graph, name) = (self.graph, &self.graph[value].name);
-        self.uses[value.index()] += 1;
+        self.uses[value] += 1;
         match graph[value].source() {
             Source::Missing | Source::Removed => Some(format!("nothing defines {name:?}")),
             _ if !graph.ancestors(graph.block_of(used.user)).contains(&graph[value].block()) => {
                 Some(format!("{name:?} is defined in another subgraph"))
             }
-            Source::Node(_) if self.stage == Stage::Sanitized && !self.defined[value.index()] => {
+            Source::Node(_) if self.stage == Stage::Sanitized && !self.defined[value] => {
                 Some(format!("{name:?} is used before it is defined"))
             }
             _ => None,

@@ -2,24 +2,14 @@
 
 use smallvec::SmallVec;
 
-use super::{Arity, Formal, Schema};
-use crate::{Attribute, Node, Type, ValueId};
+use super::formal::{Arity, Formal};
+use super::schema::Schema;
+use crate::{Attribute, Type};
 
 /// The types of a node's inputs or outputs; `None` where one is left out.
 pub type Operands<'a> = SmallVec<[Option<&'a Type>; 6]>;
 
 impl Schema {
-    /// Like [`Schema::check`], with the types that `type_of` gives the values of `node`.
-    pub fn check_node<'a>(
-        &self,
-        node: &Node,
-        type_of: impl Fn(ValueId) -> &'a Type,
-    ) -> Result<(), String> {
-        let types =
-            |values: &[Option<ValueId>]| values.iter().map(|value| value.map(&type_of)).collect();
-        self.check(&types(node.inputs()), &types(node.outputs()), node.attributes())
-    }
-
     /// Whether a node may have these inputs, outputs and attributes. What is unknown of a type passes.
     pub fn check(
         &self,

@@ -1,10 +1,108 @@
-//! What one version of an operator takes and gives.
+//! A dialect holds a schema for each version of each of its operators, and each schema points back
+//! to its dialect.
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
+use std::sync::OnceLock;
 
-use super::Dialect;
-use crate::{AttrKind, AttrValue, DType, Op, Type};
+use rustc_hash::FxHashMap;
+
+use super::formal::{AttrSchema, Formal};
+use super::table::Row;
+use crate::Op;
+
+/// The operators of one domain. Get one with [`find`](super::find), or add one with [`register`](super::register).
+pub struct Dialect {
+    /// As models import it.
+    pub domain: &'static str,
+    pub(crate) family: Family,
+    operators: FxHashMap<&'static str, Rows>,
+}
+
+/// Which table a dialect was read from. Inference picks the shape rules by this.
+#[derive(Clone, Copy)]
+pub(crate) enum Family {
+    Standard,
+    Legacy,
+    Ml,
+    Microsoft,
+    Registered,
+}
+
+/// The rows of one operator, parsed when it is first met: a model uses few of them.
+#[derive(Default)]
+struct Rows {
+    rows: Vec<&'static str>,
+    versions: OnceLock<Result<Vec<Schema>, DialectError>>,
+}
+
+/// Why [`register`](super::register) refuses a dialect.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum DialectError {
+    /// The domain is built in, or was registered before.
+    #[error("the dialect {0:?} is registered already")]
+    Registered(&'static str),
+    /// This row of the table cannot be parsed.
+    #[error("not a row of an operator table: {0:?}")]
+    BadRow(&'static str),
+}
+
+impl Dialect {
+    pub(super) fn new(domain: &'static str, table: &'static str, family: Family) -> Dialect {
+        let mut operators = FxHashMap::<_, Rows>::default();
+        for row in table.lines() {
+            let name = row.split_once('\t').map_or(row, |(name, _)| name);
+            operators.entry(name).or_default().rows.push(row);
+        }
+        Dialect { domain, family, operators }
+    }
+
+    /// Every version of an operator, oldest first.
+    pub fn versions(&'static self, name: &str) -> &'static [Schema] {
+        self.operators.get(name).and_then(|op| self.parsed(op).as_deref().ok()).unwrap_or_default()
+    }
+
+    /// Each operator once, in no particular order.
+    pub fn operator_names(&self) -> impl Iterator<Item = &'static str> {
+        self.operators.keys().copied()
+    }
+
+    fn parsed(&'static self, op: &'static Rows) -> &'static Result<Vec<Schema>, DialectError> {
+        op.versions.get_or_init(|| self.parse(&op.rows))
+    }
+
+    fn parse(&'static self, rows: &[&'static str]) -> Result<Vec<Schema>, DialectError> {
+        let mut versions: Vec<Schema> = Vec::new();
+        for &text in rows {
+            let row = Row::parse(text).ok_or(DialectError::BadRow(text))?;
+            if let Some(previous) = versions.last_mut() {
+                previous.until = row.since - 1;
+            }
+            versions.push(Schema {
+                dialect: self,
+                name: row.name,
+                op: Op::named(self.domain, row.name),
+                since: row.since,
+                until: i64::MAX,
+                deprecated: row.deprecated,
+                min_inputs: row.min_inputs,
+                min_outputs: row.min_outputs,
+                inputs: row.inputs,
+                outputs: row.outputs,
+                attributes: row.attributes,
+            });
+        }
+        Ok(versions)
+    }
+
+    /// Parses every row.
+    pub(super) fn check(&'static self) -> Result<(), DialectError> {
+        for op in self.operators.values() {
+            self.parsed(op).as_ref().map_err(DialectError::clone)?;
+        }
+        Ok(())
+    }
+}
 
 /// One version of an operator. Each exists once, so `==` compares addresses.
 pub struct Schema {
@@ -30,54 +128,6 @@ pub struct Schema {
     pub outputs: Vec<Formal>,
     /// All that a node may have.
     pub attributes: Vec<AttrSchema>,
-}
-
-/// An input or output of a schema.
-pub struct Formal {
-    /// As the operator's specification has it.
-    pub name: &'static str,
-    /// How many operands it stands for.
-    pub arity: Arity,
-    /// Formals with one variable have one type, unless they are [`Arity::Mixed`].
-    pub variable: usize,
-    /// The types that its variable ranges over.
-    pub types: TypeSet,
-}
-
-/// How many operands a [`Formal`] stands for.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Arity {
-    /// Exactly one.
-    Single,
-    /// One, which may be left out.
-    Optional,
-    /// All the remaining ones, which have one type.
-    Variadic,
-    /// Variadic, with a type for each operand.
-    Mixed,
-}
-
-/// An attribute that an operator takes.
-pub struct AttrSchema {
-    /// As nodes spell it.
-    pub name: &'static str,
-    /// What it must hold.
-    pub kind: AttrKind,
-    /// Whether a node without it is invalid.
-    pub required: bool,
-    /// What it is taken to be if a node leaves it out.
-    pub default: Option<AttrValue>,
-}
-
-/// For each kind of container, a bit for each element type that is allowed in it.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub struct TypeSet {
-    pub(super) tensor: u32,
-    pub(super) sequence: u32,
-    pub(super) optional_tensor: u32,
-    pub(super) optional_sequence: u32,
-    /// Maps and sparse tensors, which are not told apart.
-    pub(super) other: bool,
 }
 
 impl Schema {
@@ -107,41 +157,8 @@ impl Schema {
     }
 }
 
-impl Formal {
-    /// Whether it is variadic, with one type or with mixed ones.
-    pub fn repeats(&self) -> bool {
-        matches!(self.arity, Arity::Variadic | Arity::Mixed)
-    }
-}
-
 fn formal(formals: &[Formal], index: usize) -> Option<&Formal> {
     formals.get(index).or_else(|| formals.last().filter(|last| last.repeats()))
-}
-
-impl TypeSet {
-    /// Whether `ty` may be in the set. What is unknown of it does not count against it.
-    pub fn allows(&self, ty: &Type) -> bool {
-        let mask = match (ty, ty.inner()) {
-            (Type::Unknown, _) | (Type::Sequence(_) | Type::Optional(_), Some(Type::Unknown)) => {
-                return true;
-            }
-            (Type::Tensor(_), _) => self.tensor,
-            (Type::Sequence(_), Some(Type::Tensor(_))) => self.sequence,
-            (Type::Optional(_), Some(Type::Tensor(_))) => self.optional_tensor,
-            (Type::Optional(_), Some(Type::Sequence(_))) => self.optional_sequence,
-            _ => return self.other,
-        };
-        ty.leaf_dtype().map_or(mask != 0, |dtype| mask & (1 << dtype.code()) != 0)
-    }
-
-    /// The element type, if the set holds tensors of just one.
-    pub fn only_dtype(&self) -> Option<DType> {
-        let alone = *self == TypeSet { tensor: self.tensor, ..TypeSet::default() };
-        if !alone || !self.tensor.is_power_of_two() {
-            return None;
-        }
-        DType::from_code(self.tensor.trailing_zeros().into())
-    }
 }
 
 impl PartialEq for Schema {

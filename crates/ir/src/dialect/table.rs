@@ -14,45 +14,41 @@
 
 use itertools::Itertools;
 
-use super::{Arity, AttrSchema, Dialect, DialectError, Formal, Schema, TypeSet};
-use crate::{AttrKind, AttrValue, DType, Op};
+use super::formal::{Arity, AttrSchema, Formal, TypeSet};
+use crate::{AttrKind, AttrValue, DType};
 
-pub(super) fn parse(
-    dialect: &'static Dialect,
-    rows: &[&'static str],
-) -> Result<Vec<Schema>, DialectError> {
-    let mut versions: Vec<Schema> = Vec::new();
-    for &text in rows {
-        let schema = row(dialect, text).ok_or(DialectError::BadRow(text))?;
-        if let Some(previous) = versions.last_mut() {
-            previous.until = schema.since - 1;
-        }
-        versions.push(schema);
-    }
-    Ok(versions)
+/// One row of a table. Its fields mean what those of a [`Schema`](super::Schema) do.
+pub(super) struct Row {
+    pub name: &'static str,
+    pub since: i64,
+    pub deprecated: bool,
+    pub min_inputs: usize,
+    pub min_outputs: usize,
+    pub inputs: Vec<Formal>,
+    pub outputs: Vec<Formal>,
+    pub attributes: Vec<AttrSchema>,
 }
 
-fn row(dialect: &'static Dialect, text: &'static str) -> Option<Schema> {
-    let (name, since, fewest, inputs, outputs, attributes, variables) =
-        text.split('\t').collect_tuple()?;
-    let variables = words(variables, |word| {
-        let (name, types) = word.split_once('=')?;
-        Some((name, type_set(types)?))
-    })?;
-    let (min_inputs, min_outputs) = fewest.split_once(' ')?;
-    Some(Schema {
-        dialect,
-        name,
-        op: Op::named(dialect.domain, name),
-        since: since.trim_end_matches('-').parse().ok()?,
-        until: i64::MAX,
-        deprecated: since.ends_with('-'),
-        min_inputs: min_inputs.parse().ok()?,
-        min_outputs: min_outputs.parse().ok()?,
-        inputs: words(inputs, |word| formal(word, &variables))?,
-        outputs: words(outputs, |word| formal(word, &variables))?,
-        attributes: words(attributes, attribute)?,
-    })
+impl Row {
+    pub fn parse(text: &'static str) -> Option<Row> {
+        let (name, since, fewest, inputs, outputs, attributes, variables) =
+            text.split('\t').collect_tuple()?;
+        let variables = words(variables, |word| {
+            let (name, types) = word.split_once('=')?;
+            Some((name, type_set(types)?))
+        })?;
+        let (min_inputs, min_outputs) = fewest.split_once(' ')?;
+        Some(Row {
+            name,
+            since: since.trim_end_matches('-').parse().ok()?,
+            deprecated: since.ends_with('-'),
+            min_inputs: min_inputs.parse().ok()?,
+            min_outputs: min_outputs.parse().ok()?,
+            inputs: words(inputs, |word| formal(word, &variables))?,
+            outputs: words(outputs, |word| formal(word, &variables))?,
+            attributes: words(attributes, attribute)?,
+        })
+    }
 }
 
 fn words<T>(column: &'static str, parse: impl Fn(&'static str) -> Option<T>) -> Option<Vec<T>> {

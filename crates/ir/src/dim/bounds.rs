@@ -1,7 +1,6 @@
 //! What can be proved about the order of symbolic integers.
 
-use super::Dim;
-use super::polynomial::{Atom, Func, Symbol};
+use super::expression::{Atom, Dim, Func, Symbol};
 use crate::Name;
 
 /// Inclusive; the ends of `i64` mean unbounded.

@@ -3,8 +3,7 @@
 use itertools::Itertools;
 use smallvec::{SmallVec, smallvec};
 
-use super::Dim;
-use super::polynomial::{Atom, Func};
+use super::expression::{Atom, Dim, Func};
 
 /// The sizes that are broadcast together.
 pub(super) type Operands = SmallVec<[Dim; 4]>;

@@ -10,8 +10,7 @@ use std::cmp::Reverse;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::broadcast::Operands;
-use super::polynomial::{Atom, Func, Symbol};
-use super::{Dim, LARGEST_SIZE};
+use super::expression::{Atom, Dim, Func, LARGEST_SIZE, Symbol};
 use crate::Name;
 
 /// How many solutions in a row are applied to one size.

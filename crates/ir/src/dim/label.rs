@@ -2,7 +2,7 @@
 
 use std::iter::Peekable;
 
-use super::Dim;
+use super::expression::Dim;
 
 /// Longer names are not read, which also limits how deep brackets nest.
 const MAX_LENGTH: usize = 200;

@@ -1,84 +1,15 @@
-//! Integer polynomials over symbols and opaque calls, in one normal form.
+//! The algebra of integer polynomials over symbols and opaque calls, in one normal form.
 
 use std::borrow::Cow;
-use std::cmp::Ordering;
-use std::fmt;
-use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use itertools::Itertools;
-use smallvec::{SmallVec, smallvec};
+use smallvec::smallvec;
 
-use super::Dim;
-use crate::Name;
-use crate::text::Word;
+use super::expression::{Atom, Dim, Polynomial, Term};
 
 /// The most terms and atoms in one expression, nested ones included.
 const MAX_SIZE: usize = 64;
-
-#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub(super) enum Func {
-    Div,
-    Min,
-    Max,
-    Broadcast,
-    NonZero,
-    /// The first operand, rounded to as many significant bits as the second says.
-    Float,
-}
-
-impl Func {
-    pub const ALL: [Func; 6] =
-        [Func::Div, Func::Min, Func::Max, Func::Broadcast, Func::NonZero, Func::Float];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Func::Div => "div",
-            Func::Min => "min",
-            Func::Max => "max",
-            Func::Broadcast => "broadcast",
-            Func::NonZero => "nonzero",
-            Func::Float => "float",
-        }
-    }
-}
-
-#[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub(super) enum Atom {
-    Symbol(Symbol),
-    Call(Func, Dim, Dim),
-}
-
-/// Two symbols with one name are the same, whatever each knows of its lower bound.
-#[derive(Clone, Eq)]
-pub(super) struct Symbol {
-    pub name: Name,
-    pub least: i64,
-}
-
-impl PartialEq for Symbol {
-    fn eq(&self, other: &Symbol) -> bool {
-        self.name == other.name
-    }
-}
-
-impl Ord for Symbol {
-    fn cmp(&self, other: &Symbol) -> Ordering {
-        self.name.cmp(&other.name)
-    }
-}
-
-impl PartialOrd for Symbol {
-    fn partial_cmp(&self, other: &Symbol) -> Option<Ordering> {
-        Some(self.cmp(other))
-    }
-}
-
-impl Hash for Symbol {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        self.name.hash(state);
-    }
-}
 
 impl Atom {
     fn contains(&self, other: &Atom) -> bool {
@@ -88,19 +19,6 @@ impl Atom {
         };
         self == other || matches!(self, Atom::Call(_, a, b) if inside(a) || inside(b))
     }
-}
-
-#[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub(super) struct Term {
-    /// Sorted, with repeats.
-    pub factors: SmallVec<[Atom; 1]>,
-    pub coefficient: i64,
-}
-
-/// Terms with distinct factors and nonzero coefficients, highest degree first.
-#[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Polynomial {
-    pub(super) terms: Vec<Term>,
 }
 
 impl Term {
@@ -296,33 +214,4 @@ impl Polynomial {
 
 fn gcd(a: i64, b: i64) -> i64 {
     if b == 0 { a.checked_abs().unwrap_or(1) } else { gcd(b, a.wrapping_rem(b)) }
-}
-
-impl fmt::Display for Polynomial {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (index, term) in self.terms.iter().enumerate() {
-            f.write_str(match (index, term.coefficient < 0) {
-                (0, false) => "",
-                (0, true) => "-",
-                (_, false) => " + ",
-                (_, true) => " - ",
-            })?;
-            match (term.coefficient.unsigned_abs(), term.factors.is_empty()) {
-                (n, true) => write!(f, "{n}")?,
-                (1, false) => {}
-                (n, false) => write!(f, "{n}*")?,
-            }
-            write!(f, "{}", term.factors.iter().format("*"))?;
-        }
-        Ok(())
-    }
-}
-
-impl fmt::Display for Atom {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Atom::Symbol(symbol) => Word(&symbol.name).fmt(f),
-            Atom::Call(func, a, b) => write!(f, "{}({a}, {b})", func.name()),
-        }
-    }
 }

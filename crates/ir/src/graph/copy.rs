@@ -1,18 +1,10 @@
-//! Copying nodes between graphs, and instantiating functions.
+//! Copying nodes between graphs.
 
 use rustc_hash::FxHashMap;
 
-use super::{BlockId, Graph, NodeId, Place, ValueId};
-use crate::{AttrValue, Attribute, Function, Name, Node, name};
-
-/// What a copy of a function's body consists of.
-pub struct Instance {
-    /// The new nodes, those of subgraphs too.
-    pub nodes: Vec<NodeId>,
-    /// What stands for each output of the function; `None` if that is an argument that was left
-    /// out.
-    pub results: Vec<Option<ValueId>>,
-}
+use super::arena::Graph;
+use super::order::Place;
+use crate::{AttrValue, Attribute, BlockId, Name, NodeId, ValueId, name};
 
 /// Copies nodes of one graph into another, with their subgraphs.
 pub struct Copier<'a> {
@@ -25,37 +17,28 @@ pub struct Copier<'a> {
     nodes: Vec<NodeId>,
 }
 
-impl Graph {
-    /// Copies the body of `function` to `place`, which must be [`Place::Before`] or [`Place::End`],
-    /// as `call` calls it on `arguments`. The names of the copies start with `prefix`.
-    pub fn instantiate(
-        &mut self,
-        place: Place,
-        function: &Function,
-        call: &Node,
-        arguments: &[Option<ValueId>],
-        prefix: &str,
-    ) -> Instance {
-        let source = &function.body;
-        let arguments = arguments.iter().copied().chain(std::iter::repeat(None));
-        let mut copier = Copier {
-            source,
-            values: source.inputs().iter().map(|port| port.value).zip(arguments).collect(),
-            bindings: call.attributes.iter().chain(&function.defaults).collect(),
-            prefix,
-            nodes: Vec::new(),
-        };
-        copier.contents(self, Graph::MAIN, place);
-        let results = source.outputs().iter().map(|port| copier.value(port.value)).collect();
-        Instance { nodes: copier.nodes, results }
-    }
-}
-
 impl<'a> Copier<'a> {
     /// A copier that keeps names.
     pub fn new(source: &'a Graph) -> Copier<'a> {
-        let (values, bindings, nodes) = Default::default();
-        Copier { source, values, bindings, prefix: "", nodes }
+        let values = FxHashMap::default();
+        Copier { source, values, bindings: Vec::new(), prefix: "", nodes: Vec::new() }
+    }
+
+    /// A copier for a function's body, whose inputs stand for `arguments`.
+    pub(crate) fn for_call(
+        body: &'a Graph,
+        arguments: &[Option<ValueId>],
+        bindings: Vec<&'a Attribute>,
+        prefix: &'a str,
+    ) -> Copier<'a> {
+        let arguments = arguments.iter().copied().chain(std::iter::repeat(None));
+        let values = body.inputs().iter().map(|port| port.value).zip(arguments).collect();
+        Copier { source: body, values, bindings, prefix, nodes: Vec::new() }
+    }
+
+    /// The nodes that it has made, those of subgraphs too.
+    pub(crate) fn into_nodes(self) -> Vec<NodeId> {
+        self.nodes
     }
 
     /// Makes later copies read `copy` where their originals read `value`.
@@ -92,7 +75,8 @@ impl<'a> Copier<'a> {
         copy
     }
 
-    fn contents(&mut self, graph: &mut Graph, from: BlockId, place: Place) {
+    /// Copies the weights and nodes of a block to `place`.
+    pub(crate) fn contents(&mut self, graph: &mut Graph, from: BlockId, place: Place) {
         let (source, block) = (self.source, graph.block_at(place));
         for (value, weight) in source.weights(from) {
             let copy = self.value(value).unwrap_or_else(|| self.declare(graph, value, block));

@@ -2,11 +2,12 @@
 
 use smallvec::{SmallVec, smallvec};
 
-use super::{
-    Block, BlockId, Graph, Link, Node, NodeId, Place, Port, Source, Use, User, Value, ValueId,
-    Weight,
-};
-use crate::{Attribute, Name, Operator, Type};
+use super::arena::{Graph, Link};
+use super::block::{Block, Port};
+use super::node::Node;
+use super::order::Place;
+use super::value::{Source, Use, User, Value, Weight};
+use crate::{Attribute, BlockId, Name, NodeId, Operator, Type, ValueId};
 
 impl Graph {
     /// A block that becomes a subgraph when a node is added with it as an attribute.

@@ -4,11 +4,12 @@ use std::ops::Index;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{BlockId, Graph, Source, ValueId};
-use crate::{Name, name};
+use super::arena::Graph;
+use super::value::Source;
+use crate::{BlockId, Name, ValueId, ValueTable, name};
 
 /// A name for each value, under which every use finds the right one.
-pub struct Names(Vec<Name>);
+pub struct Names(ValueTable<Name>);
 
 /// Hands out names that differ from one another and from a reserved set.
 #[derive(Default)]
@@ -51,14 +52,14 @@ impl Index<ValueId> for Names {
     type Output = Name;
 
     fn index(&self, value: ValueId) -> &Name {
-        &self.0[value.index()]
+        &self.0[value]
     }
 }
 
 struct Namer<'a> {
     graph: &'a Graph,
     scoped: bool,
-    names: Vec<Name>,
+    names: ValueTable<Name>,
     visible: FxHashMap<&'a str, ValueId>,
     /// Values whose label is empty or taken. They are named last, when all kept labels are known.
     pending: Vec<ValueId>,
@@ -66,18 +67,18 @@ struct Namer<'a> {
 
 impl<'a> Namer<'a> {
     fn run(graph: &'a Graph, scoped: bool) -> Names {
-        let names = vec![Name::default(); graph.value_capacity()];
+        let names = ValueTable::with_len(graph.value_capacity());
         let mut visible = FxHashMap::default();
-        visible.reserve(names.len());
+        visible.reserve(graph.value_capacity());
         let mut namer = Namer { graph, scoped, names, visible, pending: Vec::new() };
         namer.block(Graph::MAIN);
         let Namer { mut names, pending, .. } = namer;
         if !pending.is_empty() {
             let mut pool =
-                NamePool { taken: names.iter().cloned().collect(), ..NamePool::default() };
+                NamePool { taken: names.items().iter().cloned().collect(), ..NamePool::default() };
             for value in pending {
                 let label = &graph[value].name;
-                names[value.index()] = pool.fresh(if label.is_empty() { "v" } else { label });
+                names[value] = pool.fresh(if label.is_empty() { "v" } else { label });
             }
         }
         Names(names)
@@ -120,7 +121,7 @@ impl<'a> Namer<'a> {
             return;
         }
         self.visible.insert(label, value);
-        self.names[value.index()] = label.clone();
+        self.names[value] = label.clone();
         if self.graph[value].block != Graph::MAIN {
             hidden.push((label, holder));
         }

@@ -4,15 +4,17 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::{BlockId, Graph, NodeId, ValueId};
-use crate::{AttrValue, Attribute, DType, Name, Notes, Op, Operator, Origin, Tensor};
+use crate::dialect::Schema;
+use crate::{
+    AttrValue, Attribute, BlockId, DType, Name, Notes, Op, Operator, Origin, Tensor, Type, ValueId,
+};
 
-/// One application of an operator. Its operands change only through the [`Graph`]'s methods.
+/// One application of an operator. Its operands change only through the graph's methods.
 #[derive(Clone, Debug)]
 pub struct Node {
     /// The operator, at the version that this node means.
     pub op: Operator,
-    /// A label. It may be empty or repeated; see [`Graph::label`].
+    /// A label. It may be empty or repeated; see [`Graph::label`](crate::Graph::label).
     pub name: Name,
     /// What the file says about it.
     pub notes: Option<Box<Notes>>,
@@ -182,33 +184,15 @@ impl Node {
     }
 }
 
-impl Graph {
-    /// The node's name, or else that of its first result.
-    pub fn label(&self, node: NodeId) -> &Name {
-        let node = &self[node];
-        let results = node.results().map(|value| &self[value].name);
-        std::iter::once(&node.name)
-            .chain(results)
-            .find(|name| !name.is_empty())
-            .unwrap_or(&node.name)
-    }
-
-    /// The node as messages name it: `Add "encoder/add"`.
-    pub fn describe(&self, node: NodeId) -> String {
-        let named = format!("{} {:?}", self[node].op, self.label(node));
-        match &self[node].origin.as_ref().and_then(|origin| origin.line.as_ref()) {
-            Some(line) => format!("{named} ({})", line.escape_debug()),
-            None => named,
-        }
-    }
-
-    /// Where the node came from. One that no rule has made is its own source.
-    pub fn origin(&self, node: NodeId) -> Origin {
-        let mut origin = self[node].origin.as_deref().cloned().unwrap_or_default();
-        if origin.rule.is_none() {
-            origin.sources = vec![self.label(node).clone()];
-            origin.ops = vec![self[node].op.name().into()];
-        }
-        origin
+impl Schema {
+    /// Like [`Schema::check`], with the types that `type_of` gives the values of `node`.
+    pub fn check_node<'a>(
+        &self,
+        node: &Node,
+        type_of: impl Fn(ValueId) -> &'a Type,
+    ) -> Result<(), String> {
+        let types =
+            |values: &[Option<ValueId>]| values.iter().map(|value| value.map(&type_of)).collect();
+        self.check(&types(node.inputs()), &types(node.outputs()), node.attributes())
     }
 }

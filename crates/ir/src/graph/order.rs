@@ -2,19 +2,9 @@
 
 use rustc_hash::FxHashMap;
 
-use super::{BlockId, Graph, NodeId, Source, ValueId};
-
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Link {
-    previous: Option<NodeId>,
-    next: Option<NodeId>,
-}
-
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Ends {
-    first: Option<NodeId>,
-    last: Option<NodeId>,
-}
+use super::arena::{Graph, Link};
+use super::value::Source;
+use crate::{BlockId, NodeId, ValueId};
 
 /// Where a node is put.
 #[derive(Clone, Copy, Debug)]

@@ -2,8 +2,8 @@
 
 use rustc_hash::FxHashMap;
 
-use super::{BlockId, Graph, ValueId};
-use crate::{Name, Type};
+use super::arena::Graph;
+use crate::{BlockId, Name, Type, ValueId};
 
 /// A name may be used before it is defined. One that never is stays a value with no source,
 /// which the verifier reports.

@@ -1,28 +1,41 @@
-//! Inference through subgraphs and function calls.
+//! Inference through the subgraphs of If, Loop, Scan and SequenceMap.
 
 use std::sync::Arc;
 
-use itertools::Itertools;
-
-use super::site::{normal_axis, require, unify};
-use super::{
-    Fact, Findings, Inference, Outcome, Stop, fresh_number, name_unknowns, without_labels,
-};
-use crate::{BlockId, DType, Dim, Function, Graph, NodeId, Op, Place, Type, ValueId};
+use super::fresh::{forget_fresh, name_unknowns};
+use super::labels::without_labels;
+use super::site::{Fact, Findings, Outcome, Stop, normal_axis, require, unify};
+use crate::{BlockId, DType, Dim, Graph, NodeId, Op, Type};
 
 /// How often a loop's body is inferred with the shapes of its state, before those are given up.
 const ATTEMPTS: usize = 3;
 /// Deeper loops give the shapes up at once, since each attempt repeats those of the loops inside.
 const MAX_ATTEMPT_DEPTH: usize = 4;
 
-impl Inference<'_> {
-    pub(super) fn control_flow(&mut self, graph: &mut Graph, node: NodeId) -> (Findings, Outcome) {
+/// Infers one node that has subgraphs.
+pub(super) struct ControlFlow<'a> {
+    /// Infers the nodes of a subgraph whose inputs have their types.
+    pub infer_block: &'a mut dyn FnMut(&mut Graph, BlockId),
+    /// Whether branches get constraints of their own.
+    pub branches_learn: bool,
+}
+
+/// The types of a loop's results, without the axis that counts the iterations.
+struct LoopTypes {
+    /// Those of the values that are carried from one iteration to the next.
+    state: Vec<Type>,
+    /// Those of the values that each iteration adds to a stack.
+    scanned: Vec<Type>,
+}
+
+impl ControlFlow<'_> {
+    pub fn infer(&mut self, graph: &mut Graph, node: NodeId) -> (Findings, Outcome) {
         let first_fresh = graph.fresh_symbols;
         let types = match (graph[node].op.id(), graph[node].body("body")) {
             (Op::If, _) => self.branches(graph, node),
-            (Op::Loop, Some(body)) => self.repeat(graph, node, body),
+            (Op::Loop, Some(body)) => self.loop_results(graph, node, body),
             (Op::Scan, Some(body)) => self.scan(graph, node, body),
-            (Op::SequenceMap, Some(body)) => self.map(graph, node, body),
+            (Op::SequenceMap, Some(body)) => self.sequence_map(graph, node, body),
             _ => Err(Stop::NoRule),
         };
         match types {
@@ -55,7 +68,7 @@ impl Inference<'_> {
             let ty = if *ty == Type::Unknown { port.declared.with_shape(None) } else { ty.clone() };
             graph[port.value()].ty = name_unknowns(graph, ty);
         }
-        self.block(graph, block);
+        (self.infer_block)(graph, block);
         Ok(graph[block].outputs().iter().map(|port| graph[port.value()].ty.clone()).collect())
     }
 
@@ -68,7 +81,7 @@ impl Inference<'_> {
         let then = self.branch(graph, node, then_block)?;
         let otherwise = self.branch(graph, node, else_block)?;
         for (a, b) in then.iter().zip(&otherwise) {
-            let differ = a.leaf_dtype().zip(b.leaf_dtype()).is_some_and(|(a, b)| a != b);
+            let differ = matches!((a.leaf_dtype(), b.leaf_dtype()), (Some(a), Some(b)) if a != b);
             require(!differ, || format!("one branch gives {a}, and the other {b}"))?;
         }
         // Each branch spells its sizes by what it knows, so one spelling may serve both.
@@ -92,40 +105,39 @@ impl Inference<'_> {
     fn branch(&mut self, graph: &mut Graph, node: NodeId, block: BlockId) -> Outcome<Vec<Type>> {
         let outer = graph.constraints(graph[node].block());
         if !graph[block].constraints.as_ref().is_some_and(|own| own.extends(outer)) {
-            graph[block].constraints = self.branches_learn.then(|| Arc::new(outer.for_branch()));
+            graph[block].constraints =
+                if self.branches_learn { Some(Arc::new(outer.for_branch())) } else { None };
         }
         let types = self.body(graph, block, &[])?;
-        result_count(graph, node, types.len())?;
+        check_result_count(graph, node, types.len())?;
         // A symbol carries its lower bound, which may be higher here than outside.
         let outside = |dim: &Dim| dim.substitute(&|name| Some(Dim::symbol(name.clone())));
         Ok(types.iter().map(|ty| ty.map_dims(outside)).collect())
     }
 
-    /// Finds types for the state that hold on every iteration. `inputs` and the body's outputs have
-    /// the state at the given offsets. Returns the state's types and the outputs after the state.
-    fn settle(
+    /// Widens the types of the state until they hold on every iteration. The state is the range
+    /// `state` of `inputs`, and starts at `first_output` among the body's outputs.
+    fn fixed_point(
         &mut self,
         graph: &mut Graph,
         body: BlockId,
         mut inputs: Vec<Type>,
         state: std::ops::Range<usize>,
         first_output: usize,
-    ) -> Outcome<(Vec<Type>, Vec<Type>)> {
+    ) -> Outcome<LoopTypes> {
         let attempts = if graph.ancestors(body).count() > MAX_ATTEMPT_DEPTH { 0 } else { ATTEMPTS };
         for attempt in 0.. {
             if attempt == attempts {
-                inputs[state.clone()].iter_mut().for_each(|ty| *ty = ty.with_shape(None));
+                for ty in &mut inputs[state.clone()] {
+                    *ty = ty.with_shape(None);
+                }
             }
             let outputs = self.body(graph, body, &inputs)?;
-            let (next, rest) = outputs
-                .get(first_output..)
-                .and_then(|o| o.split_at_checked(state.len()))
-                .ok_or_else(|| {
-                    Stop::Invalid(format!(
-                        "its body gives {} outputs, too few for its state",
-                        outputs.len()
-                    ))
-                })?;
+            let Some(next) = outputs.get(first_output..first_output + state.len()) else {
+                let count = outputs.len();
+                let message = format!("its body gives {count} outputs, too few for its state");
+                return Err(Stop::Invalid(message));
+            };
             let widen = |(ty, next): (&Type, &Type)| match next {
                 Type::Unknown => ty.with_shape(None),
                 _ => next.join(ty),
@@ -140,14 +152,20 @@ impl Inference<'_> {
                     }
                     _ => ty.clone(),
                 });
-                return Ok((results.collect(), rest.to_vec()));
+                let scanned = outputs[first_output + state.len()..].to_vec();
+                return Ok(LoopTypes { state: results.collect(), scanned });
             }
             inputs.splice(state.clone(), joined);
         }
         Err(Stop::Unknown)
     }
 
-    fn repeat(&mut self, graph: &mut Graph, node: NodeId, body: BlockId) -> Outcome<Vec<Type>> {
+    fn loop_results(
+        &mut self,
+        graph: &mut Graph,
+        node: NodeId,
+        body: BlockId,
+    ) -> Outcome<Vec<Type>> {
         let mut inputs = operand_types(graph, node);
         require(inputs.len() >= 2, || {
             "it needs a trip count and a condition, even if empty".into()
@@ -160,7 +178,8 @@ impl Inference<'_> {
                 Type::of(Some(dtype), rank(index).map(|rank| vec![Dim::ONE; rank].into()));
         }
         let state = 2..inputs.len();
-        let (mut types, scanned) = self.settle(graph, body, inputs, state, 1)?;
+        let LoopTypes { state: mut types, scanned } =
+            self.fixed_point(graph, body, inputs, state, 1)?;
         let trips = trip_count(graph, node, body);
         types.extend(scanned.iter().map(|ty| {
             // With no iteration there is nothing to take the other sizes from.
@@ -173,7 +192,8 @@ impl Inference<'_> {
                 ty.shape().map(|shape| std::iter::once(&trips).chain(shape).cloned().collect()),
             )
         }));
-        result_count(graph, node, types.len()).map(|()| types)
+        check_result_count(graph, node, types.len())?;
+        Ok(types)
     }
 
     fn scan(&mut self, graph: &mut Graph, node: NodeId, body: BlockId) -> Outcome<Vec<Type>> {
@@ -200,82 +220,29 @@ impl Inference<'_> {
                 "the scanned lengths",
             )?;
         }
-        let (mut types, outputs) = self.settle(graph, body, inputs, 0..state, 0)?;
+        let LoopTypes { state: mut types, scanned: outputs } =
+            self.fixed_point(graph, body, inputs, 0..state, 0)?;
         for (index, ty) in outputs.iter().enumerate() {
             types.push(insert_axis(ty, axis(graph, "scan_output_axes", index), &length)?);
         }
         if batched {
             types = types.iter().map(|ty| insert_axis(ty, 0, &batch)).collect::<Outcome<_>>()?;
         }
-        result_count(graph, node, types.len()).map(|()| types)
+        check_result_count(graph, node, types.len())?;
+        Ok(types)
     }
 
-    fn map(&mut self, graph: &mut Graph, node: NodeId, body: BlockId) -> Outcome<Vec<Type>> {
-        let inputs: Vec<_> =
-            operand_types(graph, node).iter().map(|ty| ty.inner().unwrap_or(ty).clone()).collect();
-        let outputs = self.body(graph, body, &inputs)?;
-        result_count(graph, node, outputs.len())?;
-        Ok(outputs.into_iter().map(|ty| Type::Sequence(Arc::new(ty))).collect())
-    }
-
-    /// Infers a scratch copy of the function's body, as this node calls it.
-    pub(super) fn call(
+    fn sequence_map(
         &mut self,
         graph: &mut Graph,
         node: NodeId,
-        function: &Function,
-    ) -> (Findings, Outcome) {
-        let mut scratch = Graph::default();
-        scratch.fresh_symbols = graph.fresh_symbols;
-        scratch[Graph::MAIN].constraints = graph[Graph::MAIN].constraints.clone();
-        let mut argument = |value| {
-            let copy = match graph.constant(value) {
-                Some(tensor) => scratch.add_constant(Graph::MAIN, "", tensor),
-                None => scratch.add_input(Graph::MAIN, "", graph[value].ty.clone()),
-            };
-            scratch[copy].contents = graph[value].contents.clone();
-            copy
-        };
-        let arguments: Vec<_> =
-            graph[node].inputs().iter().map(|input| input.map(&mut argument)).collect();
-        let instance =
-            scratch.instantiate(Place::End(Graph::MAIN), function, &graph[node], &arguments, "");
-        let outer_errors = std::mem::take(&mut self.errors);
-        let needed = std::mem::take(&mut self.needed);
-        if scratch.sort().is_ok() {
-            self.block(&mut scratch, Graph::MAIN);
-        }
-        self.needed = needed;
-        let errors = std::mem::replace(&mut self.errors, outer_errors);
-        graph.fresh_symbols = scratch.fresh_symbols;
-        let result = |value: &Option<ValueId>| match *value {
-            Some(value) => {
-                Fact { ty: scratch[value].ty.clone(), contents: scratch[value].contents.clone() }
-            }
-            None => Fact::default(),
-        };
-        let outcome = errors
-            .first()
-            .map_or(Ok(()), |error| Err(Stop::Invalid(format!("in its function, {error}"))));
-        let facts = instance.results.iter().map(result).collect();
-        (Findings { facts, ..Findings::default() }, outcome)
-    }
-}
-
-impl Graph {
-    /// The branch that an If takes on every run that ends without an error, if that is known.
-    pub fn taken_branch(&self, node: NodeId) -> Option<BlockId> {
-        let then = self[node].body("then_branch")?;
-        let otherwise = self[node].body("else_branch")?;
-        match self.ints(self[node].input(0)?).as_deref() {
-            Some([0]) => Some(otherwise),
-            Some([_]) => Some(then),
-            _ => [then, otherwise]
-                .into_iter()
-                .filter(|&block| !self[block].always_fails)
-                .exactly_one()
-                .ok(),
-        }
+        body: BlockId,
+    ) -> Outcome<Vec<Type>> {
+        let inputs: Vec<_> =
+            operand_types(graph, node).iter().map(|ty| ty.inner().unwrap_or(ty).clone()).collect();
+        let outputs = self.body(graph, body, &inputs)?;
+        check_result_count(graph, node, outputs.len())?;
+        Ok(outputs.into_iter().map(|ty| Type::Sequence(Arc::new(ty))).collect())
     }
 }
 
@@ -291,7 +258,7 @@ fn operand_types(graph: &Graph, node: NodeId) -> Vec<Type> {
         .collect()
 }
 
-fn result_count(graph: &Graph, node: NodeId, given: usize) -> Outcome {
+fn check_result_count(graph: &Graph, node: NodeId, given: usize) -> Outcome {
     let wanted = graph[node].outputs().len();
     require(given == wanted, || format!("it has {wanted} outputs, but its subgraph gives {given}"))
 }
@@ -323,10 +290,4 @@ fn insert_axis(ty: &Type, axis: i64, size: &Dim) -> Outcome<Type> {
     let Some(mut shape) = ty.shape().map(<[Dim]>::to_vec) else { return Ok(ty.clone()) };
     shape.insert(normal_axis(axis, shape.len() + 1)?, size.clone());
     Ok(ty.with_shape(Some(shape.into())))
-}
-
-fn forget_fresh(ty: &Type, first: u64) -> Type {
-    let inner =
-        |symbol: &crate::Name| fresh_number(symbol).filter(|&n| n >= first).map(|_| Dim::Unknown);
-    ty.map_dims(|dim| dim.substitute(&inner))
 }

@@ -5,7 +5,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::name_unknowns;
+use super::fresh::name_unknowns;
 use crate::{Dim, Graph, Name, NamePool, Type, name};
 
 /// The type of each input of the main block. An axis whose label no other has is named by it; the

@@ -2,8 +2,8 @@
 
 use std::str::FromStr;
 
-use super::is_word_char;
 use crate::Name;
+use crate::quoting::is_word_char;
 
 /// How deep brackets of any kind may nest; deeper input would overflow the stack.
 const MAX_DEPTH: usize = 200;

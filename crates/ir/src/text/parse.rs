@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::cursor::{Cursor, ParseError, Parsed, list};
-use super::{MAGIC, VERSION};
+use super::header::{MAGIC, VERSION};
 use crate::{
     AttrKind, AttrValue, Attribute, BlockId, Function, Graph, Model, ModelInfo, Name, Operator,
     Opsets, Origin, Place, Scopes, Type, ValueId, Weight,
@@ -41,6 +41,15 @@ pub fn parse(text: &str) -> Result<Model, ParseError> {
         }
     }
     Ok(model)
+}
+
+/// Reads the text form.
+impl std::str::FromStr for Model {
+    type Err = ParseError;
+
+    fn from_str(text: &str) -> Result<Model, ParseError> {
+        parse(text)
+    }
 }
 
 fn info(cursor: &mut Cursor<'_>) -> Parsed<ModelInfo> {

@@ -4,7 +4,8 @@ use std::fmt::{self, Display, Formatter};
 
 use itertools::Itertools;
 
-use super::{MAGIC, Quoted, VERSION, Word, is_word_char};
+use super::header::{MAGIC, VERSION};
+use crate::quoting::{Quoted, Word, is_word_char};
 use crate::{
     AttrValue, Attribute, BlockId, DType, Graph, Model, Names, NodeId, Notes, Operator, Opsets,
     Origin, Port, Source, SparseTensor, Tensor, Type, ValueId, Weight,
@@ -53,6 +54,13 @@ pub fn print(model: &Model, detail: Detail) -> impl Display {
         }
         Ok(())
     })
+}
+
+/// Shows the text form's [outline](Detail::Outline).
+impl Display for Model {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        print(self, Detail::Outline).fmt(f)
+    }
 }
 
 struct Show<F>(F);

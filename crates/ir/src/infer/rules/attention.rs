@@ -1,7 +1,7 @@
 //! The standard operators of sequence models that carry a cache or a state.
 
 use crate::Dim;
-use crate::infer::{Outcome, Site};
+use crate::infer::site::{Outcome, Site};
 
 /// An operand as batch, heads, length and head size, whether its heads are packed or not.
 fn by_heads(site: &Site<'_>, input: usize, heads: &str) -> Outcome<[Dim; 4]> {

@@ -1,52 +1,52 @@
 //! The com.microsoft operators that transformer and quantized models carry.
 
-use super::{elementwise, generate, index, layout, linear, none, reduce, spatial};
-use crate::infer::site::{normal_axis, require};
-use crate::infer::{Outcome, Site, Stop};
+use super::{elementwise, generate, index, layout, linear, reduce, spatial};
+use crate::Op::*;
+use crate::infer::site::{Outcome, Site, Stop, normal_axis, require};
 use crate::{DType, Dim};
 
 pub fn microsoft(site: &mut Site<'_>) -> Outcome {
-    match site.schema.name {
-        "BiasAdd" | "BiasDropout" | "BiasGelu" | "BiasSoftmax" | "FastGelu" | "Gelu"
-        | "GroupNorm" | "Inverse" | "QLinearLeakyRelu" | "QLinearSigmoid" | "QLinearSoftmax"
-        | "QuickGelu" | "RotaryEmbedding" | "SkipGroupNorm" | "Trilu" | "MoE" | "QMoE" => {
+    match site.schema.op {
+        MsBiasAdd | MsBiasDropout | MsBiasGelu | MsBiasSoftmax | MsFastGelu | MsGelu
+        | MsGroupNorm | MsInverse | MsQLinearLeakyRelu | MsQLinearSigmoid | MsQLinearSoftmax
+        | MsQuickGelu | MsRotaryEmbedding | MsSkipGroupNorm | MsTrilu | MsMoE | MsQMoE => {
             elementwise::same_shape(site)
         }
-        "QuantizeLinear" | "DequantizeLinear" => elementwise::quantization(site),
-        "QLinearAdd" | "QLinearMul" => elementwise::broadcast_inputs(site, [0, 3].into_iter()),
-        "QLinearWhere" => elementwise::broadcast_inputs(site, [0, 1, 4].into_iter()),
-        "QLinearConcat" => {
+        MsQuantizeLinear | MsDequantizeLinear => elementwise::quantization(site),
+        MsQLinearAdd | MsQLinearMul => elementwise::broadcast_inputs(site, [0, 3].into_iter()),
+        MsQLinearWhere => elementwise::broadcast_inputs(site, [0, 1, 4].into_iter()),
+        MsQLinearConcat => {
             layout::join(site, &(2..site.input_count()).step_by(3).collect::<Vec<_>>())
         }
-        "QLinearAveragePool" | "NhwcMaxPool" => spatial::pool(site),
-        "QLinearGlobalAveragePool" => spatial::global_pool(site),
-        "FusedConv" => spatial::conv(site, 1),
-        "QLinearConv" => spatial::conv(site, 3),
-        "GridSample" => {
+        MsQLinearAveragePool | MsNhwcMaxPool => spatial::pool(site),
+        MsQLinearGlobalAveragePool => spatial::global_pool(site),
+        MsFusedConv => spatial::conv(site, 1),
+        MsQLinearConv => spatial::conv(site, 3),
+        MsGridSample => {
             site.set_dtype(0, site.ty(0).dtype());
             spatial::grid_sample(site)
         }
-        "DynamicQuantizeMatMul" | "GemmFastGelu" | "MatMulIntegerToFloat" => {
+        MsDynamicQuantizeMatMul | MsGemmFastGelu | MsMatMulIntegerToFloat => {
             linear::matmul(site, 1)
         }
-        "FusedGemm" => linear::gemm(site, 1),
-        "QGemm" => {
+        MsFusedGemm => linear::gemm(site, 1),
+        MsQGemm => {
             site.set_dtype(0, if site.has(8) { site.ty(8).dtype() } else { Some(DType::F32) });
             linear::gemm(site, 3)
         }
-        "FusedMatMul" | "FusedMatMulActivation" | "TransposeMatMul" => fused_matmul(site),
-        "MatMulNBits" | "MatMulBnb4" => with_last(site, |site, _| Ok(site.int("N")?.into())),
-        "BiasSplitGelu" => with_last(site, |_, width| Ok(width.floor_div(2))),
-        "GatherND" => index::gather_nd(site),
-        "GatherBlockQuantized" => gather_blocks(site),
-        "Range" => generate::range(site),
-        "ExpandDims" => expand_dims(site),
-        "SkipLayerNormalization" | "SkipSimplifiedLayerNormalization" => skip_norm(site),
-        "EmbedLayerNormalization" | "QEmbedLayerNormalization" => embed_norm(site),
-        "Attention" | "QAttention" => packed_attention(site),
-        "MultiHeadAttention" => multi_head_attention(site),
-        "GroupQueryAttention" => group_query_attention(site),
-        _ => none(site),
+        MsFusedMatMul | MsFusedMatMulActivation | MsTransposeMatMul => fused_matmul(site),
+        MsMatMulNBits | MsMatMulBnb4 => with_last(site, |site, _| Ok(site.int("N")?.into())),
+        MsBiasSplitGelu => with_last(site, |_, width| Ok(width.floor_div(2))),
+        MsGatherND => index::gather_nd(site),
+        MsGatherBlockQuantized => gather_blocks(site),
+        MsRange => generate::range(site),
+        MsExpandDims => expand_dims(site),
+        MsSkipLayerNormalization | MsSkipSimplifiedLayerNormalization => skip_norm(site),
+        MsEmbedLayerNormalization | MsQEmbedLayerNormalization => embed_norm(site),
+        MsAttention | MsQAttention => packed_attention(site),
+        MsMultiHeadAttention => multi_head_attention(site),
+        MsGroupQueryAttention => group_query_attention(site),
+        _ => Err(Stop::NoRule),
     }
 }
 

@@ -1,8 +1,7 @@
 //! Operators whose result has the shape of their operands.
 
-use crate::infer::site::{Table, require};
-use crate::infer::{Outcome, Site};
-use crate::{DType, Dim};
+use crate::infer::site::{Outcome, Site, Table, require};
+use crate::{DType, Dim, Op};
 
 pub fn same_shape(site: &mut Site<'_>) -> Outcome {
     (0..site.output_count()).try_for_each(|output| site.copy_shape(0, output))
@@ -21,13 +20,13 @@ pub fn identity(site: &mut Site<'_>) -> Outcome {
 }
 
 pub fn unary(site: &mut Site<'_>) -> Outcome {
-    let name = site.schema.name;
-    map_contents(site, |x| match name {
-        "Abs" if x.is_non_negative() => x.clone(),
-        "Abs" => x.maximum(-x.clone()),
-        "Neg" => -x.clone(),
-        "Not" => Dim::ONE - x,
-        "Relu" => x.maximum(0),
+    let op = site.schema.op;
+    map_contents(site, |x| match op {
+        Op::Abs if x.is_non_negative() => x.clone(),
+        Op::Abs => x.maximum(-x.clone()),
+        Op::Neg => -x.clone(),
+        Op::Not => Dim::ONE - x,
+        Op::Relu => x.maximum(0),
         _ => Dim::Unknown,
     })
 }
@@ -43,12 +42,12 @@ fn map_contents(site: &mut Site<'_>, map: impl Fn(&Dim) -> Dim) -> Outcome {
 
 pub fn cast(site: &mut Site<'_>) -> Outcome {
     let to =
-        if site.schema.name == "CastLike" { site.ty(1).dtype() } else { site.node.dtype("to") };
+        if site.schema.op == Op::CastLike { site.ty(1).dtype() } else { site.node.dtype("to") };
     let code = site.node.int("to").filter(|_| to.is_none());
     require(code.is_none(), || format!("there is no element type {}", code.unwrap_or_default()))?;
     site.set_dtype(0, to);
-    match (site.schema.name, to) {
-        ("BitCast", _) => site.copy_shape(0, 0),
+    match (site.schema.op, to) {
+        (Op::BitCast, _) => site.copy_shape(0, 0),
         (_, Some(DType::Bool)) => {
             map_contents(site, |x| truth(x.equals(&Dim::ZERO).map(|zero| !zero)))
         }
@@ -69,10 +68,14 @@ pub fn cast(site: &mut Site<'_>) -> Outcome {
 
 pub fn quantization(site: &mut Site<'_>) -> Outcome {
     let stated = site.node.dtype("output_dtype");
-    match site.schema.name {
-        "QuantizeLinear" if site.has(2) => site.set_dtype(0, site.ty(2).dtype()),
-        "QuantizeLinear" => site.set_dtype(0, stated.or(Some(DType::U8))),
-        "DequantizeLinear" => site.set_dtype(0, stated.or(site.ty(1).dtype())),
+    match site.schema.op {
+        Op::QuantizeLinear | Op::MsQuantizeLinear if site.has(2) => {
+            site.set_dtype(0, site.ty(2).dtype())
+        }
+        Op::QuantizeLinear | Op::MsQuantizeLinear => site.set_dtype(0, stated.or(Some(DType::U8))),
+        Op::DequantizeLinear | Op::MsDequantizeLinear => {
+            site.set_dtype(0, stated.or(site.ty(1).dtype()))
+        }
         _ => (1..3).try_for_each(|output| site.set_shape(output, []))?,
     }
     site.copy_shape(0, 0)
@@ -89,14 +92,15 @@ pub fn broadcasting(site: &mut Site<'_>) -> Outcome {
     else {
         return Ok(());
     };
-    let (name, dtype) = (site.schema.name, site.result(0).dtype());
+    let op = site.schema.op;
+    let dtype = site.result(0).dtype();
     // A remainder is small and valid even where its operand has wrapped around.
-    if name == "Mod" && site.may_wrap() {
+    if op == Op::Mod && site.may_wrap() {
         return Ok(());
     }
     let contents = site.tabulated(0, |at| {
         let operands: Vec<Dim> = tables.iter().map(|table| table.at(at)).collect::<Option<_>>()?;
-        Some(site.in_type(evaluate(name, &operands)?, dtype))
+        Some(site.in_type(evaluate(op, &operands)?, dtype))
     });
     site.set_contents(0, contents);
     Ok(())
@@ -123,24 +127,26 @@ fn less(a: &Dim, b: &Dim) -> Option<bool> {
     if b.at_most(a) { Some(false) } else { (a.clone() + 1).at_most(b).then_some(true) }
 }
 
-fn evaluate(name: &str, operands: &[Dim]) -> Option<Dim> {
+fn evaluate(op: Op, operands: &[Dim]) -> Option<Dim> {
     let positive = |a: &Dim, b: &Dim| a.is_non_negative() && b.is_non_negative();
-    Some(match (name, operands) {
-        ("Add" | "Sum", _) => Dim::sum(operands),
-        ("Sub", [a, b]) => a.clone() - b,
-        ("Mul" | "And", _) => Dim::product(operands),
+    Some(match (op, operands) {
+        (Op::Add | Op::Sum, _) => Dim::sum(operands),
+        (Op::Sub, [a, b]) => a.clone() - b,
+        (Op::Mul | Op::And, _) => Dim::product(operands),
         // Integer division truncates.
-        ("Div", [Dim::Fixed(a), Dim::Fixed(b)]) => Dim::Fixed(a.checked_div(*b)?),
-        ("Div", [a, b]) if positive(a, b) => a.floor_div(b),
-        ("Div", [a, b]) => a.exact_div(b)?,
-        ("Mod", [a, b]) if positive(a, b) => a.clone() - a.floor_div(b) * b,
-        ("Min", _) => operands.iter().cloned().reduce(|a, b| a.minimum(b))?,
-        ("Max" | "Or", _) => operands.iter().cloned().reduce(|a, b| a.maximum(b))?,
-        ("Equal", [a, b]) => truth(a.equals(b)),
-        ("Less", [a, b]) | ("Greater", [b, a]) => truth(less(a, b)),
-        ("GreaterOrEqual", [a, b]) | ("LessOrEqual", [b, a]) => truth(less(a, b).map(|less| !less)),
-        ("Where", [Dim::Fixed(0), _, chosen] | [Dim::Fixed(_), chosen, _]) => chosen.clone(),
-        ("Where", [_, a, b]) if a == b => a.clone(),
+        (Op::Div, [Dim::Fixed(a), Dim::Fixed(b)]) => Dim::Fixed(a.checked_div(*b)?),
+        (Op::Div, [a, b]) if positive(a, b) => a.floor_div(b),
+        (Op::Div, [a, b]) => a.exact_div(b)?,
+        (Op::Mod, [a, b]) if positive(a, b) => a.clone() - a.floor_div(b) * b,
+        (Op::Min, _) => operands.iter().cloned().reduce(|a, b| a.minimum(b))?,
+        (Op::Max | Op::Or, _) => operands.iter().cloned().reduce(|a, b| a.maximum(b))?,
+        (Op::Equal, [a, b]) => truth(a.equals(b)),
+        (Op::Less, [a, b]) | (Op::Greater, [b, a]) => truth(less(a, b)),
+        (Op::GreaterOrEqual, [a, b]) | (Op::LessOrEqual, [b, a]) => {
+            truth(less(a, b).map(|less| !less))
+        }
+        (Op::Where, [Dim::Fixed(0), _, chosen] | [Dim::Fixed(_), chosen, _]) => chosen.clone(),
+        (Op::Where, [_, a, b]) if a == b => a.clone(),
         _ => return None,
     })
 }

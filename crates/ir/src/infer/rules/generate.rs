@@ -1,7 +1,6 @@
 //! Operators that make a tensor from sizes, attributes or chance.
 
-use crate::infer::site::{contents_of, normal_axis, require};
-use crate::infer::{Outcome, Site, Stop};
+use crate::infer::site::{Outcome, Site, Stop, contents_of, normal_axis, require};
 use crate::{AttrValue, DType, Dim, Op};
 
 pub fn constant(site: &mut Site<'_>) -> Outcome {
@@ -26,7 +25,7 @@ pub fn constant_of_shape(site: &mut Site<'_>) -> Outcome {
 }
 
 pub fn shape(site: &mut Site<'_>) -> Outcome {
-    if site.schema.name == "Size" {
+    if site.schema.op == Op::Size {
         site.set_shape(0, [])?;
         site.set_contents(0, Some([Dim::product(site.shape(0)?)]));
         return Ok(());

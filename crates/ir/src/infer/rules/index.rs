@@ -3,8 +3,7 @@
 use itertools::Itertools;
 
 use crate::Dim;
-use crate::infer::site::{normal_axes, normal_axis, require};
-use crate::infer::{Outcome, Site, Stop};
+use crate::infer::site::{Outcome, Site, Stop, normal_axes, normal_axis, require};
 
 pub fn slice(site: &mut Site<'_>) -> Outcome {
     let mut shape = site.shape(0)?.to_vec();

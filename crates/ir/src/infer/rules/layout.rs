@@ -2,9 +2,8 @@
 
 use itertools::Itertools;
 
-use crate::infer::site::{normal_axes, normal_axis, require, unknown_dims};
-use crate::infer::{Outcome, Site, Stop};
-use crate::{DType, Dim, Source};
+use crate::infer::site::{Outcome, Site, Stop, normal_axes, normal_axis, require, unknown_dims};
+use crate::{DType, Dim, Op, Source};
 
 /// The same elements in the same order.
 fn regroup(site: &mut Site<'_>, shape: Vec<Dim>) -> Outcome {
@@ -333,8 +332,8 @@ pub fn depth_and_space(site: &mut Site<'_>) -> Outcome {
     let [batch, depth, height, width] = site.dims(0)?.clone();
     let block = Dim::Fixed(site.int("blocksize")?);
     let area = block.clone() * &block;
-    match site.schema.name {
-        "DepthToSpace" => {
+    match site.schema.op {
+        Op::DepthToSpace => {
             site.set_shape(0, [batch, depth.floor_div(area), height * &block, width * &block])
         }
         _ => site
@@ -353,7 +352,7 @@ pub fn packing(site: &mut Site<'_>) -> Outcome {
         Some(i64::from(codes.checked_sub(1)?.checked_ilog2()?) + 1)
     };
     shape[axis] = match site.node.int("bits").or_else(grouped_bits) {
-        _ if site.schema.name == "Unpack" => site.scalar(1),
+        _ if site.schema.op == Op::Unpack => site.scalar(1),
         Some(bits) => (shape[axis].ceil_div(group) * bits).ceil_div(word.bits() as i64),
         None => Dim::Unknown,
     };

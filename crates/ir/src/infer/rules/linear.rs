@@ -3,8 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::Dim;
-use crate::infer::site::require;
-use crate::infer::{Outcome, Site, Stop};
+use crate::infer::site::{Outcome, Site, Stop, require};
 
 /// The right operand is input `right`; quantized forms have parameters in between.
 pub fn matmul(site: &mut Site<'_>, right: usize) -> Outcome {

@@ -1,13 +1,13 @@
 //! The classical machine-learning operators that prepare features or map labels.
 
-use super::{elementwise, none};
-use crate::infer::{Outcome, Site, Stop};
-use crate::{AttrValue, DType, Dim};
+use super::elementwise;
+use crate::infer::site::{Outcome, Site, Stop};
+use crate::{AttrValue, DType, Dim, Op};
 
 pub fn ml(site: &mut Site<'_>) -> Outcome {
-    match site.schema.name {
-        "Binarizer" | "Imputer" | "Normalizer" | "Scaler" => elementwise::same_shape(site),
-        "LabelEncoder" if site.schema.since > 1 => {
+    match site.schema.op {
+        Op::Binarizer | Op::Imputer | Op::Normalizer | Op::Scaler => elementwise::same_shape(site),
+        Op::LabelEncoder if site.schema.since > 1 => {
             let values = site
                 .node
                 .attributes()
@@ -22,16 +22,16 @@ pub fn ml(site: &mut Site<'_>) -> Outcome {
             site.set_dtype(0, dtype);
             site.copy_shape(0, 0)
         }
-        "ArrayFeatureExtractor" => {
+        Op::ArrayFeatureExtractor => {
             let (_, lead) = site.shape(0)?.split_last().ok_or(Stop::Unknown)?;
             // A vector of features comes back as one row.
             let lead = if lead.is_empty() { &[Dim::ONE] } else { lead };
             site.set_shape(0, [lead, &[Dim::product(site.shape(1)?)]].concat())
         }
-        "TreeEnsemble" => {
+        Op::TreeEnsemble => {
             let [rows, _] = site.dims(0)?;
             site.set_shape(0, [rows.clone(), site.int("n_targets")?.into()])
         }
-        _ => none(site),
+        _ => Err(Stop::NoRule),
     }
 }

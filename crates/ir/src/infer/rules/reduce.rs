@@ -1,13 +1,14 @@
 //! Reductions, normalisations with statistics, and losses.
 
-use crate::Dim;
-use crate::infer::site::{normal_axes, unknown_dims};
-use crate::infer::{Outcome, Site, Stop};
+use crate::infer::site::{Outcome, Site, Stop, normal_axes, unknown_dims};
+use crate::{Dim, Op};
 
 pub fn reduce(site: &mut Site<'_>) -> Outcome {
     let keep = site.node.flag("keepdims");
-    let listed =
-        site.argument(if site.schema.name.starts_with("Arg") { "axis" } else { "axes" }, 1);
+    let listed = site.argument(
+        if matches!(site.schema.op, Op::ArgMax | Op::ArgMin) { "axis" } else { "axes" },
+        1,
+    );
     let all = matches!(listed.as_ref().map(Option::as_deref), Ok(None | Some([])));
     if all && site.node.flag("noop_with_empty_axes") {
         return site.copy_shape(0, 0);
@@ -34,11 +35,11 @@ pub fn reduce(site: &mut Site<'_>) -> Outcome {
     };
     site.set_shape(0, reduced(shape, keep, |axis| axes.contains(&axis)))?;
     if let Some(contents) = site.contents(0).filter(|_| axes.len() == shape.len()) {
-        let total = match site.schema.name {
-            "ReduceProd" => Some(Dim::product(contents.iter())),
-            "ReduceSum" => Some(Dim::sum(contents.iter())),
-            "ReduceMax" => contents.iter().cloned().reduce(|a, b| a.maximum(b)),
-            "ReduceMin" => contents.iter().cloned().reduce(|a, b| a.minimum(b)),
+        let total = match site.schema.op {
+            Op::ReduceProd => Some(Dim::product(contents.iter())),
+            Op::ReduceSum => Some(Dim::sum(contents.iter())),
+            Op::ReduceMax => contents.iter().cloned().reduce(|a, b| a.maximum(b)),
+            Op::ReduceMin => contents.iter().cloned().reduce(|a, b| a.minimum(b)),
             _ => None,
         };
         let total = total.map(|total| [site.in_type(total, site.result(0).dtype())]);

@@ -4,18 +4,18 @@ use std::sync::Arc;
 
 use itertools::Itertools;
 
-use crate::infer::{Outcome, Site, Stop};
-use crate::{AttrValue, DType, Dim, Type};
+use crate::infer::site::{Outcome, Site, Stop};
+use crate::{AttrValue, DType, Dim, Op, Type};
 
 fn element_type<'a>(site: &Site<'a>, input: usize) -> &'a Type {
     site.ty(input).inner().unwrap_or(site.ty(input))
 }
 
 pub fn build(site: &mut Site<'_>) -> Outcome {
-    let parts = match site.schema.name {
-        "SequenceConstruct" => site.input_count(),
-        "SequenceInsert" => 2,
-        "SequenceErase" => 1,
+    let parts = match site.schema.op {
+        Op::SequenceConstruct => site.input_count(),
+        Op::SequenceInsert => 2,
+        Op::SequenceErase => 1,
         _ => 0,
     };
     let element =
@@ -27,7 +27,7 @@ pub fn build(site: &mut Site<'_>) -> Outcome {
 
 pub fn element(site: &mut Site<'_>) -> Outcome {
     let is_plain =
-        site.schema.name == "OptionalGetElement" && !matches!(site.ty(0), Type::Optional(_));
+        site.schema.op == Op::OptionalGetElement && !matches!(site.ty(0), Type::Optional(_));
     let ty = if is_plain { site.ty(0) } else { element_type(site, 0) };
     site.set_type(0, ty.clone());
     Ok(())

@@ -1,8 +1,7 @@
 //! Operators on audio and text.
 
 use crate::Dim;
-use crate::infer::site::normal_axes;
-use crate::infer::{Outcome, Site, Stop};
+use crate::infer::site::{Outcome, Site, Stop, normal_axes};
 
 fn one_sided(length: Dim) -> Dim {
     length.floor_div(2) + 1

@@ -3,9 +3,8 @@
 use itertools::Itertools;
 
 use super::layout::listed_axes;
-use crate::Dim;
-use crate::infer::site::require;
-use crate::infer::{Outcome, Site, Stop};
+use crate::infer::site::{Outcome, Site, Stop, require};
+use crate::{Dim, Op};
 
 /// A sliding window along one axis.
 struct Window {
@@ -63,7 +62,7 @@ fn image(site: &Site<'_>) -> Outcome<(Dim, Dim, Vec<Dim>)> {
 }
 
 fn channels_last(site: &Site<'_>) -> bool {
-    site.node.flag("channels_last") || site.schema.name.starts_with("Nhwc")
+    site.node.flag("channels_last") || site.schema.op == Op::MsNhwcMaxPool
 }
 
 fn set_image(site: &mut Site<'_>, batch: Dim, channels: Dim, mut shape: Vec<Dim>) -> Outcome {
@@ -72,7 +71,20 @@ fn set_image(site: &mut Site<'_>, batch: Dim, channels: Dim, mut shape: Vec<Dim>
     (0..site.output_count()).try_for_each(|output| site.set_shape(output, shape.clone()))
 }
 
-fn slide(site: &Site<'_>, spatial: &[Dim], kernel: Option<&[Dim]>) -> Outcome<Vec<Dim>> {
+/// What slides a window. The two differ where the window is larger than the input.
+#[derive(Clone, Copy, PartialEq)]
+enum Layer {
+    Convolution,
+    Pool,
+}
+
+/// How many positions the window has along each spatial axis.
+fn slide(
+    site: &Site<'_>,
+    layer: Layer,
+    spatial: &[Dim],
+    kernel: Option<&[Dim]>,
+) -> Outcome<Vec<Dim>> {
     let positions = |(size, Window { extent, stride, pads }): (&Dim, Window)| {
         let room = size.clone() + pads[0] + pads[1] - extent;
         if pads_to_same(site) {
@@ -84,7 +96,7 @@ fn slide(site: &Site<'_>, spatial: &[Dim], kernel: Option<&[Dim]>) -> Outcome<Ve
             // Before opset 22 `onnx` counts it, and with a dynamic axis no padding can settle that.
             let is_dynamic = spatial.iter().any(|size| size.fixed().is_none());
             if is_dynamic && all.fixed() != kept.fixed() { Dim::Unknown } else { kept }
-        } else if site.schema.name.contains("Pool") && stride > 1 && !room.is_non_negative() {
+        } else if layer == Layer::Pool && stride > 1 && !room.is_non_negative() {
             // Where the window does not fit, a convolution fails, but a pool rounds toward zero.
             (room.floor_div(stride) + 1).maximum(room.ceil_div(stride).minimum(0) + 1)
         } else {
@@ -102,8 +114,8 @@ pub fn conv(site: &mut Site<'_>, weights: usize) -> Outcome {
         let expected = weights[1].clone() * site.node.int("group").unwrap_or(1);
         site.require_equal(&channels, &expected, "the channels of its input and of its weights")?;
     }
-    let spatial = slide(site, &spatial, weights.map(|shape| &shape[2..]))?;
-    if site.schema.name == "Conv" {
+    let spatial = slide(site, Layer::Convolution, &spatial, weights.map(|shape| &shape[2..]))?;
+    if site.schema.op == Op::Conv {
         spatial.iter().for_each(|size| site.require_positive(size));
     }
     set_image(site, batch, weights.map_or(Dim::Unknown, |shape| shape[0].clone()), spatial)
@@ -117,7 +129,7 @@ pub fn pool(site: &mut Site<'_>) -> Outcome {
     if is_dilated && pads_to_same(site) {
         return set_image(site, batch, channels, vec![Dim::Unknown; spatial.len()]);
     }
-    set_image(site, batch, channels, slide(site, &spatial, None)?)
+    set_image(site, batch, channels, slide(site, Layer::Pool, &spatial, None)?)
 }
 
 pub fn global_pool(site: &mut Site<'_>) -> Outcome {
