@@ -81,7 +81,8 @@ impl Builder {
 
     /// Gives `value` as an output of that name.
     pub fn output(&mut self, name: impl Into<Name>, value: ValueId) {
-        let (graph, name) = (&mut self.model.graph, name.into());
+        let graph = &mut self.model.graph;
+        let name = name.into();
         let ty = graph[value].ty.clone();
         // An input or an earlier output must keep its own name.
         let mut value = value;
@@ -115,7 +116,7 @@ impl Graph {
             let message = "an input is no value of this graph".into();
             return Err(Diagnostics(vec![Diagnostic { subject: op.to_string(), message }]));
         }
-        let mut builder = NodeBuilder::new(self, place).distrusting();
+        let mut builder = NodeBuilder::new(self, place).checking_operands();
         let node = builder.add_node(op, inputs, attributes, results);
         let added = builder.finish();
         let Some(BuildError::Node { op, problem }) = added.failure.clone() else { return Ok(node) };

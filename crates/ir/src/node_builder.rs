@@ -93,8 +93,9 @@ impl<'g> NodeBuilder<'g> {
         NodeBuilder { graph, place, added: Added::default(), checks_first: false }
     }
 
-    /// For operands that come from a caller of the library.
-    pub(crate) fn distrusting(self) -> NodeBuilder<'g> {
+    /// Checks each node against its schema before inference too, for operands that come from a
+    /// caller of the library.
+    pub(crate) fn checking_operands(self) -> NodeBuilder<'g> {
         NodeBuilder { checks_first: true, ..self }
     }
 
@@ -193,7 +194,8 @@ impl<'g> NodeBuilder<'g> {
         attributes: Vec<Attribute>,
         results: &[ValueId],
     ) -> NodeId {
-        let (inputs, results) = (inputs.iter().copied(), results.iter().copied().map(Some));
+        let inputs = inputs.iter().copied();
+        let results = results.iter().copied().map(Some);
         let node = self.graph.add_node(self.place, op.into(), inputs, attributes, results);
         self.added.nodes.push(node);
         if matches!(self.place, Place::Start(_) | Place::After(_)) {

@@ -19,8 +19,10 @@ pub enum Operator {
 impl Operator {
     /// The operator that `name` means in a model that imports `domain` at `opset`.
     pub fn resolve(domain: &str, name: &str, opset: i64) -> Operator {
-        dialect::schema(domain, name, opset)
-            .map_or_else(|| Operator::opaque(domain, name, ""), Operator::Known)
+        match dialect::schema(domain, name, opset) {
+            Some(schema) => Operator::Known(schema),
+            None => Operator::opaque(domain, name, ""),
+        }
     }
 
     /// The version of a built-in operator that is in force at `opset` of its domain.

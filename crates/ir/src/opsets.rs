@@ -17,7 +17,11 @@ impl Opsets {
         if self.get(domain).is_none() {
             self.0.push((domain.into(), version));
         }
-        self.0.iter_mut().filter(|(name, _)| name == domain).for_each(|entry| entry.1 = version);
+        for (name, imported) in &mut self.0 {
+            if name == domain {
+                *imported = version;
+            }
+        }
     }
 
     /// The operator that `name` means under these imports.

@@ -27,7 +27,10 @@ impl fmt::Display for Word<'_> {
 impl fmt::Display for Quoted<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let escape = |f: &mut fmt::Formatter<'_>, bytes: &[u8]| {
-            bytes.iter().try_for_each(|b| write!(f, "\\{b:02x}"))
+            for b in bytes {
+                write!(f, "\\{b:02x}")?;
+            }
+            Ok(())
         };
         f.write_char('"')?;
         for chunk in self.0.utf8_chunks() {

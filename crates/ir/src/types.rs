@@ -156,7 +156,7 @@ impl Type {
         match (self, other) {
             (Type::Unknown, _) | (_, Type::Unknown) => false,
             (Type::Tensor(a) | Type::Sparse(a), Type::Tensor(b) | Type::Sparse(b)) => {
-                a.dtype.zip(b.dtype).is_some_and(|(a, b)| a != b)
+                matches!((a.dtype, b.dtype), (Some(a), Some(b)) if a != b)
             }
             (Type::Sequence(a), Type::Sequence(b)) | (Type::Optional(a), Type::Optional(b)) => {
                 a.kind_differs(b)
@@ -168,10 +168,12 @@ impl Type {
 
     /// Whether no value can have both types.
     pub fn conflicts_with(&self, other: &Type) -> bool {
-        let differ = |(a, b): (&Dim, &Dim)| a.fixed().zip(b.fixed()).is_some_and(|(a, b)| a != b);
-        let shapes = self.shape().zip(other.shape());
-        self.kind_differs(other)
-            || shapes.is_some_and(|(a, b)| a.len() != b.len() || a.iter().zip(b).any(differ))
+        if self.kind_differs(other) {
+            return true;
+        }
+        let (Some(a), Some(b)) = (self.shape(), other.shape()) else { return false };
+        let differ = |sizes| matches!(sizes, (&Dim::Fixed(a), &Dim::Fixed(b)) if a != b);
+        a.len() != b.len() || a.iter().zip(b).any(differ)
     }
 
     /// The most that is true of a value that has either type.
@@ -185,9 +187,12 @@ impl Type {
             let known = if *self == Type::Unknown { other } else { self };
             return known.with_shape(None);
         };
-        let shapes = a.shape.as_ref().zip(b.shape.as_ref()).filter(|(a, b)| a.len() == b.len());
-        let shape =
-            shapes.map(|(a, b)| a.iter().zip(b.iter()).map(|(a, b)| common(a, b)).collect());
+        let shape = match (a.shape.as_deref(), b.shape.as_deref()) {
+            (Some(a), Some(b)) if a.len() == b.len() => {
+                Some(a.iter().zip(b).map(|(a, b)| common(a, b)).collect())
+            }
+            _ => None,
+        };
         let outer = if matches!(other, Type::Optional(_)) { other } else { self };
         outer.map_leaf(|leaf| TensorType { dtype: a.dtype.or(b.dtype), shape, ..leaf.clone() })
     }
@@ -212,7 +217,9 @@ impl fmt::Display for TensorType {
         f.write_str(self.dtype.map_or("tensor", DType::name))?;
         if let Some(Quantization { scales, zero_points, axis }) = self.quantization.as_deref() {
             write!(f, "<{scales:?}, {zero_points:?}")?;
-            axis.iter().try_for_each(|axis| write!(f, ", {axis}"))?;
+            if let Some(axis) = axis {
+                write!(f, ", {axis}")?;
+            }
             f.write_str(">")?;
         }
         match &self.shape {

@@ -141,12 +141,12 @@ impl Verifier<'_> {
             let uses = graph[value].uses();
             if uses.len() != self.uses[value] || uses.iter().any(|&u| graph.used(u) != Some(value))
             {
-                self.about(value, "its list of uses is out of date".into());
+                self.report_value(value, "its list of uses is out of date".into());
             }
         }
     }
 
-    fn about(&mut self, value: ValueId, message: String) {
+    fn report_value(&mut self, value: ValueId, message: String) {
         self.found
             .push(Diagnostic { subject: format!("value {:?}", self.graph[value].name), message });
     }
@@ -155,14 +155,16 @@ impl Verifier<'_> {
         let graph = self.graph;
         for (value, weight) in graph.weights(block) {
             if weight.ty().kind_differs(&graph[value].ty) {
-                self.about(
+                self.report_value(
                     value,
                     format!("it is {}, but its data is {}", graph[value].ty, weight.ty()),
                 );
             }
         }
         for node in graph.nodes(block) {
-            graph[node].blocks().for_each(|inner| self.block(inner));
+            for inner in graph[node].blocks() {
+                self.block(inner);
+            }
             for (index, value) in graph[node].inputs().iter().enumerate() {
                 if let Some(problem) =
                     value.and_then(|value| self.check_use(value, Use::by_node(node, index)))
@@ -173,13 +175,18 @@ impl Verifier<'_> {
             if let Err(problem) = self.check_node(&graph[node]) {
                 self.found.push(Diagnostic::at(graph, node, problem));
             }
-            graph[node].results().for_each(|value| self.defined[value] = true);
+            for value in graph[node].results() {
+                self.defined[value] = true;
+            }
         }
         for (index, port) in graph[block].outputs().iter().enumerate() {
             let problem = self.check_use(port.value(), Use::by_block(block, index));
-            let excused = self.stage == Stage::Raw && block == Graph::MAIN && !self.in_function;
-            if let Some(problem) = problem.filter(|_| !excused) {
-                self.about(
+            let may_be_undefined =
+                self.stage == Stage::Raw && block == Graph::MAIN && !self.in_function;
+            if let Some(problem) = problem
+                && !may_be_undefined
+            {
+                self.report_value(
                     port.value(),
                     format!("as an output of {:?}: {problem}", graph[block].name),
                 );
@@ -193,7 +200,7 @@ impl Verifier<'_> {
                 declared => declared,
             };
             if self.stage == Stage::Sanitized && declared.kind_differs(ty) {
-                self.about(
+                self.report_value(
                     port.value(),
                     format!("it is declared as {}, but is {ty}", port.declared),
                 );
@@ -202,7 +209,8 @@ impl Verifier<'_> {
     }
 
     fn check_use(&mut self, value: ValueId, used: Use) -> Option<String> {
-        let (graph, name) = (self.graph, &self.graph[value].name);
+        let graph = self.graph;
+        let name = &self.graph[value].name;
         self.uses[value] += 1;
         match graph[value].source() {
             Source::Missing | Source::Removed => Some(format!("nothing defines {name:?}")),
@@ -264,7 +272,9 @@ fn check_calls(model: &Model) -> Result<(), String> {
             return Err(format!("the function {} is defined twice", function.op));
         }
     }
-    model.functions.iter().try_for_each(|function| calls.call(&function.op).map(drop))?;
+    for function in &model.functions {
+        calls.call(&function.op)?;
+    }
     let extent = calls.extent(&model.graph, Graph::MAIN)?;
     if extent.nesting > MAX_NESTING {
         Err(format!("subgraphs nest {} deep; the limit is {MAX_NESTING}", extent.nesting))

@@ -27,8 +27,10 @@ impl Schema {
             if !formal.types.allows(ty) {
                 return Err(format!("{:?} cannot be {ty} in version {}", formal.name, self.since));
             }
+            if formal.arity == Arity::Mixed || ty.leaf_dtype().is_none() {
+                continue;
+            }
             match bound.iter().find(|(first, _)| first.variable == formal.variable) {
-                _ if formal.arity == Arity::Mixed || ty.leaf_dtype().is_none() => {}
                 Some((first, other)) if ty.kind_differs(other) => {
                     return Err(format!(
                         "{:?} is {other}, but {:?} is {ty}",
@@ -44,10 +46,10 @@ impl Schema {
 
     fn check_attributes(&self, attributes: &[Attribute]) -> Result<(), String> {
         for (index, Attribute { name, value, .. }) in attributes.iter().enumerate() {
+            if attributes[..index].iter().any(|earlier| earlier.name == *name) {
+                return Err(format!("attribute {name:?} is given twice"));
+            }
             match self.attribute(name).map(|expected| expected.kind) {
-                _ if attributes[..index].iter().any(|earlier| earlier.name == *name) => {
-                    return Err(format!("attribute {name:?} is given twice"));
-                }
                 // Runtimes reserve names with two underscores, and extend their own dialects in place.
                 None if name.starts_with("__") || !self.dialect.domain.is_empty() => {}
                 None => return Err(format!("version {} has no attribute {name:?}", self.since)),

@@ -167,7 +167,10 @@ impl Dim {
         for atom in terms.atoms() {
             match atom {
                 Atom::Symbol(symbol) => visit(&symbol.name),
-                Atom::Call(_, a, b) => [a, b].iter().for_each(|dim| dim.for_each_symbol(visit)),
+                Atom::Call(_, a, b) => {
+                    a.for_each_symbol(visit);
+                    b.for_each_symbol(visit);
+                }
             }
         }
     }

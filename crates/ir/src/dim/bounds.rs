@@ -81,7 +81,8 @@ impl Dim {
         }
         match (self.clone() - other).bounds() {
             (0, 0) => Some(true),
-            (low, high) => (low > 0 || high < 0).then_some(false),
+            (1.., _) | (_, ..0) => Some(false),
+            _ => None,
         }
     }
 }

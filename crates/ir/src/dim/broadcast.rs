@@ -110,7 +110,7 @@ impl Dim {
         let factors = terms.factors().filter(|factors| factors.len() > 1)?;
         let factors = factors.iter().cloned().map(Dim::of_atom).collect_vec();
         let is_plain = factors.iter().all(Dim::is_non_negative) && Dim::product(&factors) == *self;
-        is_plain.then_some(factors)
+        if is_plain { Some(factors) } else { None }
     }
 
     /// This, or `fallback` where this is 0: how Reshape reads a size that is only known at run time.

@@ -132,10 +132,15 @@ impl Constraints {
             Atom::Call(Func::Broadcast | Func::NonZero, ..) => true,
             Atom::Call(_, a, b) => self.affect(a) || self.affect(b),
         };
-        let is_solved = |atom: &Atom| match size.as_atom() {
-            _ if self.solutions.is_empty() => false,
-            Some(_) => self.solutions.contains_key(size),
-            None => self.solutions.contains_key(&Dim::of_atom(atom.clone())),
+        let is_solved = |atom: &Atom| {
+            if self.solutions.is_empty() {
+                return false;
+            }
+            // A size that is one atom is its own key, which saves making one.
+            if size.as_atom().is_some() {
+                return self.solutions.contains_key(size);
+            }
+            self.solutions.contains_key(&Dim::of_atom(atom.clone()))
         };
         self.learnt > 0 && terms.atoms().any(|atom| is_affected(atom) || is_solved(atom))
     }
@@ -215,7 +220,8 @@ impl Constraints {
 
     fn require_by_standard(&mut self, size: &Dim) {
         size.for_each_symbol(&mut |name| {
-            let is_factor = size.substitute(&|other| (other == name).then_some(Dim::ZERO)).is(0);
+            let as_zero = |other: &Name| if other == name { Some(Dim::ZERO) } else { None };
+            let is_factor = size.substitute(&as_zero).is(0);
             if let Some(axis) = self.axes.get_mut(name)
                 && is_factor
                 && !axis.is_positive_by_standard
@@ -230,8 +236,11 @@ impl Constraints {
         let quotient = dividend.floor_div(&divisor);
         self.require_equal(&dividend, &(quotient.clone() * &divisor));
         let division = (dividend, divisor);
-        let is_open = quotient.as_call(Func::Div).is_some() && division.1.fixed().is_none();
-        if !is_open || self.divisions.len() == MAX_DIVISIONS || self.divisions.contains(&division) {
+        let is_symbolic = quotient.as_call(Func::Div).is_some() && division.1.fixed().is_none();
+        if !is_symbolic
+            || self.divisions.len() == MAX_DIVISIONS
+            || self.divisions.contains(&division)
+        {
             return;
         }
         // Unlike rounded quotients, exact ones are in the ratio of their dividends.
@@ -289,10 +298,10 @@ impl Constraints {
     fn require_equal(&mut self, a: &Dim, b: &Dim) {
         let difference = self.simplify(a) - self.simplify(b);
         // Equations in such an axis may have been simplified by cancelling it.
-        let is_doubtful = |name: &Name| {
+        let may_have_cancelled = |name: &Name| {
             self.axes.get(name).is_some_and(|axis| axis.is_positive_by_standard && axis.least == 0)
         };
-        if !difference.symbols().iter().any(is_doubtful) {
+        if !difference.symbols().iter().any(may_have_cancelled) {
             self.rule_out(&difference, |(least, most)| least > 0 || most < 0);
         }
         let Dim::Expr(terms) = self.simplify(&difference) else { return };
@@ -302,7 +311,10 @@ impl Constraints {
         }
         let Dim::Expr(terms) = &difference else { return };
         if let Some(pairs) = terms.as_equal_products().and_then(|sides| self.equal_factors(sides)) {
-            return pairs.iter().for_each(|(a, b)| self.require_equal(a, b));
+            for (a, b) in &pairs {
+                self.require_equal(a, b);
+            }
+            return;
         }
         // Much that is proved of a size rests on its sign, which its solution must not hide.
         let is_usable =
@@ -322,23 +334,24 @@ impl Constraints {
         if a.len().max(b.len()) < 2 {
             return None;
         }
-        let pair_up = |smaller: &[Dim], larger: &[Dim]| {
-            let mut unpaired = larger.to_vec();
-            let pair = |factor: &Dim| {
-                // The product is positive, so no broadcast in it is 0.
-                let is_partner = |other: &Dim| {
-                    let wider = other.broadcast_operands();
-                    let is_bounded = |own: &Dim| wider.iter().any(|wide| own.at_most(wide));
-                    self.is_positive(factor) && factor.broadcast_operands().iter().all(is_bounded)
-                };
-                let position = unpaired.iter().position(is_partner)?;
-                Some((factor.clone(), unpaired.remove(position)))
+        self.pair_factors(&a, &b).or_else(|| self.pair_factors(&b, &a))
+    }
+
+    fn pair_factors(&self, smaller: &[Dim], larger: &[Dim]) -> Option<Vec<(Dim, Dim)>> {
+        let mut unpaired = larger.to_vec();
+        let mut pairs = Vec::new();
+        for factor in smaller {
+            // The product is positive, so no broadcast in it is 0.
+            let is_partner = |other: &Dim| {
+                let wider = other.broadcast_operands();
+                let is_bounded = |own: &Dim| wider.iter().any(|wide| own.at_most(wide));
+                self.is_positive(factor) && factor.broadcast_operands().iter().all(is_bounded)
             };
-            let mut pairs: Vec<_> = smaller.iter().map(pair).collect::<Option<_>>()?;
-            pairs.extend(unpaired.into_iter().map(|factor| (Dim::ONE, factor)));
-            larger.iter().all(Dim::is_non_negative).then_some(pairs)
-        };
-        pair_up(&a, &b).or_else(|| pair_up(&b, &a))
+            let position = unpaired.iter().position(is_partner)?;
+            pairs.push((factor.clone(), unpaired.remove(position)));
+        }
+        pairs.extend(unpaired.into_iter().map(|factor| (Dim::ONE, factor)));
+        if larger.iter().all(Dim::is_non_negative) { Some(pairs) } else { None }
     }
 
     fn solve(&mut self, unknown: Dim, value: Dim) {
@@ -348,7 +361,8 @@ impl Constraints {
             self.require_by_standard(&value);
         }
         if unknown.as_call(Func::Broadcast).is_some() {
-            let (operands, wider) = (unknown.broadcast_operands(), value.broadcast_operands());
+            let operands = unknown.broadcast_operands();
+            let wider = value.broadcast_operands();
             for operand in operands.into_iter().filter(|operand| !wider.contains(operand)) {
                 self.absorbed_by.entry(operand).or_default().push(wider.clone());
             }

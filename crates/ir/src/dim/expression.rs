@@ -124,16 +124,17 @@ impl fmt::Debug for Dim {
 impl fmt::Display for Polynomial {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (index, term) in self.terms.iter().enumerate() {
-            f.write_str(match (index, term.coefficient < 0) {
-                (0, false) => "",
-                (0, true) => "-",
-                (_, false) => " + ",
-                (_, true) => " - ",
-            })?;
-            match (term.coefficient.unsigned_abs(), term.factors.is_empty()) {
-                (n, true) => write!(f, "{n}")?,
-                (1, false) => {}
-                (n, false) => write!(f, "{n}*")?,
+            let is_negative = term.coefficient < 0;
+            if index > 0 {
+                f.write_str(if is_negative { " - " } else { " + " })?;
+            } else if is_negative {
+                f.write_str("-")?;
+            }
+            let magnitude = term.coefficient.unsigned_abs();
+            if term.factors.is_empty() {
+                write!(f, "{magnitude}")?;
+            } else if magnitude != 1 {
+                write!(f, "{magnitude}*")?;
             }
             write!(f, "{}", term.factors.iter().format("*"))?;
         }

@@ -34,8 +34,10 @@ impl Term {
         for factor in &other.factors {
             factors.remove(factors.iter().position(|own| own == factor)?);
         }
-        (self.coefficient.checked_rem(other.coefficient)? == 0)
-            .then(|| Term { factors, coefficient: self.coefficient / other.coefficient })
+        if self.coefficient.checked_rem(other.coefficient)? != 0 {
+            return None;
+        }
+        Some(Term { factors, coefficient: self.coefficient / other.coefficient })
     }
 }
 
@@ -138,12 +140,15 @@ impl Polynomial {
             }
             let unknown = Dim::of_atom(atom.clone());
             let value = unknown.clone() - self.clone().into_dim() * term.coefficient;
-            value.is_known().then_some((unknown, value))
+            if value.is_known() { Some((unknown, value)) } else { None }
         })
     }
 
     pub(super) fn constant(&self) -> i64 {
-        self.terms.last().filter(|term| term.factors.is_empty()).map_or(0, |term| term.coefficient)
+        match self.terms.last() {
+            Some(term) if term.factors.is_empty() => term.coefficient,
+            _ => 0,
+        }
     }
 
     /// The expression divided by the common factor of its coefficients.
@@ -169,14 +174,18 @@ impl Polynomial {
     /// Long division, if it leaves no remainder.
     pub(super) fn divide(&self, divisor: &Polynomial) -> Option<Polynomial> {
         let lead = divisor.terms.first()?;
-        let (mut rest, mut quotient) = (self.clone(), Vec::new());
-        while let Some(first) = rest.terms.first().filter(|_| quotient.len() < MAX_SIZE) {
+        let mut rest = self.clone();
+        let mut quotient = Vec::new();
+        while let Some(first) = rest.terms.first() {
+            if quotient.len() == MAX_SIZE {
+                return None;
+            }
             let step = first.divide(lead)?;
             let back = Term { coefficient: step.coefficient.checked_neg()?, ..step.clone() };
             rest = rest.add(&divisor.multiply(&Polynomial { terms: vec![back] })?)?;
             quotient.push(step);
         }
-        Polynomial::normal(quotient).filter(|_| rest.terms.is_empty())
+        Polynomial::normal(quotient)
     }
 
     /// Writes `self / n` as `quotient + rest / m`, with `rest / m` in lowest terms.

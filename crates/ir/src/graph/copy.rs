@@ -77,7 +77,8 @@ impl<'a> Copier<'a> {
 
     /// Copies the weights and nodes of a block to `place`.
     pub(crate) fn contents(&mut self, graph: &mut Graph, from: BlockId, place: Place) {
-        let (source, block) = (self.source, graph.block_at(place));
+        let source = self.source;
+        let block = graph.block_at(place);
         for (value, weight) in source.weights(from) {
             let copy = self.value(value).unwrap_or_else(|| self.declare(graph, value, block));
             graph.set_weight(copy, weight.clone());
@@ -97,10 +98,12 @@ impl<'a> Copier<'a> {
         let copies = |values: &[Option<ValueId>]| {
             values.iter().map(|value| self.value((*value)?)).collect::<Vec<_>>()
         };
-        let (inputs, outputs) = (copies(&node.inputs), copies(&node.outputs));
+        let inputs = copies(&node.inputs);
+        let outputs = copies(&node.outputs);
         let copy = graph.add_node(place, node.op.clone(), inputs, attributes, outputs);
         graph[copy].name = self.name(&node.name);
-        (graph[copy].notes, graph[copy].origin) = (node.notes.clone(), node.origin.clone());
+        graph[copy].notes = node.notes.clone();
+        graph[copy].origin = node.origin.clone();
         self.nodes.push(copy);
         copy
     }
@@ -111,7 +114,9 @@ impl<'a> Copier<'a> {
         if let AttrValue::Reference(name, _) = &attribute.value {
             copy.value = self.bindings.iter().find(|bound| bound.name == *name)?.value.clone();
         } else {
-            copy.value.blocks_mut().iter_mut().for_each(|block| *block = self.block(graph, *block));
+            for block in copy.value.blocks_mut() {
+                *block = self.block(graph, *block);
+            }
         }
         Some(copy)
     }

@@ -18,17 +18,16 @@ impl Graph {
 
     /// A value that nothing defines yet, to be given to [`Graph::add_node`] as an output.
     pub fn add_value(&mut self, block: BlockId, name: impl Into<Name>, ty: Type) -> ValueId {
-        let (name, source, uses) = (name.into(), Source::Missing, SmallVec::new());
         self.values.push(Value {
-            name,
+            name: name.into(),
             ty,
             contents: None,
             sizes: None,
             weight: None,
             notes: None,
-            source,
+            source: Source::Missing,
             block,
-            uses,
+            uses: SmallVec::new(),
         });
         ValueId::new(self.values.len() - 1)
     }
@@ -43,7 +42,10 @@ impl Graph {
     /// Turns a constant or an undefined value into the last input of `block`, with no default.
     pub fn make_input(&mut self, value: ValueId, block: BlockId) -> &mut Port {
         let data = &mut self[value];
-        (data.source, data.block, data.weight, data.contents) = (Source::Input, block, None, None);
+        data.source = Source::Input;
+        data.block = block;
+        data.weight = None;
+        data.contents = None;
         data.sizes = None;
         let port = Port { declared: data.ty.clone(), notes: None, value, slot: 0 };
         let index = self[block].inputs.len();
@@ -67,7 +69,8 @@ impl Graph {
     pub fn set_weight(&mut self, value: ValueId, weight: Weight) {
         if self[value].source != Source::Input {
             self.detach(value);
-            (self[value].source, self[value].ty) = (Source::Constant, weight.ty());
+            self[value].source = Source::Constant;
+            self[value].ty = weight.ty();
         }
         if self[value].weight.replace(weight).is_none() {
             let block = self[value].block;
@@ -81,7 +84,8 @@ impl Graph {
             if keep(index, &self[port.value]) {
                 self[block].inputs.push(port);
             } else if let Some(ty) = self[port.value].weight.as_ref().map(Weight::ty) {
-                (self[port.value].source, self[port.value].ty) = (Source::Constant, ty);
+                self[port.value].source = Source::Constant;
+                self[port.value].ty = ty;
             } else {
                 self.remove_value(port.value);
             }
@@ -98,7 +102,9 @@ impl Graph {
 
     /// Drops the outputs of `block` that `keep` rejects. Their values stay in the graph.
     pub fn retain_outputs(&mut self, block: BlockId, mut keep: impl FnMut(usize, &Value) -> bool) {
-        (0..self[block].outputs.len()).for_each(|index| self.drop_use(Use::by_block(block, index)));
+        for index in 0..self[block].outputs.len() {
+            self.drop_use(Use::by_block(block, index));
+        }
         for (index, port) in std::mem::take(&mut self[block].outputs).into_iter().enumerate() {
             if keep(index, &self[port.value]) {
                 self.add_output(block, port.value, port.declared).notes = port.notes;
@@ -142,10 +148,9 @@ impl Graph {
         self.links.push(Link::default());
         self.link(node, place);
         self.set_inputs(node, inputs);
-        outputs
-            .into_iter()
-            .enumerate()
-            .for_each(|(index, value)| self.set_result(node, index, value));
+        for (index, value) in outputs.into_iter().enumerate() {
+            self.set_result(node, index, value);
+        }
         node
     }
 
@@ -171,7 +176,9 @@ impl Graph {
 
     /// Replaces all inputs of `node`. `None` leaves an optional one out.
     pub fn set_inputs(&mut self, node: NodeId, inputs: impl IntoIterator<Item = Option<ValueId>>) {
-        (0..self[node].inputs.len()).for_each(|index| self.drop_use(Use::by_node(node, index)));
+        for index in 0..self[node].inputs.len() {
+            self.drop_use(Use::by_node(node, index));
+        }
         let inputs: SmallVec<_> = inputs.into_iter().collect();
         let slot = |(index, value): (usize, &Option<ValueId>)| {
             value.map_or(0, |value| self.add_use(value, Use::by_node(node, index)))
@@ -187,7 +194,8 @@ impl Graph {
         }
         if let Some(value) = value {
             self.detach(value);
-            (self[value].source, self[value].block) = (Source::Node(node), self[node].block);
+            self[value].source = Source::Node(node);
+            self[value].block = self[node].block;
         }
         let outputs = &mut self[node].outputs;
         outputs.resize(outputs.len().max(index + 1), None);
@@ -242,25 +250,35 @@ impl Graph {
                 }
             }
         }
-        (self[node].removed, self[node].notes) = (true, None);
+        self[node].removed = true;
+        self[node].notes = None;
     }
 
     /// Removes an unused value that is not an input.
     pub fn remove_value(&mut self, value: ValueId) {
         self.detach(value);
-        (self[value].source, self[value].weight) = (Source::Removed, None);
+        self[value].source = Source::Removed;
+        self[value].weight = None;
     }
 
     fn clear_block(&mut self, block: BlockId) {
         self.retain_outputs(block, |_, _| false);
-        self.nodes(block).collect::<Vec<_>>().into_iter().for_each(|node| self.remove_node(node));
+        for node in self.nodes(block).collect::<Vec<_>>() {
+            self.remove_node(node);
+        }
         let Block { inputs, weights, .. } = std::mem::take(&mut self[block]);
-        inputs.iter().map(Port::value).chain(weights).for_each(|value| self.remove_value(value));
+        for value in inputs.iter().map(Port::value).chain(weights) {
+            self.remove_value(value);
+        }
     }
 
     fn detach(&mut self, value: ValueId) {
         if let Some(node) = self.producer(value) {
-            self[node].outputs.iter_mut().filter(|o| **o == Some(value)).for_each(|o| *o = None);
+            for output in &mut self[node].outputs {
+                if *output == Some(value) {
+                    *output = None;
+                }
+            }
         }
     }
 

@@ -91,14 +91,18 @@ impl<'a> Namer<'a> {
         let constants = graph.weights(block).map(|(value, _)| value);
         let constants = constants.filter(|&value| graph[value].source == Source::Constant);
         // The interface has the first claim to its names.
-        let outputs =
-            graph.outputs().iter().map(|port| port.value).filter(|_| block == Graph::MAIN);
+        let interface = if block == Graph::MAIN { graph.outputs() } else { &[] };
+        let outputs = interface.iter().map(|port| port.value);
         for value in inputs.chain(outputs).chain(constants) {
             self.define(value, &mut hidden);
         }
         for node in graph.nodes(block) {
-            graph[node].blocks().for_each(|inner| self.block(inner));
-            graph[node].results().for_each(|value| self.define(value, &mut hidden));
+            for inner in graph[node].blocks() {
+                self.block(inner);
+            }
+            for value in graph[node].results() {
+                self.define(value, &mut hidden);
+            }
         }
         if self.scoped && block != Graph::MAIN {
             for (name, outer) in hidden {

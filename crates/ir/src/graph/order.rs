@@ -35,7 +35,9 @@ impl Graph {
     /// Like [`Graph::walk`], for one block.
     pub fn walk_into(&self, block: BlockId, nodes: &mut Vec<NodeId>) {
         for node in self.nodes(block) {
-            self[node].blocks().for_each(|inner| self.walk_into(inner, nodes));
+            for inner in self[node].blocks() {
+                self.walk_into(inner, nodes);
+            }
             nodes.push(node);
         }
     }
@@ -82,12 +84,9 @@ impl Graph {
             self.unlink(node);
             self[node].block = outer;
             self.link(node, Place::Before(owner));
-            self[node]
-                .outputs
-                .clone()
-                .into_iter()
-                .flatten()
-                .for_each(|value| self[value].block = outer);
+            for value in self[node].outputs.clone().into_iter().flatten() {
+                self[value].block = outer;
+            }
         }
         for value in std::mem::take(&mut self[block].weights) {
             self[value].block = outer;
@@ -124,7 +123,9 @@ impl Graph {
         for block in self.blocks() {
             let sorted = self.sorted(block)?;
             if !self.nodes(block).eq(sorted.iter().copied()) {
-                sorted.into_iter().for_each(|node| self.move_node(node, Place::End(block)));
+                for node in sorted {
+                    self.move_node(node, Place::End(block));
+                }
                 moved = true;
             }
         }
@@ -145,7 +146,10 @@ impl Graph {
             return Ok(nodes);
         }
         let Search { order, cycle } = self.search(self.nodes(block), is_local);
-        cycle.map_or(Ok(order), Err)
+        match cycle {
+            Some(cycle) => Err(cycle),
+            None => Ok(order),
+        }
     }
 
     /// Goes depth first from `roots` to the producers of the dependencies that it `follows`. It has
@@ -155,7 +159,8 @@ impl Graph {
         roots: impl Iterator<Item = NodeId>,
         follows: impl Fn(ValueId) -> bool,
     ) -> Search {
-        let (mut found, mut visits) = (Search::default(), FxHashMap::default());
+        let mut found = Search::default();
+        let mut visits = FxHashMap::default();
         let mut path: Vec<(NodeId, std::vec::IntoIter<ValueId>)> = Vec::new();
         for root in roots {
             let mut next = Some(root);
@@ -172,7 +177,10 @@ impl Graph {
                     _ => {}
                 }
                 let Some((node, pending)) = path.last_mut() else { break };
-                next = pending.find_map(|value| self.producer(value).filter(|_| follows(value)));
+                next = pending.find_map(|value| {
+                    let producer = self.producer(value)?;
+                    if follows(value) { Some(producer) } else { None }
+                });
                 if next.is_none() {
                     visits.insert(*node, Visit::Done);
                     found.order.push(*node);

@@ -37,7 +37,9 @@ impl Scopes {
 
     /// Makes room for this many more names in the innermost scope.
     pub fn reserve(&mut self, names: usize) {
-        self.open.last_mut().into_iter().for_each(|scope| scope.defined.reserve(names));
+        if let Some(scope) = self.open.last_mut() {
+            scope.defined.reserve(names);
+        }
     }
 
     /// Closes the innermost scope, and forgets its names.
@@ -61,11 +63,18 @@ impl Scopes {
 
     /// The value that a definition of `name` defines, or `None` if the scope has one already.
     pub fn define(&mut self, graph: &mut Graph, name: &str) -> Option<ValueId> {
-        let scope = self.open.last_mut().filter(|scope| !scope.defined.contains_key(name))?;
-        let awaited =
-            self.undefined.get(name).is_some_and(|value| value.index() >= scope.first_value);
-        let earlier = awaited.then(|| self.undefined.remove(name)).flatten();
-        let value = earlier.unwrap_or_else(|| graph.add_value(scope.block, name, Type::Unknown));
+        let scope = self.open.last_mut()?;
+        if scope.defined.contains_key(name) {
+            return None;
+        }
+        let value = match self.undefined.get(name) {
+            // It was used in this scope before its definition.
+            Some(&value) if value.index() >= scope.first_value => {
+                self.undefined.remove(name);
+                value
+            }
+            _ => graph.add_value(scope.block, name, Type::Unknown),
+        };
         graph[value].block = scope.block;
         scope.defined.insert(graph[value].name.clone(), value);
         Some(value)

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use super::fresh::{forget_fresh, name_unknowns};
 use super::labels::without_labels;
-use super::site::{Fact, Findings, Outcome, Stop, normal_axis, require, unify};
+use super::outcome::{Outcome, Stop, normal_axis, require, unify};
+use super::site::{Fact, Findings};
 use crate::{BlockId, DType, Dim, Graph, NodeId, Op, Type};
 
 /// How often a loop's body is inferred with the shapes of its state, before those are given up.

@@ -4,11 +4,13 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use super::contents::contents_of;
 use super::control::ControlFlow;
 use super::fresh::{first_free_symbol, has_unknowns, name_unknowns_from};
 use super::labels::{self, without_labels};
+use super::outcome::{Outcome, Stop};
 use super::rules;
-use super::site::{Fact, Findings, Outcome, Site, Stop, contents_of};
+use super::site::{Fact, Findings, Site};
 use crate::dim::Requirement;
 use crate::verify::{Diagnostic, Diagnostics};
 use crate::{

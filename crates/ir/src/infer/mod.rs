@@ -6,15 +6,18 @@
 //! shapes from each dialect's [`ShapeRules`], which see one node through a [`Site`]. What those rules
 //! require of sizes becomes the graph's [`Constraints`](crate::Constraints).
 
+mod contents;
 mod control;
 mod driver;
 mod fresh;
 mod labels;
+mod outcome;
 pub(crate) mod rules;
 mod site;
 
 pub use driver::{infer, infer_again, infer_by_labels, infer_node};
 pub use fresh::is_fresh;
 pub use labels::{label_of, without_labels};
+pub use outcome::{Outcome, Stop};
 pub use rules::ShapeRules;
-pub use site::{Fact, Outcome, Site, Stop};
+pub use site::{Fact, Site};

@@ -3,14 +3,12 @@
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
+use super::contents::{MAX_CONTENTS, Table, contents_of, fits, holds_integers};
+use super::outcome::{Outcome, Stop, normal_axis, unify, unknown_dims};
 use crate::dialect::{Arity, Schema};
 use crate::dim::{LARGEST_SIZE, Requirement};
-use crate::{DType, Dim, Graph, Node, Shape, Tensor, Type};
+use crate::{DType, Dim, Graph, Node, Shape, Type};
 
-/// The most elements of an integer tensor that are followed symbolically.
-pub(super) const MAX_CONTENTS: usize = 64;
-/// The highest rank that a rule makes up from a number in the model.
-const MAX_RANK: usize = 64;
 /// Arithmetic that wraps around on axes this short is meant to, as in a hash.
 const SHORT_AXIS: i64 = 16;
 
@@ -22,20 +20,6 @@ pub struct Fact {
     /// Its elements, if it is a small integer tensor.
     pub contents: Option<Arc<[Dim]>>,
 }
-
-/// Why a rule ended early. What it had set by then stands.
-#[derive(Debug)]
-pub enum Stop {
-    /// Too little is known of the operands.
-    Unknown,
-    /// The operator has no rule, so its declared types are kept.
-    NoRule,
-    /// The node can never run.
-    Invalid(String),
-}
-
-/// What a shape rule gives: nothing more to say, or why it stopped.
-pub type Outcome<T = ()> = Result<T, Stop>;
 
 /// One node as a shape rule sees it: its operands' types, and the results that the rule sets.
 pub struct Site<'a> {
@@ -59,11 +43,6 @@ pub(super) struct Findings {
     pub may_wrap: bool,
 }
 
-pub(super) fn contents_of(tensor: &Tensor) -> Option<Arc<[Dim]>> {
-    let small = tensor.len() <= MAX_CONTENTS;
-    Some(small.then(|| tensor.to_i64s())??.into_iter().map(Dim::Fixed).collect())
-}
-
 impl<'a> Site<'a> {
     /// Starts each result with the element type that the schema's type variables imply.
     pub(super) fn new(graph: &'a Graph, node: &'a Node, schema: &'static Schema) -> Site<'a> {
@@ -76,32 +55,37 @@ impl<'a> Site<'a> {
             may_wrap: Cell::new(false),
         };
         for index in 0..node.outputs().len() {
-            let dtype = schema
-                .output(index)
-                .filter(|formal| formal.arity != Arity::Mixed)
-                .and_then(|output| {
-                    let tied = |i: &usize| {
-                        schema.input(*i).is_some_and(|input| input.variable == output.variable)
-                    };
-                    let mut tied = (0..node.inputs().len()).filter(tied);
-                    output.types.only_dtype().or_else(|| tied.find_map(|i| site.ty(i).dtype()))
-                });
+            let dtype = site.implied_dtype(index);
             let ty = if dtype.is_some() { Type::of(dtype, None) } else { Type::Unknown };
             site.facts.push(Fact { ty, contents: None });
         }
         site
     }
 
+    /// The only element type that the schema allows for an output, or else that of an input with
+    /// the same type variable.
+    fn implied_dtype(&self, output: usize) -> Option<DType> {
+        let output = self.schema.output(output)?;
+        if output.arity == Arity::Mixed {
+            return None;
+        }
+        if let Some(dtype) = output.types.only_dtype() {
+            return Some(dtype);
+        }
+        let shares_variable = |&index: &usize| {
+            self.schema.input(index).is_some_and(|input| input.variable == output.variable)
+        };
+        (0..self.input_count()).filter(shares_variable).find_map(|index| self.ty(index).dtype())
+    }
+
     /// Drops contents that do not fit their type.
     pub(super) fn finish(mut self) -> Findings {
-        for Fact { ty, contents } in &mut self.facts {
-            let fits = |contents: &[Dim]| {
-                let integer =
-                    ty.dtype().is_some_and(|dtype| dtype.is_integer() || dtype == DType::Bool);
-                let count = ty.shape().map(Dim::product).and_then(|count| count.fixed());
-                integer && count == Some(contents.len() as i64) && contents.len() <= MAX_CONTENTS
-            };
-            contents.take_if(|contents| !fits(contents));
+        for fact in &mut self.facts {
+            if let Some(contents) = &fact.contents
+                && !fits(contents, &fact.ty)
+            {
+                fact.contents = None;
+            }
         }
         Findings {
             facts: self.facts,
@@ -231,8 +215,11 @@ impl<'a> Site<'a> {
 
     /// The shape of an input that must have at least rank `fewest`.
     pub fn shape_from_rank(&self, input: usize, fewest: usize) -> Outcome<&'a [Dim]> {
-        let shape = Some(self.shape(input)?).filter(|shape| shape.len() >= fewest);
-        shape.ok_or_else(|| self.bad_input(input, format!("must have rank {fewest} or more")))
+        let shape = self.shape(input)?;
+        if shape.len() < fewest {
+            return Err(self.bad_input(input, format!("must have rank {fewest} or more")));
+        }
+        Ok(shape)
     }
 
     /// Says that the node can never run, since an input is not what `demand` asks for.
@@ -280,7 +267,8 @@ impl<'a> Site<'a> {
         match (self.node.ints(attribute), self.node.int(attribute)) {
             (Some(ints), _) => Ok(Some(ints.iter().copied().map(Dim::Fixed).collect())),
             (_, Some(int)) => Ok(Some(vec![Dim::Fixed(int)])),
-            _ => self.has(input).then(|| self.vector(input)).transpose(),
+            _ if self.has(input) => Ok(Some(self.vector(input)?)),
+            _ => Ok(None),
         }
     }
 
@@ -348,15 +336,17 @@ impl<'a> Site<'a> {
         output: usize,
         element: impl Fn(&[usize]) -> Option<Dim>,
     ) -> Option<Vec<Dim>> {
-        let small =
-            |shape: &[Dim]| Dim::product(shape).fixed().is_some_and(|n| n <= MAX_CONTENTS as i64);
-        let ty = Some(self.result(output)).filter(|ty| ty.shape().is_some_and(small));
-        let shape = ty?.fixed_shape()?;
+        let ty = self.result(output);
+        if Dim::product(ty.shape()?).fixed()? > MAX_CONTENTS as i64 {
+            return None;
+        }
+        let shape = ty.fixed_shape()?;
         let count = if shape.contains(&0) { 0 } else { shape.iter().product() };
         let mut coordinates = vec![0; shape.len()];
         let contents = (0..count).map(|mut flat: usize| {
             for (coordinate, size) in coordinates.iter_mut().zip(&shape).rev() {
-                (*coordinate, flat) = (flat % size, flat / size);
+                *coordinate = flat % size;
+                flat /= size;
             }
             element(&coordinates).unwrap_or(Dim::Unknown)
         });
@@ -365,58 +355,9 @@ impl<'a> Site<'a> {
 
     /// A small integer input as something to index.
     pub fn table(&self, input: usize) -> Option<Table> {
-        let dtype =
-            self.ty(input).dtype().filter(|dtype| dtype.is_integer() || *dtype == DType::Bool);
-        dtype?;
+        if !holds_integers(self.ty(input)) {
+            return None;
+        }
         Some(Table { contents: self.contents(input)?, shape: self.ty(input).fixed_shape()? })
     }
-}
-
-pub struct Table {
-    contents: Arc<[Dim]>,
-    pub shape: Vec<usize>,
-}
-
-impl Table {
-    /// The element at `coordinates`, broadcasting as NumPy does.
-    pub fn at(&self, coordinates: &[usize]) -> Option<Dim> {
-        let own = coordinates.get(coordinates.len().checked_sub(self.shape.len())?..)?;
-        let flat = own.iter().zip(&self.shape).try_fold(0, |flat, (&at, &size)| match size {
-            1 => Some(flat),
-            _ => (at < size).then(|| flat * size + at),
-        })?;
-        self.contents.get(flat).cloned()
-    }
-}
-
-/// `rank` unknown dimensions.
-pub(super) fn unknown_dims(rank: &Dim) -> Outcome<Vec<Dim>> {
-    let rank =
-        rank.fixed().and_then(|rank| usize::try_from(rank).ok()).filter(|&rank| rank <= MAX_RANK);
-    Ok(vec![Dim::Unknown; rank.ok_or(Stop::Unknown)?])
-}
-
-pub(super) fn normal_axis(axis: i64, rank: usize) -> Outcome<usize> {
-    let counted = if axis < 0 { axis + rank as i64 } else { axis };
-    let counted = usize::try_from(counted).ok().filter(|&axis| axis < rank);
-    counted.ok_or_else(|| Stop::Invalid(format!("axis {axis} is out of range for rank {rank}")))
-}
-
-pub(super) fn normal_axes(axes: &[Dim], rank: usize) -> Outcome<Vec<usize>> {
-    axes.iter().map(|axis| normal_axis(axis.fixed().ok_or(Stop::Unknown)?, rank)).collect()
-}
-
-/// The better known of two sizes that must be equal.
-pub(super) fn unify(a: &Dim, b: &Dim, what: &str) -> Outcome<Dim> {
-    match (a, b) {
-        (Dim::Fixed(x), Dim::Fixed(y)) if x != y => {
-            Err(Stop::Invalid(format!("{what} differ: {x} and {y}")))
-        }
-        (_, Dim::Fixed(_)) | (Dim::Unknown, _) => Ok(b.clone()),
-        _ => Ok(a.clone()),
-    }
-}
-
-pub(super) fn require(condition: bool, message: impl FnOnce() -> String) -> Outcome {
-    if condition { Ok(()) } else { Err(Stop::Invalid(message())) }
 }

@@ -166,7 +166,10 @@ impl<'a> Cursor<'a> {
         let digits = self.string()?;
         let (pairs, odd) = digits.as_chunks();
         let bytes: Option<_> = pairs.iter().copied().map(hex_byte).collect();
-        bytes.filter(|_| odd.is_empty()).ok_or_else(|| self.error("expected pairs of hex digits"))
+        match bytes {
+            Some(bytes) if odd.is_empty() => Ok(bytes),
+            _ => Err(self.error("expected pairs of hex digits")),
+        }
     }
 
     /// Takes an opening bracket. [`Cursor::close`] must follow.

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use super::cursor::{Cursor, ParseError, Parsed, list};
 use super::header::{MAGIC, VERSION};
 use crate::{
-    AttrKind, AttrValue, Attribute, BlockId, Function, Graph, Model, ModelInfo, Name, Operator,
-    Opsets, Origin, Place, Scopes, Type, ValueId, Weight,
+    AttrKind, AttrValue, Attribute, BlockId, Function, Graph, Model, ModelInfo, Name, Notes,
+    Operator, Opsets, Origin, Place, Scopes, Type, ValueId, Weight,
 };
 
 /// Reads what [`print`](super::print) writes. Types of results and operator versions may be left out.
@@ -25,22 +25,24 @@ pub fn parse(text: &str) -> Result<Model, ParseError> {
     while !cursor.at_end() {
         model.functions.push(function(&mut cursor)?);
     }
-    // A function takes the place of a dialect's operator of the same name.
+    prefer_functions(&mut model);
+    Ok(model)
+}
+
+/// A function takes the place of a dialect's operator of the same name.
+fn prefer_functions(model: &mut Model) {
     let functions: Vec<Operator> =
         model.functions.iter().map(|function| function.op.clone()).collect();
     for graph in model.graphs_mut() {
         for node in graph.walk() {
-            let same = |op: &&Operator| {
-                (op.domain(), op.name()) == (graph[node].op.domain(), graph[node].op.name())
-            };
-            if let Some(op) =
-                functions.iter().find(same).filter(|_| graph[node].op.schema().is_some())
-            {
-                graph[node].op = op.clone();
+            let Some(schema) = graph[node].op.schema() else { continue };
+            let has_its_name =
+                |op: &&Operator| op.domain() == schema.dialect.domain && op.name() == schema.name;
+            if let Some(function) = functions.iter().find(has_its_name) {
+                graph[node].op = function.clone();
             }
         }
     }
-    Ok(model)
 }
 
 /// Reads the text form.
@@ -111,6 +113,13 @@ fn op_name(cursor: &mut Cursor<'_>) -> Parsed<[Name; 3]> {
     Ok([domain, name, overload])
 }
 
+/// `%name: type #{notes}`, before it is brought into scope.
+struct Declaration {
+    name: Name,
+    ty: Type,
+    notes: Notes,
+}
+
 struct Parser<'p, 'a> {
     cursor: &'p mut Cursor<'a>,
     opsets: &'p Opsets,
@@ -142,7 +151,8 @@ impl Parser<'_, '_> {
             }
         }
         while self.cursor.at("%") {
-            let (value, declared) = (self.operand()?, self.annotation()?);
+            let value = self.operand()?;
+            let declared = self.annotation()?;
             if self.graph[value].ty == Type::Unknown {
                 self.graph[value].ty = declared.clone();
             }
@@ -171,13 +181,18 @@ impl Parser<'_, '_> {
 
     fn declaration(&mut self) -> Parsed<Declaration> {
         self.cursor.expect("%")?;
-        Ok((self.cursor.name()?, self.annotation()?, self.cursor.remarks()?.notes))
+        Ok(Declaration {
+            name: self.cursor.name()?,
+            ty: self.annotation()?,
+            notes: self.cursor.remarks()?.notes,
+        })
     }
 
-    fn define(&mut self, (name, ty, notes): Declaration) -> Parsed<ValueId> {
+    fn define(&mut self, Declaration { name, ty, notes }: Declaration) -> Parsed<ValueId> {
         let value = self.scopes.define(&mut self.graph, &name);
         let value = value.ok_or_else(|| self.cursor.error(format!("{name:?} is defined twice")))?;
-        (self.graph[value].ty, self.graph[value].notes) = (ty, notes.boxed());
+        self.graph[value].ty = ty;
+        self.graph[value].notes = notes.boxed();
         Ok(value)
     }
 
@@ -188,9 +203,10 @@ impl Parser<'_, '_> {
     }
 
     fn weight(&mut self, value: ValueId) -> Parsed<()> {
-        let weight = match self.cursor.eat("sparse") {
-            true => Weight::Sparse(self.cursor.sparse()?),
-            false => Weight::Dense(self.cursor.labelled_tensor()?),
+        let weight = if self.cursor.eat("sparse") {
+            Weight::Sparse(self.cursor.sparse()?)
+        } else {
+            Weight::Dense(self.cursor.labelled_tensor()?)
         };
         let annotated = self.graph[value].ty.clone();
         self.graph.set_weight(value, weight);
@@ -209,14 +225,18 @@ impl Parser<'_, '_> {
         let op = self.op()?;
         let inputs =
             list(self, "()", |p| if p.cursor.eat("_") { Ok(None) } else { p.operand().map(Some) })?;
-        let (attributes, remarks) = (self.attributes()?, self.cursor.remarks()?);
+        let attributes = self.attributes()?;
+        let remarks = self.cursor.remarks()?;
         // Results come into scope after the subgraphs, which may use the same names.
         let outputs = declarations.into_iter().map(|d| d.map(|d| self.define(d)).transpose());
         let outputs = outputs.collect::<Parsed<Vec<_>>>()?;
         let node = self.graph.add_node(Place::End(block), op, inputs, attributes, outputs);
         let node = &mut self.graph[node];
-        (node.name, node.notes) = (remarks.name, remarks.notes.boxed());
-        node.origin = (remarks.origin != Origin::default()).then(|| Arc::new(remarks.origin));
+        node.name = remarks.name;
+        node.notes = remarks.notes.boxed();
+        if remarks.origin != Origin::default() {
+            node.origin = Some(Arc::new(remarks.origin));
+        }
         Ok(())
     }
 
@@ -236,7 +256,8 @@ impl Parser<'_, '_> {
             return Ok(Vec::new());
         }
         list(self, "{}", |parser| {
-            let (name, notes) = (parser.cursor.name()?, parser.cursor.remarks()?.notes.boxed());
+            let name = parser.cursor.name()?;
+            let notes = parser.cursor.remarks()?.notes.boxed();
             parser.cursor.expect("=")?;
             Ok(Attribute { name, value: parser.attribute()?, notes })
         })
@@ -284,5 +305,3 @@ impl Parser<'_, '_> {
         })
     }
 }
-
-type Declaration = (Name, Type, crate::Notes);

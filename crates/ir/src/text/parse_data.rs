@@ -20,12 +20,11 @@ pub(super) struct Remarks {
 impl Cursor<'_> {
     fn dim(&mut self) -> Parsed<Dim> {
         let mut sum = self.term()?;
-        loop {
-            sum = match (self.eat("+"), self.at("-")) {
-                (false, false) => return Ok(sum),
-                _ => sum + self.term()?,
-            };
+        // A minus is left for the term, as its sign.
+        while self.eat("+") || self.at("-") {
+            sum = sum + self.term()?;
         }
+        Ok(sum)
     }
 
     fn term(&mut self) -> Parsed<Dim> {
@@ -150,7 +149,8 @@ impl Cursor<'_> {
     }
 
     pub fn labelled_tensor(&mut self) -> Parsed<Tensor> {
-        let (tensor, remarks) = (self.tensor()?, self.remarks()?);
+        let tensor = self.tensor()?;
+        let remarks = self.remarks()?;
         Ok(tensor.with_label(remarks.name, remarks.notes))
     }
 

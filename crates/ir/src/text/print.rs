@@ -38,7 +38,9 @@ pub fn print(model: &Model, detail: Detail) -> impl Display {
         for (key, text) in texts.iter().filter(|(_, text)| !text.is_empty()) {
             write!(f, ", {key} = {}", Quoted(text))?;
         }
-        info.version.iter().try_for_each(|version| write!(f, ", version = {version}"))?;
+        if let Some(version) = info.version {
+            write!(f, ", version = {version}")?;
+        }
         f.write_str("}")?;
         let printer =
             |graph, opsets| Printer { graph, opsets, names: Names::scoped(graph), detail };
@@ -118,7 +120,10 @@ impl Printer<'_> {
         write!(f, "graph {}", Word(&graph[block].name))?;
         separated(f, ("(", ")"), graph[block].inputs(), |f, port| {
             self.port(f, port)?;
-            graph[port.value()].weight.iter().try_for_each(|weight| self.weight(f, weight))
+            match &graph[port.value()].weight {
+                Some(weight) => self.weight(f, weight),
+                None => Ok(()),
+            }
         })?;
         self.notes(f, Some(&graph[block].notes))?;
         f.write_str(" {")?;
@@ -127,8 +132,8 @@ impl Printer<'_> {
         {
             line(f, depth + 1)?;
             f.write_str("const ")?;
-            let ty =
-                Some(&graph[value].ty).filter(|ty| **ty != weight.ty()).unwrap_or(&Type::Unknown);
+            // The type is left out where the data repeats it.
+            let ty = if graph[value].ty == weight.ty() { &Type::Unknown } else { &graph[value].ty };
             self.typed(f, value, ty, graph[value].notes.as_deref())?;
             self.weight(f, weight)?;
         }
@@ -144,9 +149,8 @@ impl Printer<'_> {
 
     fn value(&self, f: &mut Formatter<'_>, value: ValueId) -> fmt::Result {
         // A value that nothing defines has only its label.
-        let name = Some(&self.names[value])
-            .filter(|name| !name.is_empty())
-            .unwrap_or(&self.graph[value].name);
+        let name =
+            if self.names[value].is_empty() { &self.graph[value].name } else { &self.names[value] };
         if !name.is_empty() && !name.starts_with("//") && name.chars().all(is_word_char) {
             write!(f, "%{name}")
         } else {
@@ -181,7 +185,8 @@ impl Printer<'_> {
     }
 
     fn node(&self, f: &mut Formatter<'_>, id: NodeId, depth: usize) -> fmt::Result {
-        let (graph, node) = (self.graph, &self.graph[id]);
+        let graph = self.graph;
+        let node = &self.graph[id];
         separated(f, ("", " = "), node.outputs(), |f, output| match *output {
             Some(value) => self.typed(f, value, &graph[value].ty, graph[value].notes.as_deref()),
             None => f.write_str("_"),
@@ -255,10 +260,12 @@ impl Printer<'_> {
             return f.write_str("...");
         }
         elements(f, tensor)?;
-        match tensor.label().filter(|_| self.detail == Detail::Complete) {
-            Some((name, notes)) => self.remarks(f, name, Some(notes), None),
-            None => Ok(()),
+        if self.detail == Detail::Complete
+            && let Some((name, notes)) = tensor.label()
+        {
+            self.remarks(f, name, Some(notes), None)?;
         }
+        Ok(())
     }
 
     fn notes(&self, f: &mut Formatter<'_>, notes: Option<&Notes>) -> fmt::Result {
@@ -281,7 +288,9 @@ impl Printer<'_> {
             fields.push(("sources", names(&origin.sources)));
             fields.push(("line", Word(origin.line.as_deref().unwrap_or_default()).to_string()));
         }
-        if let Some(notes) = notes.filter(|_| self.detail == Detail::Complete) {
+        if self.detail == Detail::Complete
+            && let Some(notes) = notes
+        {
             let entries = notes
                 .metadata
                 .iter()

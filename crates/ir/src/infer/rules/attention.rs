@@ -1,7 +1,8 @@
 //! The standard operators of sequence models that carry a cache or a state.
 
 use crate::Dim;
-use crate::infer::site::{Outcome, Site};
+use crate::infer::outcome::Outcome;
+use crate::infer::site::Site;
 
 /// An operand as batch, heads, length and head size, whether its heads are packed or not.
 fn by_heads(site: &Site<'_>, input: usize, heads: &str) -> Outcome<[Dim; 4]> {
@@ -32,9 +33,9 @@ pub fn attention(site: &mut Site<'_>) -> Outcome {
 }
 
 pub fn linear_attention(site: &mut Site<'_>) -> Outcome {
-    (1..3).for_each(|output| {
-        site.set_dtype(output, site.ty(if site.has(3) { 3 } else { 0 }).dtype())
-    });
+    for output in 1..3 {
+        site.set_dtype(output, site.ty(if site.has(3) { 3 } else { 0 }).dtype());
+    }
     let own_heads = site.node.flag("v_num_heads");
     let [batch, heads, length, key_size] = by_heads(site, 0, "q_num_heads")?;
     let [_, value_heads, _, value_size] =
@@ -46,7 +47,7 @@ pub fn linear_attention(site: &mut Site<'_>) -> Outcome {
 
 pub fn causal_conv(site: &mut Site<'_>) -> Outcome {
     site.copy_shape(0, 0)?;
-    let ([batch, channels, _], [.., kernel]) =
-        (site.dims::<3>(0)?.clone(), site.dims::<3>(1)?.clone());
+    let [batch, channels, _] = site.dims::<3>(0)?.clone();
+    let [.., kernel] = site.dims::<3>(1)?.clone();
     site.set_shape(1, [batch, channels, (kernel - 1) * site.node.int("dilation").unwrap_or(1)])
 }

@@ -2,7 +2,8 @@
 
 use super::{elementwise, generate, index, layout, linear, reduce, spatial};
 use crate::Op::*;
-use crate::infer::site::{Outcome, Site, Stop, normal_axis, require};
+use crate::infer::outcome::{Outcome, Stop, normal_axis, require};
+use crate::infer::site::Site;
 use crate::{DType, Dim};
 
 pub fn microsoft(site: &mut Site<'_>) -> Outcome {
@@ -95,19 +96,24 @@ fn expand_dims(site: &mut Site<'_>) -> Outcome {
 }
 
 fn skip_norm(site: &mut Site<'_>) -> Outcome {
-    [0, 3].into_iter().try_for_each(|output| site.copy_shape(0, output))?;
+    for output in [0, 3] {
+        site.copy_shape(0, output)?;
+    }
     let shape = site.shape(0)?;
-    (1..3).try_for_each(|output| {
-        site.set_shape(output, reduce::reduced(shape, true, |axis| axis + 1 == shape.len()))
-    })
+    for output in 1..3 {
+        site.set_shape(output, reduce::reduced(shape, true, |axis| axis + 1 == shape.len()))?;
+    }
+    Ok(())
 }
 
 fn embed_norm(site: &mut Site<'_>) -> Outcome {
-    let ([batch, length], [_, width]) = (site.dims(0)?, site.dims(2)?);
+    let [batch, length] = site.dims(0)?;
+    let [_, width] = site.dims(2)?;
     site.set_shape(1, [batch.clone()])?;
-    [0, 2]
-        .into_iter()
-        .try_for_each(|output| site.set_shape(output, [batch, length, width].map(Dim::clone)))
+    for output in [0, 2] {
+        site.set_shape(output, [batch, length, width].map(Dim::clone))?;
+    }
+    Ok(())
 }
 
 /// A cache may be one buffer that is shared between runs, so its length is not followed.
@@ -116,7 +122,8 @@ fn cache(batch: &Dim, heads: i64, head_size: &Dim) -> [Dim; 4] {
 }
 
 fn packed_attention(site: &mut Site<'_>) -> Outcome {
-    let ([batch, length, _], [_, packed]) = (site.dims(0)?, site.dims(1)?);
+    let [batch, length, _] = site.dims(0)?;
+    let [_, packed] = site.dims(1)?;
     let width = match site.node.ints("qkv_hidden_sizes") {
         Some(&[_, _, value]) => Dim::Fixed(value),
         _ => packed.floor_div(3),
@@ -130,13 +137,15 @@ fn packed_attention(site: &mut Site<'_>) -> Outcome {
 }
 
 fn multi_head_attention(site: &mut Site<'_>) -> Outcome {
-    let (query, heads) = (site.shape_from_rank(0, 3)?, site.int("num_heads")?);
+    let query = site.shape_from_rank(0, 3)?;
+    let heads = site.int("num_heads")?;
     require(matches!(query.len(), 3 | 5), || {
         format!("its query must have rank 3 or 5, but is {query:?}")
     })?;
     let key_size =
         if let [.., size] = &query[3..] { size.clone() } else { query[2].floor_div(heads) };
-    let value_size = match site.has(2).then(|| site.shape(2)).transpose()? {
+    let value = if site.has(2) { Some(site.shape(2)?) } else { None };
+    let value_size = match value {
         Some([_, _, width]) => width.floor_div(heads),
         Some([.., size]) => size.clone(),
         _ => key_size.clone(),
@@ -148,7 +157,8 @@ fn multi_head_attention(site: &mut Site<'_>) -> Outcome {
 
 fn group_query_attention(site: &mut Site<'_>) -> Outcome {
     let [batch, length, width] = site.dims(0)?;
-    let (heads, kv_heads) = (site.int("num_heads")?, site.int("kv_num_heads")?);
+    let heads = site.int("num_heads")?;
+    let kv_heads = site.int("kv_num_heads")?;
     let packed_heads =
         if site.has(1) { Dim::Fixed(heads) } else { Dim::Fixed(kv_heads) * 2 + heads };
     let head_size = width.floor_div(packed_heads);

@@ -1,10 +1,15 @@
 //! Operators whose result has the shape of their operands.
 
-use crate::infer::site::{Outcome, Site, Table, require};
+use crate::infer::contents::Table;
+use crate::infer::outcome::{Outcome, Stop};
+use crate::infer::site::Site;
 use crate::{DType, Dim, Op};
 
 pub fn same_shape(site: &mut Site<'_>) -> Outcome {
-    (0..site.output_count()).try_for_each(|output| site.copy_shape(0, output))
+    for output in 0..site.output_count() {
+        site.copy_shape(0, output)?;
+    }
+    Ok(())
 }
 
 pub fn along_axis(site: &mut Site<'_>) -> Outcome {
@@ -43,8 +48,11 @@ fn map_contents(site: &mut Site<'_>, map: impl Fn(&Dim) -> Dim) -> Outcome {
 pub fn cast(site: &mut Site<'_>) -> Outcome {
     let to =
         if site.schema.op == Op::CastLike { site.ty(1).dtype() } else { site.node.dtype("to") };
-    let code = site.node.int("to").filter(|_| to.is_none());
-    require(code.is_none(), || format!("there is no element type {}", code.unwrap_or_default()))?;
+    if to.is_none()
+        && let Some(code) = site.node.int("to")
+    {
+        return Err(Stop::Invalid(format!("there is no element type {code}")));
+    }
     site.set_dtype(0, to);
     match (site.schema.op, to) {
         (Op::BitCast, _) => site.copy_shape(0, 0),
@@ -57,7 +65,7 @@ pub fn cast(site: &mut Site<'_>) -> Outcome {
             let whole = |x: f64| {
                 site.in_type(if x.abs() < 9e15 { Dim::Fixed(x as i64) } else { Dim::Unknown }, to)
             };
-            let floats = small.then(|| site.floats(0)).flatten();
+            let floats = if small { site.floats(0) } else { None };
             let contents = floats.map(|floats| floats.into_iter().map(whole).collect::<Vec<_>>());
             site.set_contents(0, contents);
             site.copy_shape(0, 0)
@@ -76,7 +84,10 @@ pub fn quantization(site: &mut Site<'_>) -> Outcome {
         Op::DequantizeLinear | Op::MsDequantizeLinear => {
             site.set_dtype(0, stated.or(site.ty(1).dtype()))
         }
-        _ => (1..3).try_for_each(|output| site.set_shape(output, []))?,
+        _ => {
+            site.set_shape(1, [])?;
+            site.set_shape(2, [])?;
+        }
     }
     site.copy_shape(0, 0)
 }
@@ -124,7 +135,13 @@ fn truth(value: Option<bool>) -> Dim {
 }
 
 fn less(a: &Dim, b: &Dim) -> Option<bool> {
-    if b.at_most(a) { Some(false) } else { (a.clone() + 1).at_most(b).then_some(true) }
+    if b.at_most(a) {
+        Some(false)
+    } else if (a.clone() + 1).at_most(b) {
+        Some(true)
+    } else {
+        None
+    }
 }
 
 fn evaluate(op: Op, operands: &[Dim]) -> Option<Dim> {

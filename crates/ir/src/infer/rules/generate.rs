@@ -1,6 +1,8 @@
 //! Operators that make a tensor from sizes, attributes or chance.
 
-use crate::infer::site::{Outcome, Site, Stop, contents_of, normal_axis, require};
+use crate::infer::contents::contents_of;
+use crate::infer::outcome::{Outcome, Stop, normal_axis, require};
+use crate::infer::site::Site;
 use crate::{AttrValue, DType, Dim, Op};
 
 pub fn constant(site: &mut Site<'_>) -> Outcome {
@@ -34,21 +36,23 @@ pub fn shape(site: &mut Site<'_>) -> Outcome {
     let shape = site.shape(0)?;
     let rank = shape.len() as i64;
     let clamp = |end: i64| (if end < 0 { end + rank } else { end }).clamp(0, rank) as usize;
-    let (start, end) =
-        (site.node.int("start").map_or(0, clamp), site.node.int("end").map_or(shape.len(), clamp));
+    let start = site.node.int("start").map_or(0, clamp);
+    let end = site.node.int("end").map_or(shape.len(), clamp);
     let part = shape.get(start..end).unwrap_or_default();
     site.set_contents(0, Some(part));
     site.set_shape(0, [Dim::Fixed(part.len() as i64)])
 }
 
 pub fn range(site: &mut Site<'_>) -> Outcome {
-    let (start, limit) = (whole_number(site, 0), whole_number(site, 1));
+    let start = whole_number(site, 0);
+    let limit = whole_number(site, 1);
     let delta = if site.has(2) { whole_number(site, 2) } else { Dim::ONE };
     require(!delta.is(0), || "its step is 0".into())?;
-    let count = match delta.fixed().filter(|_| start.is_known() && limit.is_known()) {
-        Some(1..) => (limit - &start).ceil_div(&delta).maximum(0),
-        Some(_) => (start.clone() - limit).ceil_div(-delta.clone()).maximum(0),
-        None => float_count(site).map_or(Dim::Unknown, Dim::Fixed),
+    let has_ends = start.is_known() && limit.is_known();
+    let count = match delta {
+        Dim::Fixed(1..) if has_ends => (limit - &start).ceil_div(&delta).maximum(0),
+        Dim::Fixed(_) if has_ends => (start.clone() - limit).ceil_div(-delta.clone()).maximum(0),
+        _ => float_count(site).map_or(Dim::Unknown, Dim::Fixed),
     };
     site.set_shape(0, [count])?;
     site.tabulate(0, |at| Some(start.clone() + delta.clone() * at[0] as i64));
@@ -58,12 +62,10 @@ pub fn range(site: &mut Site<'_>) -> Outcome {
 /// An integer input, or an f32 or f64 one that is a whole constant or was cast from a known integer.
 fn whole_number(site: &Site<'_>, input: usize) -> Dim {
     let graph = site.graph;
-    let Some(value) = site
-        .node
-        .input(input)
-        .filter(|_| matches!(site.ty(input).dtype(), Some(DType::F32 | DType::F64)))
-    else {
-        return site.scalar(input);
+    let is_float = matches!(site.ty(input).dtype(), Some(DType::F32 | DType::F64));
+    let value = match site.node.input(input) {
+        Some(value) if is_float => value,
+        _ => return site.scalar(input),
     };
     let constant = graph
         .constant(value)
@@ -84,10 +86,11 @@ fn whole_number(site: &Site<'_>, input: usize) -> Dim {
 /// `None` where runtimes that divide in f32 and in f64 could disagree.
 fn float_count(site: &Site<'_>) -> Option<i64> {
     let [start, limit, delta] = [0, 1, 2].map(|input| site.floats(input)?.first().copied());
-    let (span, delta) = (limit? - start?, delta?);
+    let span = limit? - start?;
+    let delta = delta?;
     let count = (span / delta).ceil();
-    (count.is_finite() && count == f64::from((span as f32 / delta as f32).ceil()))
-        .then_some(count.max(0.0) as i64)
+    let count_in_f32 = f64::from((span as f32 / delta as f32).ceil());
+    if count.is_finite() && count == count_in_f32 { Some(count.max(0.0) as i64) } else { None }
 }
 
 pub fn like(site: &mut Site<'_>) -> Outcome {

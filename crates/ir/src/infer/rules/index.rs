@@ -3,7 +3,8 @@
 use itertools::Itertools;
 
 use crate::Dim;
-use crate::infer::site::{Outcome, Site, Stop, normal_axes, normal_axis, require};
+use crate::infer::outcome::{Outcome, Stop, normal_axes, normal_axis, require};
+use crate::infer::site::Site;
 
 pub fn slice(site: &mut Site<'_>) -> Outcome {
     let mut shape = site.shape(0)?.to_vec();
@@ -25,7 +26,8 @@ pub fn slice(site: &mut Site<'_>) -> Outcome {
             Some(step) => sliced(&shape[axis], &starts[index], &ends[index], step),
             None => (Dim::Unknown, Dim::Unknown),
         };
-        (walks[axis], shape[axis]) = (first.fixed().zip(step), count);
+        walks[axis] = first.fixed().zip(step);
+        shape[axis] = count;
     }
     site.set_shape(0, shape)?;
     if let Some(table) = site.table(0) {
@@ -55,25 +57,30 @@ fn sliced(size: &Dim, start: &Dim, end: &Dim, step: i64) -> (Dim, Dim) {
     // A step longer than any axis takes one element at most, and must not overflow below.
     let stride = step.unsigned_abs().min(1 << 48) as i64;
     if step > 0 {
-        let (first, last) = (clamp(start, 0, size.clone()), clamp(end, 0, size.clone()));
+        let first = clamp(start, 0, size.clone());
+        let last = clamp(end, 0, size.clone());
         let count = if first.at_most(&last) { last - &first } else { (last - &first).maximum(0) };
         (first, count.ceil_div(stride))
     } else {
         // Backwards, ONNX Runtime reads a far end as "to the front" and the standard does not.
         let end = if matches!(end, Dim::Fixed(FAR..)) { &Dim::Unknown } else { end };
-        let (first, last) = (clamp(start, 0, size.clone() - 1), clamp(end, -1, size.clone() - 1));
+        let first = clamp(start, 0, size.clone() - 1);
+        let last = clamp(end, -1, size.clone() - 1);
         (first.clone(), (first - last).maximum(0).ceil_div(stride))
     }
 }
 
 pub fn gather(site: &mut Site<'_>) -> Outcome {
-    let (data, indices) = (site.shape_from_rank(0, 1)?, site.shape(1)?);
+    let data = site.shape_from_rank(0, 1)?;
+    let indices = site.shape(1)?;
     let axis = normal_axis(
         site.node.int("axis").or(site.node.int("gather_axis")).unwrap_or(0),
         data.len(),
     )?;
     site.set_shape(0, [&data[..axis], indices, &data[axis + 1..]].concat())?;
-    if let Some((table, picks)) = site.table(0).zip(site.table(1)) {
+    if let Some(table) = site.table(0)
+        && let Some(picks) = site.table(1)
+    {
         site.tabulate(0, |at| {
             let (before, rest) = at.split_at(axis);
             let (inside, after) = rest.split_at(indices.len());
@@ -89,7 +96,8 @@ pub fn gather_elements(site: &mut Site<'_>) -> Outcome {
 }
 
 pub fn gather_nd(site: &mut Site<'_>) -> Outcome {
-    let (data, indices) = (site.shape(0)?, site.shape_from_rank(1, 1)?);
+    let data = site.shape(0)?;
+    let indices = site.shape_from_rank(1, 1)?;
     let (outer, depth) = indices.split_at(indices.len() - 1);
     let skipped = (depth[0].clone() + site.node.int("batch_dims").unwrap_or(0))
         .fixed()
@@ -116,7 +124,9 @@ pub fn compress(site: &mut Site<'_>) -> Outcome {
 }
 
 pub fn unique(site: &mut Site<'_>) -> Outcome {
-    (1..4).try_for_each(|output| site.set_shape(output, [Dim::Unknown]))?;
+    for output in 1..4 {
+        site.set_shape(output, [Dim::Unknown])?;
+    }
     let (shape, size) = filtered(site)?;
     site.set_shape(0, shape)?;
     site.set_shape(2, [size])
@@ -124,11 +134,10 @@ pub fn unique(site: &mut Site<'_>) -> Outcome {
 
 pub fn non_zero(site: &mut Site<'_>) -> Outcome {
     // For a scalar the standard gives no rows and ONNX Runtime one.
-    let rank = site
-        .ty(0)
-        .rank()
-        .filter(|&rank| rank > 0)
-        .map_or(Dim::Unknown, |rank| Dim::Fixed(rank as i64));
+    let rank = match site.ty(0).rank() {
+        Some(rank @ 1..) => Dim::Fixed(rank as i64),
+        _ => Dim::Unknown,
+    };
     site.set_shape(0, [rank, Dim::Unknown])
 }
 
@@ -136,11 +145,16 @@ pub fn top_k(site: &mut Site<'_>) -> Outcome {
     let mut shape = site.shape(0)?.to_vec();
     let axis = site.axis(shape.len())?;
     let count = site.argument("k", 1).ok().flatten().and_then(|k| k.into_iter().exactly_one().ok());
-    if let Some((count, size)) = count.as_ref().and_then(Dim::fixed).zip(shape[axis].fixed()) {
+    if let Some(Dim::Fixed(count)) = count
+        && let Dim::Fixed(size) = shape[axis]
+    {
         require(count <= size, || format!("it takes the top {count} of {size} elements"))?;
     }
     shape[axis] = count.unwrap_or(Dim::Unknown);
-    (0..2).try_for_each(|output| site.set_shape(output, shape.clone()))
+    for output in 0..2 {
+        site.set_shape(output, shape.clone())?;
+    }
+    Ok(())
 }
 
 pub fn non_max_suppression(site: &mut Site<'_>) -> Outcome {

@@ -2,136 +2,9 @@
 
 use itertools::Itertools;
 
-use crate::infer::site::{Outcome, Site, Stop, normal_axes, normal_axis, require, unknown_dims};
+use crate::infer::outcome::{Outcome, Stop, normal_axes, normal_axis, require};
+use crate::infer::site::Site;
 use crate::{DType, Dim, Op, Source};
-
-/// The same elements in the same order.
-fn regroup(site: &mut Site<'_>, shape: Vec<Dim>) -> Outcome {
-    site.set_contents(0, site.contents(0));
-    site.set_shape(0, shape)
-}
-
-pub fn reshape(site: &mut Site<'_>) -> Outcome {
-    let target = site.argument("shape", 1)?.ok_or(Stop::Unknown)?;
-    let (source, copies_zeros) = (site.ty(0).shape(), !site.node.flag("allowzero"));
-    let size = |(axis, size): (usize, &Dim)| match source.map(|source| source.get(axis)) {
-        Some(Some(own)) if copies_zeros => size.nonzero_or(own),
-        None if copies_zeros => size.nonzero_or(&Dim::Unknown),
-        // There is no size to copy.
-        Some(None) if copies_zeros && size.is_non_negative() => {
-            site.require_positive(size);
-            size.clone()
-        }
-        _ => size.clone(),
-    };
-    let mut shape: Vec<Dim> = target.iter().enumerate().map(size).collect();
-    let rest = |shape: &[Dim], axis: usize| {
-        let others = shape.iter().enumerate().filter(|(other, _)| *other != axis);
-        source.map_or(Dim::Unknown, |source| quotient(site, source, others.map(|(_, dim)| dim)))
-    };
-    let open: Vec<usize> = target.iter().positions(|size| size.is(-1)).collect();
-    require(open.len() < 2, || format!("the shape {target:?} has more than one -1"))?;
-    // A size that is computed at run time may turn out to be -1, unless another one is.
-    let doubtful: Vec<usize> =
-        target.iter().positions(|size| size.fixed().is_none() && !size.is_non_negative()).collect();
-    match (open.first(), doubtful.as_slice()) {
-        (Some(&axis), _) => {
-            // Beside a 0 there is no telling what -1 means. With `allowzero`, ONNX Runtime guesses.
-            for (_, size) in shape.iter().enumerate().filter(|(other, _)| *other != axis) {
-                if copies_zeros {
-                    site.require_positive(size);
-                } else {
-                    site.require_positive_by_standard(size);
-                }
-            }
-            shape[axis] = rest(&shape, axis);
-        }
-        // With no other size that may be 0, the number of elements leaves it no choice.
-        (None, &[axis])
-            if shape
-                .iter()
-                .enumerate()
-                .all(|(other, size)| other == axis || size.bounds().0 > 0) =>
-        {
-            shape[axis] = rest(&shape, axis)
-        }
-        (None, _) => {
-            let total = source.map(Dim::product);
-            if !total.is_some_and(|total| total.same_as(&Dim::product(&shape))) {
-                doubtful.iter().for_each(|&axis| shape[axis] = Dim::Unknown);
-            }
-        }
-    }
-    if let Some(source) = source {
-        let fits = site.require_equal(&Dim::product(source), &Dim::product(&shape), "").is_ok();
-        require(fits, || format!("{source:?} cannot be reshaped to {target:?}"))?;
-    }
-    regroup(site, shape)
-}
-
-/// The product of `source` over that of `others`. Equal factors cancel first, to keep it small.
-fn quotient<'a>(site: &Site<'_>, source: &[Dim], others: impl Iterator<Item = &'a Dim>) -> Dim {
-    let mut factors = source.to_vec();
-    let mut divisor = Dim::ONE;
-    for other in others {
-        let is_equal = |factor: &Dim| factor.same_as(other) && !other.is(0);
-        if let Some(index) = factors.iter().position(is_equal) {
-            factors.remove(index);
-        } else if let Some(wider) = factors.iter_mut().find(|factor| factor.is_broadcast_of(other))
-        {
-            *wider = site.exact_quotient(wider.clone(), other.clone());
-        } else {
-            divisor = divisor * other;
-        }
-    }
-    site.exact_quotient(Dim::product(&factors), divisor)
-}
-
-pub fn flatten(site: &mut Site<'_>) -> Outcome {
-    site.set_shape(0, [Dim::Unknown, Dim::Unknown])?;
-    let shape = site.shape(0)?;
-    let axis =
-        if site.int("axis")? == shape.len() as i64 { shape.len() } else { site.axis(shape.len())? };
-    regroup(site, vec![Dim::product(&shape[..axis]), Dim::product(&shape[axis..])])
-}
-
-pub fn squeeze(site: &mut Site<'_>) -> Outcome {
-    let shape = site.shape(0)?;
-    let axes = match site.argument("axes", 1)? {
-        Some(axes) if axes.iter().any(|axis| axis.fixed().is_none()) => {
-            return site
-                .set_shape(0, unknown_dims(&Dim::Fixed(shape.len() as i64 - axes.len() as i64))?);
-        }
-        Some(axes) if !axes.is_empty() => normal_axes(&axes, shape.len())?,
-        // The standard and ONNX Runtime disagree on what an empty list of axes means.
-        Some(_) if shape.iter().any(|dim| dim.equals(&Dim::ONE) != Some(false)) => {
-            return Err(Stop::Unknown);
-        }
-        _ if shape.iter().any(|dim| dim.equals(&Dim::ONE).is_none()) => return Err(Stop::Unknown),
-        _ => shape.iter().positions(|dim| dim.is(1)).collect(),
-    };
-    for &axis in &axes {
-        site.require_equal(&shape[axis], &Dim::ONE, "a squeezed axis and 1")?;
-    }
-    regroup(
-        site,
-        (0..shape.len())
-            .filter(|axis| !axes.contains(axis))
-            .map(|axis| shape[axis].clone())
-            .collect(),
-    )
-}
-
-pub fn unsqueeze(site: &mut Site<'_>) -> Outcome {
-    let mut shape = site.shape(0)?.to_vec();
-    let axes = site.argument("axes", 1)?.ok_or(Stop::Unknown)?;
-    let rank = shape.len() + axes.len();
-    site.set_shape(0, vec![Dim::Unknown; rank])?;
-    let axes = normal_axes(&axes, rank)?;
-    require(axes.iter().all_unique(), || format!("the axes {axes:?} repeat"))?;
-    axes.into_iter().sorted().for_each(|axis| shape.insert(axis, Dim::ONE));
-    regroup(site, shape)
-}
 
 pub fn transpose(site: &mut Site<'_>) -> Outcome {
     if let Some(order) = site.node.ints("perm") {
@@ -170,7 +43,11 @@ pub fn expand(site: &mut Site<'_>) -> Outcome {
 pub fn tile(site: &mut Site<'_>) -> Outcome {
     let shape = site.shape(0)?;
     site.set_shape(0, vec![Dim::Unknown; shape.len()])?;
-    let repeats = Some(site.vector(1)?).filter(|_| site.schema.since > 1).ok_or(Stop::Unknown)?;
+    // Version 1 takes a count and an axis instead.
+    if site.schema.since == 1 {
+        return Err(Stop::Unknown);
+    }
+    let repeats = site.vector(1)?;
     require(repeats.len() == shape.len(), || {
         format!("it has {} repeats for {shape:?}", repeats.len())
     })?;
@@ -190,16 +67,19 @@ pub fn join(site: &mut Site<'_>, inputs: &[usize]) -> Outcome {
         require(part.len() == rank, || format!("its inputs have ranks {rank} and {}", part.len()))?;
     }
     let is_complete = parts.len() == shapes.len();
-    let size = |index: usize| match is_complete {
-        _ if index != axis => common_size(site, &parts, axis, index, is_complete),
-        true => Ok(Dim::sum(parts.iter().map(|part| &part[axis]))),
-        false => Ok(Dim::Unknown),
+    let size = |index: usize| {
+        if index != axis {
+            return common_size(site, &parts, axis, index, is_complete);
+        }
+        Ok(if is_complete { Dim::sum(parts.iter().map(|part| &part[axis])) } else { Dim::Unknown })
     };
     let shape: Vec<Dim> = (0..rank).map(size).try_collect()?;
     site.set_shape(0, shape)?;
     let sizes: Option<Vec<i64>> = shapes.iter().map(|part| (*part)?[axis].fixed()).collect();
     let tables = inputs.iter().map(|&input| site.table(input)).collect_vec();
-    if let Some(sizes) = sizes.filter(|_| tables.iter().any(Option::is_some)) {
+    if let Some(sizes) = sizes
+        && tables.iter().any(Option::is_some)
+    {
         site.tabulate(0, |at| {
             let mut at = at.to_vec();
             for (table, &size) in tables.iter().zip(&sizes) {
@@ -226,18 +106,23 @@ fn common_size(
     is_complete: bool,
 ) -> Outcome<Dim> {
     let what = format!("the sizes of axis {index}");
-    parts.iter().tuple_windows().for_each(|(a, b)| site.expect_alike(&a[index], &b[index]));
-    let is_filled = |part: &&&[Dim]| {
+    for (a, b) in parts.iter().tuple_windows() {
+        site.expect_alike(&a[index], &b[index]);
+    }
+    let is_non_empty = |part: &&&[Dim]| {
         part.iter().enumerate().all(|(other, size)| other == index || site.is_positive(size))
     };
-    for (a, b) in parts.iter().filter(is_filled).filter(|part| !part[index].is(0)).tuple_windows() {
+    let non_empty = parts.iter().filter(is_non_empty).filter(|part| !part[index].is(0));
+    for (a, b) in non_empty.tuple_windows() {
         site.require_equal(&a[index], &b[index], &what)?;
     }
     let adding = parts.iter().filter(|part| site.is_positive(&part[axis])).map(|part| &part[index]);
     if let Some(size) = adding.min_by_key(|size| size.fixed().is_none()) {
         return Ok(size.clone());
     }
-    if let ([_, new], true) = (parts, extends_cache(site)) {
+    if let [_, new] = parts
+        && extends_cache(site)
+    {
         return Ok(new[index].clone());
     }
     let first = &parts[0][index];
@@ -254,7 +139,8 @@ fn extends_cache(site: &Site<'_>) -> bool {
 
 pub fn split(site: &mut Site<'_>) -> Outcome {
     let mut shape = site.shape(0)?.to_vec();
-    let (axis, count) = (site.axis(shape.len())?, site.output_count());
+    let axis = site.axis(shape.len())?;
+    let count = site.output_count();
     let total = shape[axis].clone();
     let sizes = match site.argument("split", 1) {
         Ok(Some(sizes)) if !sizes.is_empty() => sizes,
@@ -279,7 +165,9 @@ pub fn split(site: &mut Site<'_>) -> Outcome {
     for (output, size) in sizes.into_iter().enumerate() {
         shape[axis] = size.clone();
         site.set_shape(output, shape.clone())?;
-        if let Some((table, offset)) = table.as_ref().zip(offset.fixed()) {
+        if let Some(table) = &table
+            && let Some(offset) = offset.fixed()
+        {
             site.tabulate(output, |at| {
                 let mut at = at.to_vec();
                 at[axis] += offset as usize;
@@ -318,14 +206,18 @@ pub fn center_crop_pad(site: &mut Site<'_>) -> Outcome {
     require(sizes.len() == axes.len(), || {
         format!("it has {} sizes for {} axes", sizes.len(), axes.len())
     })?;
-    axes.into_iter().zip(sizes).for_each(|(axis, size)| shape[axis] = size);
+    for (axis, size) in axes.into_iter().zip(sizes) {
+        shape[axis] = size;
+    }
     site.set_shape(0, shape)
 }
 
 /// The attribute `axes`, or all of them.
 pub fn listed_axes(site: &Site<'_>, rank: usize) -> Outcome<Vec<usize>> {
-    site.argument("axes", usize::MAX)?
-        .map_or_else(|| Ok((0..rank).collect()), |axes| normal_axes(&axes, rank))
+    match site.argument("axes", usize::MAX)? {
+        Some(axes) => normal_axes(&axes, rank),
+        None => Ok((0..rank).collect()),
+    }
 }
 
 pub fn depth_and_space(site: &mut Site<'_>) -> Outcome {

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use crate::Dim;
-use crate::infer::site::{Outcome, Site, Stop, require};
+use crate::infer::outcome::{Outcome, Stop, require};
+use crate::infer::site::Site;
 
 /// The right operand is input `right`; quantized forms have parameters in between.
 pub fn matmul(site: &mut Site<'_>, right: usize) -> Outcome {
@@ -25,7 +26,9 @@ pub fn product(site: &Site<'_>, a: &[Dim], b: &[Dim]) -> Outcome<Vec<Dim>> {
 /// The shape of an input, with its last two axes swapped if the attribute `flag` is set.
 pub fn transposed(site: &Site<'_>, input: usize, flag: &str) -> Outcome<Vec<Dim>> {
     let mut shape = site.shape_from_rank(input, 1)?.to_vec();
-    if let (true, [.., rows, columns]) = (site.node.flag(flag), shape.as_mut_slice()) {
+    if site.node.flag(flag)
+        && let [.., rows, columns] = shape.as_mut_slice()
+    {
         std::mem::swap(rows, columns);
     }
     Ok(shape)
@@ -41,7 +44,8 @@ pub fn gemm(site: &mut Site<'_>, right: usize) -> Outcome {
 }
 
 pub fn grouped_matmul(site: &mut Site<'_>) -> Outcome {
-    let ([_, first, second], [rows, selections]) = (site.dims(1)?, site.dims(2)?);
+    let [_, first, second] = site.dims(1)?;
+    let [rows, selections] = site.dims(2)?;
     let columns = if site.node.flag("transB") { first } else { second };
     site.set_shape(0, [rows.clone(), selections.clone(), columns.clone()])
 }
@@ -60,7 +64,7 @@ pub fn einsum(site: &mut Site<'_>) -> Outcome {
     require(terms.split(',').count() == site.input_count(), bad)?;
     // For each letter, and for the ellipsis, its axes and how often it occurs.
     let mut letters = BTreeMap::<char, (Vec<Dim>, usize)>::new();
-    let mut disputed = Vec::new();
+    let mut ambiguous = Vec::new();
     for (input, term) in terms.split(',').enumerate() {
         let mut shape = site.shape(input)?;
         let spare = (shape.len() + 1).saturating_sub(term.chars().count());
@@ -72,14 +76,14 @@ pub fn einsum(site: &mut Site<'_>) -> Outcome {
             let joined = site.broadcast(known, axes)?;
             // `onnx` takes a letter's first size, where ONNX Runtime broadcasts it.
             if letter != '.' && *known == [Dim::ONE] && joined != [Dim::ONE] {
-                disputed.push(letter);
+                ambiguous.push(letter);
             }
             *known = joined;
             *count += 1;
         }
         require(shape.is_empty(), bad)?;
     }
-    for letter in disputed {
+    for letter in ambiguous {
         letters.entry(letter).or_default().0 = vec![Dim::Unknown];
     }
     // The ellipsis sorts before every letter.
@@ -113,10 +117,14 @@ pub fn recurrent(site: &mut Site<'_>) -> Outcome {
             )?;
         }
     }
-    let (all, last) = match site.node.flag("layout") {
-        true => ([&first, &second, &directions, &hidden], [&first, &directions, &hidden]),
-        false => ([&first, &directions, &second, &hidden], [&directions, &second, &hidden]),
+    let (all, last) = if site.node.flag("layout") {
+        ([&first, &second, &directions, &hidden], [&first, &directions, &hidden])
+    } else {
+        ([&first, &directions, &second, &hidden], [&directions, &second, &hidden])
     };
     site.set_shape(0, all.map(Dim::clone))?;
-    (1..3).try_for_each(|output| site.set_shape(output, last.map(Dim::clone)))
+    for output in 1..3 {
+        site.set_shape(output, last.map(Dim::clone))?;
+    }
+    Ok(())
 }

@@ -1,7 +1,8 @@
 //! The classical machine-learning operators that prepare features or map labels.
 
 use super::elementwise;
-use crate::infer::site::{Outcome, Site, Stop};
+use crate::infer::outcome::{Outcome, Stop};
+use crate::infer::site::Site;
 use crate::{AttrValue, DType, Dim, Op};
 
 pub fn ml(site: &mut Site<'_>) -> Outcome {

@@ -10,12 +10,14 @@ mod linear;
 mod ml;
 mod reduce;
 mod registered;
+mod reshape;
 mod sequence;
 mod signal;
 mod spatial;
 mod standard;
 
-use super::site::{Outcome, Site};
+use super::outcome::Outcome;
+use super::site::Site;
 use crate::dialect::Family;
 pub use registered::{ShapeRules, register};
 

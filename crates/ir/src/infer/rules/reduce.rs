@@ -1,6 +1,7 @@
 //! Reductions, normalisations with statistics, and losses.
 
-use crate::infer::site::{Outcome, Site, Stop, normal_axes, unknown_dims};
+use crate::infer::outcome::{Outcome, Stop, normal_axes, unknown_dims};
+use crate::infer::site::Site;
 use crate::{Dim, Op};
 
 pub fn reduce(site: &mut Site<'_>) -> Outcome {
@@ -34,7 +35,9 @@ pub fn reduce(site: &mut Site<'_>) -> Outcome {
         axes => axes?,
     };
     site.set_shape(0, reduced(shape, keep, |axis| axes.contains(&axis)))?;
-    if let Some(contents) = site.contents(0).filter(|_| axes.len() == shape.len()) {
+    if let Some(contents) = site.contents(0)
+        && axes.len() == shape.len()
+    {
         let total = match site.schema.op {
             Op::ReduceProd => Some(Dim::product(contents.iter())),
             Op::ReduceSum => Some(Dim::sum(contents.iter())),
@@ -49,24 +52,36 @@ pub fn reduce(site: &mut Site<'_>) -> Outcome {
 }
 
 pub fn reduced(shape: &[Dim], keep: bool, is_reduced: impl Fn(usize) -> bool) -> Vec<Dim> {
-    let size = |(axis, dim): (usize, &Dim)| {
-        if is_reduced(axis) { keep.then_some(Dim::ONE) } else { Some(dim.clone()) }
-    };
-    shape.iter().enumerate().filter_map(size).collect()
+    let mut result = Vec::with_capacity(shape.len());
+    for (axis, size) in shape.iter().enumerate() {
+        if !is_reduced(axis) {
+            result.push(size.clone());
+        } else if keep {
+            result.push(Dim::ONE);
+        }
+    }
+    result
 }
 
 pub fn layer_norm(site: &mut Site<'_>) -> Outcome {
-    (1..3).for_each(|output| site.set_dtype(output, site.node.dtype("stash_type")));
+    for output in 1..3 {
+        site.set_dtype(output, site.node.dtype("stash_type"));
+    }
     site.copy_shape(0, 0)?;
     let shape = site.shape(0)?;
     let first = site.axis(shape.len())?;
-    (1..site.output_count())
-        .try_for_each(|output| site.set_shape(output, reduced(shape, true, |axis| axis >= first)))
+    for output in 1..site.output_count() {
+        site.set_shape(output, reduced(shape, true, |axis| axis >= first))?;
+    }
+    Ok(())
 }
 
 pub fn batch_norm(site: &mut Site<'_>) -> Outcome {
     site.copy_shape(0, 0)?;
-    (1..site.output_count()).try_for_each(|output| site.copy_shape(3, output))
+    for output in 1..site.output_count() {
+        site.copy_shape(3, output)?;
+    }
+    Ok(())
 }
 
 pub fn loss(site: &mut Site<'_>) -> Outcome {

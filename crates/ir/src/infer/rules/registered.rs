@@ -3,7 +3,8 @@
 use std::sync::{PoisonError, RwLock};
 
 use crate::dialect::{self, Dialect, DialectError};
-use crate::infer::site::{Outcome, Site, Stop};
+use crate::infer::outcome::{Outcome, Stop};
+use crate::infer::site::Site;
 
 /// The shape rules of a dialect.
 pub type ShapeRules = fn(&mut Site<'_>) -> Outcome;

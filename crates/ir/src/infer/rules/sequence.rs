@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use itertools::Itertools;
 
-use crate::infer::site::{Outcome, Site, Stop};
+use crate::infer::outcome::{Outcome, Stop};
+use crate::infer::site::Site;
 use crate::{AttrValue, DType, Dim, Op, Type};
 
 fn element_type<'a>(site: &Site<'a>, input: usize) -> &'a Type {

@@ -1,7 +1,8 @@
 //! Operators on audio and text.
 
 use crate::Dim;
-use crate::infer::site::{Outcome, Site, Stop, normal_axes};
+use crate::infer::outcome::{Outcome, Stop, normal_axes};
+use crate::infer::site::Site;
 
 fn one_sided(length: Dim) -> Dim {
     length.floor_div(2) + 1
@@ -19,8 +20,9 @@ pub fn mel_weights(site: &mut Site<'_>) -> Outcome {
 
 pub fn dft(site: &mut Site<'_>) -> Outcome {
     let mut shape = site.shape_from_rank(0, 2)?.to_vec();
-    let (last, halved, inverse) =
-        (shape.len() - 1, site.node.flag("onesided"), site.node.flag("inverse"));
+    let last = shape.len() - 1;
+    let halved = site.node.flag("onesided");
+    let inverse = site.node.flag("inverse");
     shape[last] = Dim::Fixed(if halved && inverse { 1 } else { 2 });
     if !halved && !site.has(1) {
         return site.set_shape(0, shape);
@@ -29,12 +31,14 @@ pub fn dft(site: &mut Site<'_>) -> Outcome {
     let axes =
         normal_axes(&site.argument("axis", 2)?.unwrap_or(vec![Dim::Fixed(-2)]), shape.len())?;
     let size = &mut shape[*axes.first().ok_or(Stop::Unknown)?];
-    let length = site.has(1).then(|| site.scalar(1));
-    *size = match (halved, inverse) {
-        (true, true) => length.unwrap_or_else(|| (size.clone() - 1) * 2),
-        (true, false) => one_sided(length.unwrap_or_else(|| size.clone())),
-        (false, _) => length.unwrap_or_else(|| size.clone()),
+    let length = if site.has(1) {
+        site.scalar(1)
+    } else if halved && inverse {
+        (size.clone() - 1) * 2
+    } else {
+        size.clone()
     };
+    *size = if halved && !inverse { one_sided(length) } else { length };
     site.set_shape(0, shape)
 }
 

@@ -3,7 +3,8 @@
 use itertools::Itertools;
 
 use super::layout::listed_axes;
-use crate::infer::site::{Outcome, Site, Stop, require};
+use crate::infer::outcome::{Outcome, Stop, require};
+use crate::infer::site::Site;
 use crate::{Dim, Op};
 
 /// A sliding window along one axis.
@@ -15,11 +16,10 @@ struct Window {
 }
 
 fn per_axis(site: &Site<'_>, name: &str, count: usize, default: i64) -> Outcome<Vec<i64>> {
-    let values = site
-        .node
-        .ints(name)
-        .filter(|v| !v.is_empty())
-        .map_or_else(|| vec![default; count], <[i64]>::to_vec);
+    let values = match site.node.ints(name) {
+        None | Some([]) => vec![default; count],
+        Some(values) => values.to_vec(),
+    };
     require(values.len() == count, || format!("{name} has {} values, not {count}", values.len()))?;
     require(default == 0 || values.iter().all(|&value| value > 0), || {
         format!("{name} must be positive")
@@ -37,8 +37,8 @@ fn windows(site: &Site<'_>, rank: usize, kernel: Option<&[Dim]>) -> Outcome<Vec<
     require(kernel.len() == rank, || {
         format!("its kernel has {} axes, and its input {rank}", kernel.len())
     })?;
-    let (strides, dilations) =
-        (per_axis(site, "strides", rank, 1)?, per_axis(site, "dilations", rank, 1)?);
+    let strides = per_axis(site, "strides", rank, 1)?;
+    let dilations = per_axis(site, "dilations", rank, 1)?;
     let valid = site.node.string("auto_pad") == Some("VALID");
     let pads = if valid { vec![0; 2 * rank] } else { per_axis(site, "pads", 2 * rank, 0)? };
     let window = |axis: usize| Window {
@@ -53,12 +53,19 @@ fn pads_to_same(site: &Site<'_>) -> bool {
     site.node.string("auto_pad").is_some_and(|mode| mode.starts_with("SAME"))
 }
 
-/// The batch size, the channels and the spatial sizes of the first input.
-fn image(site: &Site<'_>) -> Outcome<(Dim, Dim, Vec<Dim>)> {
+/// The sizes of a batch of images, whatever their layout.
+struct Image {
+    batch: Dim,
+    channels: Dim,
+    spatial: Vec<Dim>,
+}
+
+/// The sizes of the first input.
+fn image(site: &Site<'_>) -> Outcome<Image> {
     let mut spatial = site.shape_from_rank(0, 2)?.to_vec();
     let batch = spatial.remove(0);
     let channels = spatial.remove(if channels_last(site) { spatial.len() - 1 } else { 0 });
-    Ok((batch, channels, spatial))
+    Ok(Image { batch, channels, spatial })
 }
 
 fn channels_last(site: &Site<'_>) -> bool {
@@ -68,7 +75,10 @@ fn channels_last(site: &Site<'_>) -> bool {
 fn set_image(site: &mut Site<'_>, batch: Dim, channels: Dim, mut shape: Vec<Dim>) -> Outcome {
     shape.insert(if channels_last(site) { shape.len() } else { 0 }, channels);
     shape.insert(0, batch);
-    (0..site.output_count()).try_for_each(|output| site.set_shape(output, shape.clone()))
+    for output in 0..site.output_count() {
+        site.set_shape(output, shape.clone())?;
+    }
+    Ok(())
 }
 
 /// What slides a window. The two differ where the window is larger than the input.
@@ -108,7 +118,7 @@ fn slide(
 
 /// The weights are input `weights`; quantized forms have parameters in between.
 pub fn conv(site: &mut Site<'_>, weights: usize) -> Outcome {
-    let (batch, channels, spatial) = image(site)?;
+    let Image { batch, channels, spatial } = image(site)?;
     let weights = site.ty(weights).shape().filter(|shape| shape.len() >= 2);
     if let Some(weights) = weights {
         let expected = weights[1].clone() * site.node.int("group").unwrap_or(1);
@@ -116,13 +126,15 @@ pub fn conv(site: &mut Site<'_>, weights: usize) -> Outcome {
     }
     let spatial = slide(site, Layer::Convolution, &spatial, weights.map(|shape| &shape[2..]))?;
     if site.schema.op == Op::Conv {
-        spatial.iter().for_each(|size| site.require_positive(size));
+        for size in &spatial {
+            site.require_positive(size);
+        }
     }
     set_image(site, batch, weights.map_or(Dim::Unknown, |shape| shape[0].clone()), spatial)
 }
 
 pub fn pool(site: &mut Site<'_>) -> Outcome {
-    let (batch, channels, spatial) = image(site)?;
+    let Image { batch, channels, spatial } = image(site)?;
     // ONNX Runtime leaves the dilation out of the padding, and so gives less than the standard does.
     let is_dilated =
         site.node.ints("dilations").is_some_and(|all| all.iter().any(|&each| each > 1));
@@ -133,35 +145,37 @@ pub fn pool(site: &mut Site<'_>) -> Outcome {
 }
 
 pub fn global_pool(site: &mut Site<'_>) -> Outcome {
-    let (batch, channels, spatial) = image(site)?;
+    let Image { batch, channels, spatial } = image(site)?;
     set_image(site, batch, channels, vec![Dim::ONE; spatial.len()])
 }
 
-fn spread(site: &Site<'_>, spatial: &[Dim], kernel: Option<&[Dim]>) -> Outcome<Vec<Dim>> {
+/// The spatial sizes that a transposed convolution or an unpooling gives.
+fn transposed_sizes(site: &Site<'_>, spatial: &[Dim], kernel: Option<&[Dim]>) -> Outcome<Vec<Dim>> {
     let extra = per_axis(site, "output_padding", spatial.len(), 0)?;
     let size = |((size, Window { extent, stride, pads }), extra): ((&Dim, Window), i64)| {
         let full = (size.clone() - 1) * stride + extent + extra;
-        match pads_to_same(site) {
-            // ONNX Runtime counts the output padding as part of that size, and `onnx` adds it.
-            true if extra != 0 => Dim::Unknown,
-            // With a kernel shorter than the stride, runtimes do not pad outwards as the standard does.
-            true => Some(size.clone() * stride)
-                .filter(|same| same.at_most(&full))
-                .unwrap_or(Dim::Unknown),
-            false => full - pads[0] - pads[1],
+        if !pads_to_same(site) {
+            return full - pads[0] - pads[1];
         }
+        // ONNX Runtime counts the output padding as part of that size, and `onnx` adds it.
+        if extra != 0 {
+            return Dim::Unknown;
+        }
+        // With a kernel shorter than the stride, runtimes do not pad outwards as the standard does.
+        let same = size.clone() * stride;
+        if same.at_most(&full) { same } else { Dim::Unknown }
     };
     Ok(spatial.iter().zip(windows(site, spatial.len(), kernel)?).zip(extra).map(size).collect())
 }
 
 pub fn conv_transpose(site: &mut Site<'_>) -> Outcome {
-    let (batch, _, spatial) = image(site)?;
+    let Image { batch, spatial, .. } = image(site)?;
     let weights = site.shape_from_rank(1, 2)?;
     let spatial = match site.argument("output_shape", usize::MAX)? {
         Some(stated) if stated.len() >= spatial.len() => {
             stated[stated.len() - spatial.len()..].to_vec()
         }
-        _ => spread(site, &spatial, Some(&weights[2..]))?,
+        _ => transposed_sizes(site, &spatial, Some(&weights[2..]))?,
     };
     set_image(site, batch, weights[1].clone() * site.int("group")?, spatial)
 }
@@ -170,12 +184,13 @@ pub fn unpool(site: &mut Site<'_>) -> Outcome {
     if site.has(2) {
         return site.set_shape(0, site.vector(2)?);
     }
-    let (batch, channels, spatial) = image(site)?;
-    set_image(site, batch, channels, spread(site, &spatial, None)?)
+    let Image { batch, channels, spatial } = image(site)?;
+    set_image(site, batch, channels, transposed_sizes(site, &spatial, None)?)
 }
 
 pub fn regions(site: &mut Site<'_>) -> Outcome {
-    let ([_, channels, _, _], [count, _]) = (site.dims(0)?.clone(), site.dims(1)?.clone());
+    let [_, channels, _, _] = site.dims(0)?.clone();
+    let [count, _] = site.dims(1)?.clone();
     let spatial = match site.argument("pooled_shape", usize::MAX)? {
         Some(spatial) => spatial,
         None => vec![site.int("output_height")?.into(), site.int("output_width")?.into()],
@@ -191,7 +206,9 @@ pub fn resize(site: &mut Site<'_>) -> Outcome {
     require(new.len() == old.len(), || {
         format!("it has {} scales or sizes for {} axes", new.len(), old.len())
     })?;
-    axes.into_iter().zip(new).for_each(|(axis, size)| shape[axis] = size);
+    for (axis, size) in axes.into_iter().zip(new) {
+        shape[axis] = size;
+    }
     site.set_shape(0, shape)
 }
 
@@ -228,11 +245,15 @@ fn resized(site: &Site<'_>, old: &[Dim]) -> Option<Vec<Dim>> {
         }
         _ => Dim::Unknown,
     };
-    (scales.len() == old.len() && !crops).then(|| old.iter().zip(&scales).map(scaled).collect())
+    if scales.len() != old.len() || crops {
+        return None;
+    }
+    Some(old.iter().zip(&scales).map(scaled).collect())
 }
 
 pub fn grid_sample(site: &mut Site<'_>) -> Outcome {
-    let ((batch, channels, _), grid) = (image(site)?, site.shape_from_rank(1, 2)?);
+    let Image { batch, channels, .. } = image(site)?;
+    let grid = site.shape_from_rank(1, 2)?;
     set_image(site, batch, channels, grid[1..grid.len() - 1].to_vec())
 }
 

@@ -1,10 +1,12 @@
 //! Which rule each standard operator has.
 
 use super::{
-    attention, elementwise, generate, index, layout, linear, reduce, sequence, signal, spatial,
+    attention, elementwise, generate, index, layout, linear, reduce, reshape, sequence, signal,
+    spatial,
 };
 use crate::Op::*;
-use crate::infer::site::{Outcome, Site, Stop};
+use crate::infer::outcome::{Outcome, Stop};
+use crate::infer::site::Site;
 
 pub fn standard(site: &mut Site<'_>) -> Outcome {
     let rule = match site.schema.op {
@@ -88,10 +90,10 @@ pub fn standard(site: &mut Site<'_>) -> Outcome {
         OneHot => generate::one_hot,
         ImageDecoder => generate::image,
 
-        Reshape => layout::reshape,
-        Flatten => layout::flatten,
-        Squeeze => layout::squeeze,
-        Unsqueeze => layout::unsqueeze,
+        Reshape => reshape::reshape,
+        Flatten => reshape::flatten,
+        Squeeze => reshape::squeeze,
+        Unsqueeze => reshape::unsqueeze,
         Transpose => layout::transpose,
         Expand => layout::expand,
         Tile => layout::tile,
