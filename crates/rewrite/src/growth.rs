@@ -1,16 +1,19 @@
 //! How much larger rewrites may make a model's weights.
+//!
+//! Folding can turn a few small nodes into a large constant. So there is a limit for each rewrite,
+//! and one for all rewrites together. Both are higher for a rewrite that removes many nodes.
 
 use graphlathe_ir::{Graph, ValueId};
 use rustc_hash::FxHashMap;
 
-/// A rewrite that removes many nodes may add this for each, in place of [`Trade::MAX_GROWTH`].
-const PER_NODE: usize = 32 << 10;
-/// About what a node takes in the file, and so no growth at all.
+/// About what a node takes in the file. Adding this much for each removed node is no growth at all.
 const NODE_BYTES: usize = 256;
+/// What a rewrite may add for each node that it removes, if that beats [`Trade::MAX_GROWTH`].
+const ALLOWANCE_PER_NODE: usize = 32 << 10;
 /// What all rewrites together may add, besides a twentieth of the weights.
-const PER_MODEL: usize = 256 << 10;
-/// How far past that a rewrite may go for the many nodes that it removes.
-const MOST_FOR_NODES: usize = 4 << 20;
+const ALLOWANCE_PER_MODEL: usize = 256 << 10;
+/// The most by which a rewrite's allowance for its nodes may take the model past that.
+const MAX_EXTRA_FOR_NODES: usize = 4 << 20;
 
 /// The budget of one run of a pipeline.
 #[derive(Default)]
@@ -32,7 +35,7 @@ pub struct Trade {
     pub added_bytes: usize,
     /// Of the constants that nothing reads after it.
     pub freed_bytes: usize,
-    /// Each buys some room for new constants.
+    /// Each of these allows some more bytes of new constants.
     pub removed_nodes: usize,
 }
 
@@ -42,24 +45,26 @@ impl Trade {
 }
 
 impl Growth {
-    /// For when other passes may have changed the weights.
+    /// Has the weights counted anew, since other passes may have changed them.
     pub fn recount(&mut self) {
         self.current = None;
     }
 
+    /// Whether `trade` keeps within the limit for one rewrite, and within that for the model.
     pub fn allows(&mut self, graph: &Graph, trade: Trade) -> bool {
         let growth = trade.added_bytes.saturating_sub(trade.freed_bytes);
         if growth <= NODE_BYTES * trade.removed_nodes {
             return true;
         }
-        let for_nodes = PER_NODE.saturating_mul(trade.removed_nodes);
+        let for_nodes = ALLOWANCE_PER_NODE.saturating_mul(trade.removed_nodes);
         if growth > Trade::MAX_GROWTH.max(for_nodes) {
             return false;
         }
         let current = *self.current.get_or_insert_with(|| weight_bytes(graph));
-        let smallest = self.smallest.map_or(current, |smallest| smallest.min(current));
+        let smallest = self.smallest.unwrap_or(current).min(current);
         self.smallest = Some(smallest);
-        current + growth <= smallest + smallest / 20 + PER_MODEL + for_nodes.min(MOST_FOR_NODES)
+        let allowance = smallest / 20 + ALLOWANCE_PER_MODEL + for_nodes.min(MAX_EXTRA_FOR_NODES);
+        current + growth <= smallest + allowance
     }
 
     /// Records a rewrite that is made. `result` is the first value that it replaces.
@@ -72,6 +77,7 @@ impl Growth {
         }
     }
 
+    /// How many nodes were removed by the rewrite that made `constant`.
     pub fn nodes_folded_into(&self, constant: ValueId) -> usize {
         self.folded_nodes.get(&constant).copied().unwrap_or(0)
     }

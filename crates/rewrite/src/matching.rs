@@ -14,20 +14,21 @@ pub trait Matching {
     /// The node that makes `value` as its first result, if that is a canonical `op`.
     fn made_by(&self, value: ValueId, op: Op) -> Option<NodeId> {
         let graph = self.graph();
-        graph
-            .producer(value)
-            .filter(|&node| graph[node].kind() == op && graph[node].output(0) == Some(value))
+        let node = graph.producer(value)?;
+        let is_match = graph[node].kind() == op && graph[node].output(0) == Some(value);
+        if is_match { Some(node) } else { None }
     }
 
-    /// The only user of `value`, if that is a canonical `op`.
+    /// The only user of `value`, if that is a canonical `op` in the same block.
     fn only_used_by(&self, value: ValueId, op: Op) -> Option<NodeId> {
         let graph = self.graph();
-        graph
-            .only_consumer(value)
-            .filter(|&node| graph[node].kind() == op && graph[node].block() == graph[value].block())
+        let node = graph.only_consumer(value)?;
+        let is_match = graph[node].kind() == op && graph[node].block() == graph[value].block();
+        if is_match { Some(node) } else { None }
     }
 
-    /// `value`, and each value that up to `steps` operators in a row that `passes` accepts make from it.
+    /// `value` and the values that are computed from it, nearest first. The search goes at most
+    /// `steps` nodes far, and only through operators that `passes` accepts.
     fn downstream(
         &self,
         value: ValueId,
@@ -36,13 +37,17 @@ pub trait Matching {
     ) -> Vec<ValueId> {
         let graph = self.graph();
         let mut found = IndexSet::from([value]);
-        let mut done = 0;
+        let mut level_start = 0;
         for _ in 0..steps {
-            let level: Vec<ValueId> = found.iter().skip(done).copied().collect();
-            done = found.len();
-            let users = level.into_iter().flat_map(|value| graph.consumers(value));
-            let passing = users.filter(|&user| passes(graph[user].op.id()));
-            found.extend(passing.flat_map(|user| graph[user].results()));
+            let level_end = found.len();
+            for index in level_start..level_end {
+                for user in graph.consumers(found[index]) {
+                    if passes(graph[user].op.id()) {
+                        found.extend(graph[user].results());
+                    }
+                }
+            }
+            level_start = level_end;
         }
         found.into_iter().collect()
     }
@@ -57,15 +62,19 @@ pub trait Matching {
         Ok(operands)
     }
 
-    /// The two inputs of a commutative node, in both orders.
+    /// The two inputs of a commutative node, in both orders. Nothing if it has not just two.
     fn commuted(&self, node: NodeId) -> impl Iterator<Item = (ValueId, ValueId)> + use<Self> {
-        let pair = self.operands::<2>(node).ok().filter(|_| self.graph()[node].inputs().len() == 2);
+        let pair = match *self.graph()[node].inputs() {
+            [Some(a), Some(b)] => Some([a, b]),
+            _ => None,
+        };
         pair.into_iter().flat_map(|[a, b]| [(a, b), (b, a)])
     }
 
     /// The input of a binary node that is not `one`.
     fn other_operand(&self, node: NodeId, one: ValueId) -> Option<ValueId> {
-        self.commuted(node).find_map(|(a, b)| (a == one).then_some(b))
+        let (_, other) = self.commuted(node).find(|&(first, _)| first == one)?;
+        Some(other)
     }
 
     /// The first result, which must be present.
@@ -107,28 +116,34 @@ pub trait Matching {
 
     /// Whether the two provably have one shape.
     fn same_shape(&self, a: ValueId, b: ValueId) -> bool {
-        let shapes = self.graph()[a].ty.shape().zip(self.graph()[b].ty.shape());
-        shapes
-            .is_some_and(|(a, b)| a.len() == b.len() && a.iter().zip(b).all(|(a, b)| a.same_as(b)))
+        let graph = self.graph();
+        let (Some(a), Some(b)) = (graph[a].ty.shape(), graph[b].ty.shape()) else { return false };
+        a.len() == b.len() && a.iter().zip(b).all(|(a, b)| a.same_as(b))
     }
 
     /// The elements of a small integer value, as far as they are known.
     fn elements(&self, value: ValueId) -> Option<Vec<Dim>> {
-        let constant = || Some(self.known_ints(value)?.into_iter().map(Dim::Fixed).collect());
-        self.graph()[value].contents.as_deref().map(<[Dim]>::to_vec).or_else(constant)
+        match &self.graph()[value].contents {
+            Some(contents) => Some(contents.to_vec()),
+            None => Some(self.known_ints(value)?.into_iter().map(Dim::Fixed).collect()),
+        }
     }
 
     /// The elements of an integer value that is constant or empty.
     fn known_ints(&self, value: ValueId) -> Option<Vec<i64>> {
-        let empty = || self.graph()[value].ty.shape()?.iter().any(|dim| dim.is(0)).then(Vec::new);
-        self.graph().ints(value).or_else(empty)
+        let graph = self.graph();
+        if let Some(ints) = graph.ints(value) {
+            return Some(ints);
+        }
+        let is_empty = graph[value].ty.shape()?.iter().any(|dim| dim.is(0));
+        if is_empty { Some(Vec::new()) } else { None }
     }
 
     /// The elements of an integer input that is constant; `None` if the input is absent.
     fn constant_ints(&self, node: NodeId, input: usize) -> Rewrite<Option<Vec<i64>>> {
-        let ints =
-            |value| self.known_ints(value).or_decline("an input that must be constant is not");
-        self.graph()[node].input(input).map(ints).transpose()
+        let Some(value) = self.graph()[node].input(input) else { return Ok(None) };
+        let ints = self.known_ints(value).or_decline("an input that must be constant is not")?;
+        Ok(Some(ints))
     }
 }
 

@@ -4,8 +4,8 @@ use std::ops::Deref;
 
 use graphlathe_ir::infer::infer_node;
 use graphlathe_ir::{
-    Attribute, Constraints, DType, Graph, NodeBuilder, NodeId, Op, Operand, Operator, Place,
-    Tensor, ValueId, Weight, op,
+    Attribute, Constraints, DType, Dim, Graph, NodeBuilder, NodeId, Op, Operand, Operator, Place,
+    Tensor, Use, ValueId, Weight, op,
 };
 use itertools::Itertools;
 
@@ -19,7 +19,9 @@ use crate::visibility::{Visibility, Visible};
 /// Computes the results of a node whose operands are constants.
 pub type Evaluate = fn(&Graph, NodeId) -> Rewrite<Vec<Tensor>>;
 
-/// Reads like the graph. New nodes are typed at once, but nothing that exists changes until the
+/// The change that a rule proposes. It dereferences to the graph, for matching.
+///
+/// New nodes are typed at once, but nothing that exists changes until the
 /// engine has accepted the whole patch. If a node cannot be built, the rule is declined for that.
 pub struct Patch<'a> {
     /// What the result may contain; see [`Patch::require`].
@@ -67,12 +69,13 @@ impl<'a> Patch<'a> {
         let (graph, added) = self.builder.into_parts();
         let mut edit = self.edit;
         edit.added = added;
-        let verdict = outcome.and_then(|()| match self.unfolded {
-            Some(node) => {
+        let verdict = match (outcome, self.unfolded) {
+            (Err(declined), _) => Err(declined),
+            (Ok(()), Some(node)) => {
                 Err(Declined::Because(format!("its {} cannot be folded", graph[node].op).into()))
             }
-            None => edit.check(graph),
-        });
+            (Ok(()), None) => edit.check(graph),
+        };
         match verdict {
             Ok(()) => Ok(edit),
             Err(declined) => {
@@ -108,13 +111,14 @@ impl<'a> Patch<'a> {
         self.constraints(self[self.edit.anchor].block())
     }
 
-    /// Whether later nodes would make much of such a small change of `value`.
+    /// Whether later nodes would turn such a small change of `value` into a large one.
     pub fn is_visible(&self, value: ValueId, change: Visible) -> bool {
-        self.visibility.sees(self, value, change)
+        self.visibility.is_visible(self, value, change)
     }
 
-    /// Declines a rewrite that rounds otherwise on the way from `operand` to `result`, where later
-    /// nodes see that. They cannot if the operand comes from trained weights, and so has arbitrary digits.
+    /// For a rewrite that changes the rounding between `operand` and `result`: declines if later
+    /// nodes would amplify that change. It is allowed anyway if `operand` comes from trained
+    /// weights, since its last digits are then arbitrary.
     pub fn may_round_otherwise(
         &self,
         operand: ValueId,
@@ -130,10 +134,8 @@ impl<'a> Patch<'a> {
     /// the absorbed nodes read.
     pub fn afford_fold(&mut self, bytes: usize) -> Rewrite {
         let absorbed = &self.edit.absorbed;
-        let is_freed = |value: ValueId| {
-            let mut users = self[value].uses().iter().map(|used| used.node());
-            users.all(|user| user.is_some_and(|user| absorbed.contains(&user)))
-        };
+        let is_absorbed = |used: &Use| used.node().is_some_and(|user| absorbed.contains(&user));
+        let is_freed = |value: ValueId| self[value].uses().iter().all(is_absorbed);
         let mut trade = Trade { added_bytes: bytes, freed_bytes: 0, removed_nodes: absorbed.len() };
         for value in absorbed.iter().flat_map(|&node| self[node].operands()).unique() {
             if let Some(tensor) = self.constant(value)
@@ -196,11 +198,15 @@ impl<'a> Patch<'a> {
     /// Like [`Patch::finish`], for each result in order.
     pub fn finish_all(&mut self, new: &[Option<ValueId>]) -> Rewrite {
         let old = self.builder[self.edit.anchor].outputs();
-        self.edit.replacements.extend(old.iter().zip(new).filter_map(|(old, new)| old.zip(*new)));
+        for (&old, &new) in old.iter().zip(new) {
+            if let (Some(old), Some(new)) = (old, new) {
+                self.edit.replacements.push((old, new));
+            }
+        }
         Ok(())
     }
 
-    /// Adds an unnamed constant, which goes again if the patch is declined.
+    /// Adds an unnamed constant, which is removed again if the patch is declined.
     pub fn add_constant(&mut self, weight: impl Into<Weight>) -> ValueId {
         self.builder.add_constant(weight)
     }
@@ -238,12 +244,12 @@ impl<'a> Patch<'a> {
         count: usize,
     ) -> Vec<ValueId> {
         let results = self.builder.emit_results(op, inputs, attributes, count);
+        let Some(evaluate) = self.evaluate else { return results };
         let added = self.builder.added();
-        let has_failed = added.failure.is_some() || self.unfolded.is_some();
-        let (Some(evaluate), Some(&node), false) = (self.evaluate, added.nodes.last(), has_failed)
-        else {
+        if added.failure.is_some() || self.unfolded.is_some() {
             return results;
-        };
+        }
+        let Some(&node) = added.nodes.last() else { return results };
         let Ok(tensors) = evaluate(self, node) else {
             self.unfolded = Some(node);
             return results;
@@ -256,13 +262,14 @@ impl<'a> Patch<'a> {
         self.evaluate = Some(evaluate);
     }
 
-    /// Infers the root's results again, from operands that have become constants.
+    /// Infers the results of `node` again, from operands that have become constants.
     pub fn retype(&mut self, node: NodeId) -> Rewrite {
         infer_node(self.builder.graph_mut(), node)
             .map_err(|problem| Declined::Because(problem.into()))
     }
 
-    /// A copy of `node` with some of its inputs and attributes changed; gives its first result.
+    /// Adds a copy of `node`, and gives its first result. `inputs` replace those at their positions,
+    /// and `attributes` those of the same names.
     pub fn emit_like(
         &mut self,
         node: NodeId,
@@ -272,11 +279,13 @@ impl<'a> Patch<'a> {
         self.emit_copy(node, inputs, attributes, 1)[0]
     }
 
-    /// Like [`Patch::emit_like`], for a node that goes and whose copy keeps its names.
+    /// Like [`Patch::emit_like`], for a node that the patch removes. The copy takes over its names.
     pub fn rebuild(&mut self, node: NodeId, inputs: &[(usize, ValueId)]) -> ValueId {
         let result = self.emit_like(node, inputs, Vec::new());
-        if !self.is_new(node) {
-            self.edit.rebuilt.extend(self.builder.producer(result).map(|copy| (node, copy)));
+        if !self.is_new(node)
+            && let Some(copy) = self.producer(result)
+        {
+            self.edit.rebuilt.push((node, copy));
         }
         result
     }
@@ -304,24 +313,26 @@ impl<'a> Patch<'a> {
             operands.resize(operands.len().max(index + 1), None);
             operands[index] = Some(value);
         }
-        let kept =
-            old.attributes().iter().filter(|old| attributes.iter().all(|new| new.name != old.name));
-        let (op, attributes) = (old.op.clone(), kept.chain(&attributes).cloned().collect());
+        let is_kept = |old: &&Attribute| attributes.iter().all(|new| new.name != old.name);
+        let attributes =
+            old.attributes().iter().filter(is_kept).chain(&attributes).cloned().collect();
+        let op = old.op.clone();
         self.emit_results(op, operands.into_iter().map(Operand::from).collect(), attributes, count)
     }
 
     /// The size of one axis, as a vector of one element.
     pub fn size(&mut self, x: ValueId, axis: i64) -> ValueId {
-        let position = self.axis(x, axis).ok().and_then(|axis| usize::try_from(axis).ok());
-        let size = position.and_then(|position| self[x].ty.shape()?.get(position)?.fixed());
-        let takes_range =
-            self.legality.schema(Op::Shape).is_some_and(|s| s.attribute("start").is_some());
-        match (size, position) {
-            (Some(size), _) => self.add_constant(Tensor::vector(&[size])),
-            (_, Some(start)) if takes_range => {
-                op!(self, Shape(x; start = start as i64, end = start as i64 + 1))
+        if let Ok(position @ 0..) = self.axis(x, axis) {
+            let shape = self[x].ty.shape().unwrap_or_default();
+            if let Some(&Dim::Fixed(size)) = shape.get(position as usize) {
+                return self.add_constant(Tensor::vector(&[size]));
             }
-            _ => op!(self, Gather(op!(self, Shape(x)), [axis])),
+            let schema = self.legality.schema(Op::Shape);
+            let takes_range = schema.is_some_and(|schema| schema.attribute("start").is_some());
+            if takes_range {
+                return op!(self, Shape(x; start = position, end = position + 1));
+            }
         }
+        op!(self, Gather(op!(self, Shape(x)), [axis]))
     }
 }

@@ -62,14 +62,17 @@ impl Bounds {
         (self.low..=self.high).contains(&number)
     }
 
+    /// The same bounds, which also allow NaN if `nan` is true.
     pub(super) fn or_nan(self, nan: bool) -> Bounds {
         Bounds { nan: self.nan || nan, ..self }
     }
 
+    /// The narrowest bounds that hold both.
     pub(super) fn union(self, other: Bounds) -> Bounds {
         Bounds::around([self.low, self.high, other.low, other.high]).or_nan(self.nan || other.nan)
     }
 
+    /// The bounds of the elementwise maximum.
     pub(super) fn max(self, other: Bounds) -> Bounds {
         Bounds::new(self.low.max(other.low), self.high.max(other.high))
             .or_nan(self.nan || other.nan)
@@ -83,7 +86,7 @@ impl Bounds {
         self.max(-self).max(Bounds::new(0.0, 0.0))
     }
 
-    /// The results of a function that only rises or only falls.
+    /// The results of a monotonic function.
     pub(super) fn map(self, function: impl Fn(f64) -> f64) -> Bounds {
         Bounds::around([self.low, self.high].map(function)).or_nan(self.nan)
     }
@@ -101,12 +104,13 @@ impl Bounds {
         self.map(|end| end.recip().clamp(f64::MIN, f64::MAX))
     }
 
-    /// With finite ends that a float type holds.
+    /// With each finite end rounded to f32 and clamped to its range, unless `dtype` is f64.
     pub(super) fn saturated(self, dtype: DType) -> Bounds {
-        self.map(|end| match dtype {
-            _ if end.is_infinite() => end,
-            DType::F64 => end,
-            _ => f64::from((end as f32).clamp(f32::MIN, f32::MAX)),
+        self.map(|end| {
+            if end.is_infinite() || dtype == DType::F64 {
+                return end;
+            }
+            f64::from((end as f32).clamp(f32::MIN, f32::MAX))
         })
     }
 }

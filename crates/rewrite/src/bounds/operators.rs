@@ -4,8 +4,9 @@ use std::f64::consts::FRAC_PI_2;
 
 use graphlathe_ir::{DType, Dim, Graph, NodeId, Op, ValueId};
 
-use super::{Bounds, is_weight};
-use crate::Matching;
+use super::interval::Bounds;
+use super::weights::is_weight;
+use crate::matching::Matching;
 
 /// No tensor has more elements.
 const MAX_ELEMENTS: f64 = (1u64 << 40) as f64;
@@ -14,12 +15,15 @@ const UNIT: Bounds = Bounds::new(-1.0, 1.0);
 
 /// The operands on whose elements those of the node's results depend, in order.
 pub fn sources(graph: &Graph, id: NodeId) -> Vec<ValueId> {
-    let (node, op) = (&graph[id], graph[id].op.id());
+    let node = &graph[id];
+    let op = node.op.id();
     let at = |positions: &[usize]| positions.iter().filter_map(|&at| node.input(at)).collect();
     let is_data = |&value: &ValueId| !is_weight(graph, value);
-    let has_truths = node.results().all(|result| graph[result].ty.dtype() == Some(DType::Bool));
+    let gives_bools = node.results().all(|result| graph[result].ty.dtype() == Some(DType::Bool));
+    if gives_bools || gives_sizes_or_indices(op) {
+        return Vec::new();
+    }
     match op {
-        _ if has_truths || counts(op) => Vec::new(),
         Op::Where => at(&[1, 2]),
         Op::Pad | Op::ScatterElements | Op::ScatterND => at(&[0, 2]),
         Op::Range => at(&[0, 1]),
@@ -31,21 +35,25 @@ pub fn sources(graph: &Graph, id: NodeId) -> Vec<ValueId> {
     }
 }
 
-/// Operators that give sizes or positions.
-fn counts(op: Op) -> bool {
+fn gives_sizes_or_indices(op: Op) -> bool {
     matches!(op, Op::ArgMax | Op::ArgMin | Op::NonZero | Op::Shape | Op::Size)
 }
 
 /// The bounds of one `result` of a node, from those of its [`sources`].
 pub fn bounds(graph: &Graph, id: NodeId, result: ValueId, sources: &[Bounds]) -> Bounds {
-    let (node, op) = (&graph[id], graph[id].op.id());
+    let node = &graph[id];
+    let op = node.op.id();
     let x = sources.first().copied().unwrap_or(Bounds::FINITE);
     let y = sources.get(1).copied().unwrap_or(Bounds::FINITE);
     let all = || sources.iter().copied();
-    let gives_indices = matches!(op, Op::MaxPool | Op::TopK) && node.output(1) == Some(result);
+    let is_index_result = matches!(op, Op::MaxPool | Op::TopK) && node.output(1) == Some(result);
+    if node.blocks().next().is_some() {
+        return Bounds::ANY;
+    }
+    if gives_sizes_or_indices(op) || is_index_result {
+        return Bounds::new(0.0, max_element_count(graph, id));
+    }
     match op {
-        _ if node.blocks().next().is_some() => Bounds::ANY,
-        _ if counts(op) || gives_indices => Bounds::new(0.0, operand_count(graph, id)),
         Op::ConstantOfShape => Bounds::around(node.tensor("value").and_then(|value| value.item())),
         Op::Cast => x,
         Op::Add => x + y,
@@ -54,7 +62,7 @@ pub fn bounds(graph: &Graph, id: NodeId, result: ValueId, sources: &[Bounds]) ->
         Op::Mul if node.input(0) == node.input(1) => x.abs() * x.abs(),
         Op::Mul => x * y,
         Op::Div => x / y,
-        Op::Mod => y.union(-y).or_nan(divides_badly(graph, result, x, y)),
+        Op::Mod => y.union(-y).or_nan(remainder_may_be_nan(graph, result, x, y)),
         Op::Pow => power(x, y),
         Op::Max => all().fold(x, Bounds::max),
         Op::Min => all().fold(x, Bounds::min),
@@ -62,26 +70,30 @@ pub fn bounds(graph: &Graph, id: NodeId, result: ValueId, sources: &[Bounds]) ->
         Op::Pad | Op::Trilu => all().fold(ZERO, Bounds::union),
         Op::Concat | Op::Range | Op::Where => all().fold(x, Bounds::union),
         Op::ScatterElements | Op::ScatterND => match node.string("reduction") {
-            Some("add" | "mul") => Bounds::FINITE.or_nan(!x.union(y).is_finite()).union(x).union(y),
+            Some("add" | "mul") => {
+                let may_be_nan = !x.union(y).is_finite();
+                Bounds::FINITE.or_nan(may_be_nan).union(x).union(y)
+            }
             _ => x.union(y),
         },
         // A row that is all minus infinity has no softmax.
         Op::Softmax => Bounds::new(0.0, 1.0).or_nan(!x.is_finite()),
         Op::LogSoftmax => (x + -x).min(ZERO).union(-Bounds::FINITE.abs()),
-        // There such a row gives zeros.
+        // The fused operator gives zeros for such a row, so only its mask may be infinite.
         Op::Attention => {
-            let is_finite = all().take(3).all(Bounds::is_finite) && !all().any(|x| x.nan);
-            Bounds::FINITE.or_nan(!is_finite)
+            let has_finite_qkv = all().take(3).all(Bounds::is_finite);
+            Bounds::FINITE.or_nan(!has_finite_qkv || all().any(|source| source.nan))
         }
-        _ => function(op, x)
+        _ => unary(op, x)
             .or_else(|| reduction(graph, id, result, x))
             .unwrap_or_else(|| of_any_operator(graph, id, sources)),
     }
 }
 
-/// An elementwise function of one operand.
-fn function(op: Op, x: Bounds) -> Option<Bounds> {
-    let (natural, unit) = (x.in_domain(0.0, f64::INFINITY), x.in_domain(-1.0, 1.0));
+/// `None` unless `op` is an elementwise function of one operand that has a rule here.
+fn unary(op: Op, x: Bounds) -> Option<Bounds> {
+    let non_negative = x.in_domain(0.0, f64::INFINITY);
+    let unit = x.in_domain(-1.0, 1.0);
     Some(match op {
         Op::Abs => x.abs(),
         Op::Neg => -x,
@@ -90,8 +102,8 @@ fn function(op: Op, x: Bounds) -> Option<Bounds> {
         Op::Floor => x.map(f64::floor),
         Op::Ceil => x.map(f64::ceil),
         Op::Round => x.map(f64::round_ties_even),
-        Op::Sqrt => natural.map(f64::sqrt),
-        Op::Log => natural.map(f64::ln),
+        Op::Sqrt => non_negative.map(f64::sqrt),
+        Op::Log => non_negative.map(f64::ln),
         Op::Exp => x.map(exp),
         Op::Cosh => x.abs().map(exp).union(Bounds::new(1.0, 1.0)),
         Op::Sinh => x.map(|end| exp(end.abs()).copysign(end)).union(ZERO),
@@ -116,25 +128,31 @@ fn exp(x: f64) -> f64 {
 fn power(base: Bounds, exponent: Bounds) -> Bounds {
     let is_constant = exponent.low == exponent.high;
     let is_whole = is_constant && exponent.low.fract() == 0.0;
-    let sizes = if is_constant {
+    let magnitudes = if is_constant {
         let raised = base.abs().map(|end| {
             let power = end.powf(exponent.low.abs());
             if end.is_finite() { power.min(f64::MAX) } else { power }
         });
         if exponent.low < 0.0 { raised.reciprocal().abs() } else { raised }
     } else {
-        // Rounding must not cut off an end, which for integers may be reached exactly.
+        // As exp(ln(base) * exponent). The margin covers its rounding: an integer power may reach
+        // an end exactly.
         (base.abs().map(f64::ln) * exponent).map(exp) * Bounds::new(0.999, 1.001)
     };
     let is_even = is_whole && exponent.low % 2.0 == 0.0;
-    if base.low >= 0.0 || is_even { sizes } else { sizes.union(-sizes).or_nan(!is_whole) }
+    if base.low >= 0.0 || is_even {
+        magnitudes
+    } else {
+        magnitudes.union(-magnitudes).or_nan(!is_whole)
+    }
 }
 
-fn divides_badly(graph: &Graph, result: ValueId, x: Bounds, divisor: Bounds) -> bool {
+fn remainder_may_be_nan(graph: &Graph, result: ValueId, x: Bounds, divisor: Bounds) -> bool {
     let is_float = graph[result].ty.dtype().is_some_and(DType::is_float);
     is_float && (!x.is_finite() || divisor.contains(0.0))
 }
 
+/// `sources` holds the operand, and then those of the two limits that are given.
 fn clip(graph: &Graph, id: NodeId, sources: &[Bounds]) -> Bounds {
     let mut clipped = sources[0];
     if graph[id].input(1).is_some() {
@@ -154,9 +172,11 @@ fn subtracts_maximum(graph: &Graph, id: NodeId) -> bool {
     maximum.op.id() == Op::ReduceMax && maximum.flag("keepdims") && maximum.input(0) == Some(x)
 }
 
+/// `None` unless the node is a reduction that has a rule here.
 fn reduction(graph: &Graph, id: NodeId, result: ValueId, x: Bounds) -> Option<Bounds> {
     let sum = |terms: Bounds| {
-        let count = Bounds::new(1.0, operand_count(graph, id));
+        let count = Bounds::new(1.0, max_element_count(graph, id));
+        // Infinities of both signs add up to NaN, which a sum of two terms shows.
         (terms * count).union(ZERO).or_nan((terms + terms).nan)
     };
     Some(match graph[id].op.id() {
@@ -171,18 +191,24 @@ fn reduction(graph: &Graph, id: NodeId, result: ValueId, x: Bounds) -> Option<Bo
     })
 }
 
+/// For an operator that has no rule of its own.
 fn of_any_operator(graph: &Graph, id: NodeId, sources: &[Bounds]) -> Bounds {
-    let (node, op) = (&graph[id], graph[id].op.id());
+    let node = &graph[id];
+    let op = node.op.id();
     let all = sources.iter().copied().fold(Bounds::FINITE, Bounds::union);
     match sources {
         [only] if op.selects() => *only,
         _ if op.is_elementwise() => all.or_nan(!all.is_finite()),
-        _ => Bounds::FINITE.or_nan(!all.is_finite() || node.float("epsilon") == Some(0.0)),
+        _ => {
+            // A normalisation without an epsilon divides 0 by 0 where its input is constant.
+            let lacks_epsilon = node.float("epsilon") == Some(0.0);
+            Bounds::FINITE.or_nan(!all.is_finite() || lacks_epsilon)
+        }
     }
 }
 
 /// The most elements that the first operand has.
-fn operand_count(graph: &Graph, id: NodeId) -> f64 {
+fn max_element_count(graph: &Graph, id: NodeId) -> f64 {
     let shape = graph[id].input(0).and_then(|x| graph[x].ty.shape());
     // An empty tensor may still have a long axis.
     match shape.and_then(|shape| Dim::product(shape).fixed()) {

@@ -22,6 +22,7 @@ pub enum DumpStyle {
 pub struct Dump<F> {
     style: DumpStyle,
     sink: F,
+    /// The outline of the model before the current pass; empty until the first pass starts.
     before: String,
 }
 

@@ -7,9 +7,10 @@ use itertools::Itertools;
 
 use crate::error::Error;
 
+/// How deep `fixpoint` groups may nest.
 const MAX_NESTING: usize = 16;
 
-/// Prints back as text that parses to the same pipeline.
+/// Passes in the order in which they run. It prints as text that parses to the same pipeline.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Pipeline(pub Vec<Step>);
 
@@ -43,13 +44,16 @@ impl Pipeline {
 
     /// Adds the steps that `text` spells.
     pub fn append(&mut self, text: &str) -> Result<(), Error> {
-        text.parse().map(|Pipeline(steps)| self.0.extend(steps))
+        let Pipeline(steps) = text.parse()?;
+        self.0.extend(steps);
+        Ok(())
     }
 
     /// The last call of the pass `name`.
     pub fn find(&self, name: &str) -> Option<&Invocation> {
         self.0.iter().rev().find_map(|step| match step {
-            Step::Pass(call) => (call.name == name).then_some(call),
+            Step::Pass(call) if call.name == name => Some(call),
+            Step::Pass(_) => None,
             Step::Fixpoint(group) => group.find(name),
         })
     }
@@ -72,10 +76,11 @@ impl Options {
 
     /// The value of `key`, if it is given. Fails if it is given twice or cannot be parsed.
     pub fn get<T: FromStr<Err: fmt::Display>>(&self, key: &str) -> Result<Option<T>, Error> {
-        self.all(key)?
-            .into_iter()
-            .at_most_one()
-            .map_err(|_| Error::Pipeline(format!("the option {key} is given twice")))
+        let mut values = self.all(key)?;
+        if values.len() > 1 {
+            return Err(Error::Pipeline(format!("the option {key} is given twice")));
+        }
+        Ok(values.pop())
     }
 
     /// Like [`Options::get`], but also fails if `key` is not given.
@@ -94,10 +99,12 @@ impl FromStr for Pipeline {
     }
 }
 
+/// A recursive-descent parser of pipelines.
 struct Parser<'a> {
     rest: &'a str,
 }
 
+/// Whether `c` may stand in a name, or in a value without quotes.
 fn is_plain(c: char) -> bool {
     !c.is_whitespace() && !",{}()=\"".contains(c)
 }
@@ -109,9 +116,12 @@ impl Parser<'_> {
         Error::Pipeline(format!("the pipeline needs {what} at {place}"))
     }
 
+    /// Takes `symbol` if it comes next, and says whether it did.
     fn eat(&mut self, symbol: char) -> bool {
         self.rest = self.rest.trim_start();
-        self.rest.strip_prefix(symbol).map(|rest| self.rest = rest).is_some()
+        let Some(rest) = self.rest.strip_prefix(symbol) else { return false };
+        self.rest = rest;
+        true
     }
 
     fn expect(&mut self, symbol: char) -> Result<(), Error> {
@@ -120,20 +130,28 @@ impl Parser<'_> {
 
     /// Plain, or in quotes, within which a quote is doubled. Backslashes stay, for patterns.
     fn value(&mut self) -> Result<String, Error> {
-        let mut parts = Vec::new();
-        while (parts.is_empty() || self.rest.starts_with('"')) && self.eat('"') {
-            let (part, rest) =
-                self.rest.split_once('"').ok_or_else(|| self.expected("a closing quote"))?;
-            parts.push(part);
-            self.rest = rest;
+        if !self.eat('"') {
+            return self.word("a value");
         }
-        if parts.is_empty() { self.word("a value") } else { Ok(parts.join("\"")) }
+        let mut value = String::new();
+        loop {
+            let Some((text, rest)) = self.rest.split_once('"') else {
+                return Err(self.expected("a closing quote"));
+            };
+            value.push_str(text);
+            let Some(after_doubled_quote) = rest.strip_prefix('"') else {
+                self.rest = rest;
+                return Ok(value);
+            };
+            value.push('"');
+            self.rest = after_doubled_quote;
+        }
     }
 
     fn word(&mut self, what: &str) -> Result<String, Error> {
         self.rest = self.rest.trim_start();
-        let (word, rest) =
-            self.rest.split_at(self.rest.find(|c| !is_plain(c)).unwrap_or(self.rest.len()));
+        let end = self.rest.find(|c| !is_plain(c)).unwrap_or(self.rest.len());
+        let (word, rest) = self.rest.split_at(end);
         if word.is_empty() {
             return Err(self.expected(what));
         }
@@ -154,42 +172,58 @@ impl Parser<'_> {
         if name == "fixpoint" && depth < MAX_NESTING {
             self.expect('(')?;
             let group = self.pipeline(depth + 1)?;
-            return self.expect(')').map(|()| Step::Fixpoint(group));
+            self.expect(')')?;
+            return Ok(Step::Fixpoint(group));
         }
+        Ok(Step::Pass(Invocation { name, options: self.options()? }))
+    }
+
+    /// `{key=value,...}`, which may be left out.
+    fn options(&mut self) -> Result<Options, Error> {
         let mut options = Options::default();
-        if self.eat('{') {
-            while !self.eat('}') {
-                let key = self.word("an option or `}`")?;
-                self.expect('=')?;
-                options.0.push((key, self.value()?));
-                self.eat(',');
-            }
+        if !self.eat('{') {
+            return Ok(options);
         }
-        Ok(Step::Pass(Invocation { name, options }))
+        while !self.eat('}') {
+            let key = self.word("an option or `}`")?;
+            self.expect('=')?;
+            options.0.push((key, self.value()?));
+            self.eat(',');
+        }
+        Ok(options)
     }
 }
 
 impl fmt::Display for Pipeline {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let steps = self.0.iter().format_with(",", |step, write| match step {
-            Step::Pass(call) => write(call),
-            Step::Fixpoint(group) => write(&format_args!("fixpoint({group})")),
-        });
-        write!(f, "{steps}")
+        write!(f, "{}", self.0.iter().format(","))
+    }
+}
+
+impl fmt::Display for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Step::Pass(call) => call.fmt(f),
+            Step::Fixpoint(group) => write!(f, "fixpoint({group})"),
+        }
     }
 }
 
 impl fmt::Display for Invocation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let option = |(key, value): &(String, String)| match !value.is_empty()
-            && value.chars().all(is_plain)
-        {
-            true => format!("{key}={value}"),
-            false => format!("{key}=\"{}\"", value.replace('"', "\"\"")),
-        };
-        match self.options.0.as_slice() {
-            [] => f.write_str(&self.name),
-            options => write!(f, "{}{{{}}}", self.name, options.iter().map(option).format(",")),
+        if self.options.0.is_empty() {
+            return f.write_str(&self.name);
         }
+        let options = self.options.0.iter().map(|(key, value)| option_text(key, value));
+        write!(f, "{}{{{}}}", self.name, options.format(","))
+    }
+}
+
+fn option_text(key: &str, value: &str) -> String {
+    let needs_quotes = value.is_empty() || !value.chars().all(is_plain);
+    if needs_quotes {
+        format!("{key}=\"{}\"", value.replace('"', "\"\""))
+    } else {
+        format!("{key}={value}")
     }
 }

@@ -7,7 +7,8 @@ use crate::matching::Matching;
 /// A smaller copy takes about as much room as the node that would replace it.
 const FEWEST_BYTES: usize = 1 << 10;
 
-/// Whether folding `node` would store a table a second time.
+/// Whether `node` transposes an embedding table, as where a language model ties its output weights
+/// to it. Folding the node would store the table a second time.
 pub fn is_tied_transpose(graph: &Graph, node: NodeId) -> bool {
     let is_large_table = |value: ValueId| {
         graph.constant(value).is_some_and(|tensor| is_large_matrix(&tensor))
@@ -16,18 +17,19 @@ pub fn is_tied_transpose(graph: &Graph, node: NodeId) -> bool {
     graph[node].kind() == Op::Transpose && graph[node].operands().all(is_large_table)
 }
 
-/// Whether it is a float matrix that is worth storing only once.
+/// Whether `tensor` is a float matrix that is worth storing only once.
 pub fn is_large_matrix(tensor: &Tensor) -> bool {
     tensor.shape().len() == 2 && tensor.byte_len() >= FEWEST_BYTES && tensor.dtype().is_float()
 }
 
-/// Whether rows of it are looked up at run time.
+/// Whether rows of `value` are looked up at run time.
 pub fn is_table(graph: &Graph, value: ValueId) -> bool {
     let looks_up = |user: NodeId| {
-        graph[user].kind() == Op::Gather
-            && graph
-                .operands(user)
-                .is_ok_and(|[data, indices]| data == value && graph.constant(indices).is_none())
+        if graph[user].kind() != Op::Gather {
+            return false;
+        }
+        let Ok([data, indices]) = graph.operands(user) else { return false };
+        data == value && graph.constant(indices).is_none()
     };
     graph.consumers(value).any(looks_up)
 }

@@ -5,13 +5,17 @@ use itertools::Itertools;
 
 use crate::matching::Matching;
 
-/// The order of axes of a Transpose.
+/// The order of axes, if `node` is a Transpose with a valid one.
 pub fn permutation(graph: &Graph, node: NodeId) -> Option<Vec<i64>> {
-    let reversed = || Some((0..graph.rank(graph[node].input(0)?).ok()?).rev().collect());
-    let order: Vec<i64> = graph[node].ints("perm").map(<[i64]>::to_vec).or_else(reversed)?;
-    (graph[node].kind() == Op::Transpose
-        && order.iter().sorted().copied().eq(0..order.len() as i64))
-    .then_some(order)
+    if graph[node].kind() != Op::Transpose {
+        return None;
+    }
+    let Some(order) = graph[node].ints("perm") else {
+        let rank = graph.rank(graph[node].input(0)?).ok()?;
+        return Some((0..rank).rev().collect());
+    };
+    let is_permutation = order.iter().copied().sorted().eq(0..order.len() as i64);
+    if is_permutation { Some(order.to_vec()) } else { None }
 }
 
 /// The operand and the order of axes, if `value` is made by a Transpose.
@@ -26,7 +30,7 @@ pub fn swap_last(rank: usize) -> Vec<i64> {
     (0..kept).chain((kept..rank as i64).rev()).collect()
 }
 
-/// `first`, then `second`.
+/// The order of one Transpose that does the work of `first` and then `second`.
 pub fn compose(first: &[i64], second: &[i64]) -> Vec<i64> {
     second.iter().filter_map(|&axis| first.get(axis as usize).copied()).collect()
 }
