@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::{Constraints, Name, NodeId, Notes, Type, ValueId};
 
-/// The main graph or a subgraph. [`Graph::nodes`] gives its nodes.
+/// The main graph or a subgraph. [`Graph::nodes`](crate::Graph::nodes) gives its nodes.
 #[derive(Clone, Debug, Default)]
 pub struct Block {
     /// A label, which ONNX requires of every graph.
