@@ -2,24 +2,14 @@
 
 use smallvec::SmallVec;
 
-use super::{Arity, Formal, Schema};
-use crate::{Attribute, Node, Type, ValueId};
+use super::formal::{Arity, Formal};
+use super::schema::Schema;
+use crate::{Attribute, Type};
 
 /// The types of a node's inputs or outputs; `None` where one is left out.
 pub type Operands<'a> = SmallVec<[Option<&'a Type>; 6]>;
 
 impl Schema {
-    /// Like [`Schema::check`], with the types that `type_of` gives the values of `node`.
-    pub fn check_node<'a>(
-        &self,
-        node: &Node,
-        type_of: impl Fn(ValueId) -> &'a Type,
-    ) -> Result<(), String> {
-        let types =
-            |values: &[Option<ValueId>]| values.iter().map(|value| value.map(&type_of)).collect();
-        self.check(&types(node.inputs()), &types(node.outputs()), node.attributes())
-    }
-
     /// Whether a node may have these inputs, outputs and attributes. What is unknown of a type passes.
     pub fn check(
         &self,
@@ -37,8 +27,10 @@ impl Schema {
             if !formal.types.allows(ty) {
                 return Err(format!("{:?} cannot be {ty} in version {}", formal.name, self.since));
             }
+            if formal.arity == Arity::Mixed || ty.leaf_dtype().is_none() {
+                continue;
+            }
             match bound.iter().find(|(first, _)| first.variable == formal.variable) {
-                _ if formal.arity == Arity::Mixed || ty.leaf_dtype().is_none() => {}
                 Some((first, other)) if ty.kind_differs(other) => {
                     return Err(format!(
                         "{:?} is {other}, but {:?} is {ty}",
@@ -54,10 +46,10 @@ impl Schema {
 
     fn check_attributes(&self, attributes: &[Attribute]) -> Result<(), String> {
         for (index, Attribute { name, value, .. }) in attributes.iter().enumerate() {
+            if attributes[..index].iter().any(|earlier| earlier.name == *name) {
+                return Err(format!("attribute {name:?} is given twice"));
+            }
             match self.attribute(name).map(|expected| expected.kind) {
-                _ if attributes[..index].iter().any(|earlier| earlier.name == *name) => {
-                    return Err(format!("attribute {name:?} is given twice"));
-                }
                 // Runtimes reserve names with two underscores, and extend their own dialects in place.
                 None if name.starts_with("__") || !self.dialect.domain.is_empty() => {}
                 None => return Err(format!("version {} has no attribute {name:?}", self.since)),

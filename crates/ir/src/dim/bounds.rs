@@ -1,7 +1,6 @@
 //! What can be proved about the order of symbolic integers.
 
-use super::Dim;
-use super::polynomial::{Atom, Func, Symbol};
+use super::expression::{Atom, Dim, Func, Symbol};
 use crate::Name;
 
 /// Inclusive; the ends of `i64` mean unbounded.
@@ -82,7 +81,8 @@ impl Dim {
         }
         match (self.clone() - other).bounds() {
             (0, 0) => Some(true),
-            (low, high) => (low > 0 || high < 0).then_some(false),
+            (1.., _) | (_, ..0) => Some(false),
+            _ => None,
         }
     }
 }

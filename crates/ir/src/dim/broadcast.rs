@@ -3,8 +3,7 @@
 use itertools::Itertools;
 use smallvec::{SmallVec, smallvec};
 
-use super::Dim;
-use super::polynomial::{Atom, Func};
+use super::expression::{Atom, Dim, Func};
 
 /// The sizes that are broadcast together.
 pub(super) type Operands = SmallVec<[Dim; 4]>;
@@ -111,7 +110,7 @@ impl Dim {
         let factors = terms.factors().filter(|factors| factors.len() > 1)?;
         let factors = factors.iter().cloned().map(Dim::of_atom).collect_vec();
         let is_plain = factors.iter().all(Dim::is_non_negative) && Dim::product(&factors) == *self;
-        is_plain.then_some(factors)
+        if is_plain { Some(factors) } else { None }
     }
 
     /// This, or `fallback` where this is 0: how Reshape reads a size that is only known at run time.

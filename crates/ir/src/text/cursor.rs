@@ -2,8 +2,8 @@
 
 use std::str::FromStr;
 
-use super::is_word_char;
 use crate::Name;
+use crate::quoting::is_word_char;
 
 /// How deep brackets of any kind may nest; deeper input would overflow the stack.
 const MAX_DEPTH: usize = 200;
@@ -166,7 +166,10 @@ impl<'a> Cursor<'a> {
         let digits = self.string()?;
         let (pairs, odd) = digits.as_chunks();
         let bytes: Option<_> = pairs.iter().copied().map(hex_byte).collect();
-        bytes.filter(|_| odd.is_empty()).ok_or_else(|| self.error("expected pairs of hex digits"))
+        match bytes {
+            Some(bytes) if odd.is_empty() => Ok(bytes),
+            _ => Err(self.error("expected pairs of hex digits")),
+        }
     }
 
     /// Takes an opening bracket. [`Cursor::close`] must follow.

@@ -1,52 +1,53 @@
 //! The com.microsoft operators that transformer and quantized models carry.
 
-use super::{elementwise, generate, index, layout, linear, none, reduce, spatial};
-use crate::infer::site::{normal_axis, require};
-use crate::infer::{Outcome, Site, Stop};
+use super::{elementwise, generate, index, layout, linear, reduce, spatial};
+use crate::Op::*;
+use crate::infer::outcome::{Outcome, Stop, normal_axis, require};
+use crate::infer::site::Site;
 use crate::{DType, Dim};
 
 pub fn microsoft(site: &mut Site<'_>) -> Outcome {
-    match site.schema.name {
-        "BiasAdd" | "BiasDropout" | "BiasGelu" | "BiasSoftmax" | "FastGelu" | "Gelu"
-        | "GroupNorm" | "Inverse" | "QLinearLeakyRelu" | "QLinearSigmoid" | "QLinearSoftmax"
-        | "QuickGelu" | "RotaryEmbedding" | "SkipGroupNorm" | "Trilu" | "MoE" | "QMoE" => {
+    match site.schema.op {
+        MsBiasAdd | MsBiasDropout | MsBiasGelu | MsBiasSoftmax | MsFastGelu | MsGelu
+        | MsGroupNorm | MsInverse | MsQLinearLeakyRelu | MsQLinearSigmoid | MsQLinearSoftmax
+        | MsQuickGelu | MsRotaryEmbedding | MsSkipGroupNorm | MsTrilu | MsMoE | MsQMoE => {
             elementwise::same_shape(site)
         }
-        "QuantizeLinear" | "DequantizeLinear" => elementwise::quantization(site),
-        "QLinearAdd" | "QLinearMul" => elementwise::broadcast_inputs(site, [0, 3].into_iter()),
-        "QLinearWhere" => elementwise::broadcast_inputs(site, [0, 1, 4].into_iter()),
-        "QLinearConcat" => {
+        MsQuantizeLinear | MsDequantizeLinear => elementwise::quantization(site),
+        MsQLinearAdd | MsQLinearMul => elementwise::broadcast_inputs(site, [0, 3].into_iter()),
+        MsQLinearWhere => elementwise::broadcast_inputs(site, [0, 1, 4].into_iter()),
+        MsQLinearConcat => {
             layout::join(site, &(2..site.input_count()).step_by(3).collect::<Vec<_>>())
         }
-        "QLinearAveragePool" | "NhwcMaxPool" => spatial::pool(site),
-        "QLinearGlobalAveragePool" => spatial::global_pool(site),
-        "FusedConv" => spatial::conv(site, 1),
-        "QLinearConv" => spatial::conv(site, 3),
-        "GridSample" => {
+        MsQLinearAveragePool | MsNhwcMaxPool => spatial::pool(site),
+        MsQLinearGlobalAveragePool => spatial::global_pool(site),
+        MsFusedConv => spatial::conv(site, 1),
+        MsQLinearConv => spatial::conv(site, 3),
+        MsGridSample => {
             site.set_dtype(0, site.ty(0).dtype());
             spatial::grid_sample(site)
         }
-        "DynamicQuantizeMatMul" | "GemmFastGelu" | "MatMulIntegerToFloat" => {
+        MsDynamicQuantizeMatMul | MsGemmFastGelu | MsMatMulIntegerToFloat => {
             linear::matmul(site, 1)
         }
-        "FusedGemm" => linear::gemm(site, 1),
-        "QGemm" => {
+        MsFusedGemm => linear::gemm(site, 1),
+        MsQGemm => {
             site.set_dtype(0, if site.has(8) { site.ty(8).dtype() } else { Some(DType::F32) });
             linear::gemm(site, 3)
         }
-        "FusedMatMul" | "FusedMatMulActivation" | "TransposeMatMul" => fused_matmul(site),
-        "MatMulNBits" | "MatMulBnb4" => with_last(site, |site, _| Ok(site.int("N")?.into())),
-        "BiasSplitGelu" => with_last(site, |_, width| Ok(width.floor_div(2))),
-        "GatherND" => index::gather_nd(site),
-        "GatherBlockQuantized" => gather_blocks(site),
-        "Range" => generate::range(site),
-        "ExpandDims" => expand_dims(site),
-        "SkipLayerNormalization" | "SkipSimplifiedLayerNormalization" => skip_norm(site),
-        "EmbedLayerNormalization" | "QEmbedLayerNormalization" => embed_norm(site),
-        "Attention" | "QAttention" => packed_attention(site),
-        "MultiHeadAttention" => multi_head_attention(site),
-        "GroupQueryAttention" => group_query_attention(site),
-        _ => none(site),
+        MsFusedMatMul | MsFusedMatMulActivation | MsTransposeMatMul => fused_matmul(site),
+        MsMatMulNBits | MsMatMulBnb4 => with_last(site, |site, _| Ok(site.int("N")?.into())),
+        MsBiasSplitGelu => with_last(site, |_, width| Ok(width.floor_div(2))),
+        MsGatherND => index::gather_nd(site),
+        MsGatherBlockQuantized => gather_blocks(site),
+        MsRange => generate::range(site),
+        MsExpandDims => expand_dims(site),
+        MsSkipLayerNormalization | MsSkipSimplifiedLayerNormalization => skip_norm(site),
+        MsEmbedLayerNormalization | MsQEmbedLayerNormalization => embed_norm(site),
+        MsAttention | MsQAttention => packed_attention(site),
+        MsMultiHeadAttention => multi_head_attention(site),
+        MsGroupQueryAttention => group_query_attention(site),
+        _ => Err(Stop::NoRule),
     }
 }
 
@@ -95,19 +96,24 @@ fn expand_dims(site: &mut Site<'_>) -> Outcome {
 }
 
 fn skip_norm(site: &mut Site<'_>) -> Outcome {
-    [0, 3].into_iter().try_for_each(|output| site.copy_shape(0, output))?;
+    for output in [0, 3] {
+        site.copy_shape(0, output)?;
+    }
     let shape = site.shape(0)?;
-    (1..3).try_for_each(|output| {
-        site.set_shape(output, reduce::reduced(shape, true, |axis| axis + 1 == shape.len()))
-    })
+    for output in 1..3 {
+        site.set_shape(output, reduce::reduced(shape, true, |axis| axis + 1 == shape.len()))?;
+    }
+    Ok(())
 }
 
 fn embed_norm(site: &mut Site<'_>) -> Outcome {
-    let ([batch, length], [_, width]) = (site.dims(0)?, site.dims(2)?);
+    let [batch, length] = site.dims(0)?;
+    let [_, width] = site.dims(2)?;
     site.set_shape(1, [batch.clone()])?;
-    [0, 2]
-        .into_iter()
-        .try_for_each(|output| site.set_shape(output, [batch, length, width].map(Dim::clone)))
+    for output in [0, 2] {
+        site.set_shape(output, [batch, length, width].map(Dim::clone))?;
+    }
+    Ok(())
 }
 
 /// A cache may be one buffer that is shared between runs, so its length is not followed.
@@ -116,7 +122,8 @@ fn cache(batch: &Dim, heads: i64, head_size: &Dim) -> [Dim; 4] {
 }
 
 fn packed_attention(site: &mut Site<'_>) -> Outcome {
-    let ([batch, length, _], [_, packed]) = (site.dims(0)?, site.dims(1)?);
+    let [batch, length, _] = site.dims(0)?;
+    let [_, packed] = site.dims(1)?;
     let width = match site.node.ints("qkv_hidden_sizes") {
         Some(&[_, _, value]) => Dim::Fixed(value),
         _ => packed.floor_div(3),
@@ -130,13 +137,15 @@ fn packed_attention(site: &mut Site<'_>) -> Outcome {
 }
 
 fn multi_head_attention(site: &mut Site<'_>) -> Outcome {
-    let (query, heads) = (site.shape_from_rank(0, 3)?, site.int("num_heads")?);
+    let query = site.shape_from_rank(0, 3)?;
+    let heads = site.int("num_heads")?;
     require(matches!(query.len(), 3 | 5), || {
         format!("its query must have rank 3 or 5, but is {query:?}")
     })?;
     let key_size =
         if let [.., size] = &query[3..] { size.clone() } else { query[2].floor_div(heads) };
-    let value_size = match site.has(2).then(|| site.shape(2)).transpose()? {
+    let value = if site.has(2) { Some(site.shape(2)?) } else { None };
+    let value_size = match value {
         Some([_, _, width]) => width.floor_div(heads),
         Some([.., size]) => size.clone(),
         _ => key_size.clone(),
@@ -148,7 +157,8 @@ fn multi_head_attention(site: &mut Site<'_>) -> Outcome {
 
 fn group_query_attention(site: &mut Site<'_>) -> Outcome {
     let [batch, length, width] = site.dims(0)?;
-    let (heads, kv_heads) = (site.int("num_heads")?, site.int("kv_num_heads")?);
+    let heads = site.int("num_heads")?;
+    let kv_heads = site.int("kv_num_heads")?;
     let packed_heads =
         if site.has(1) { Dim::Fixed(heads) } else { Dim::Fixed(kv_heads) * 2 + heads };
     let head_size = width.floor_div(packed_heads);

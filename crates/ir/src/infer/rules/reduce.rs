@@ -1,13 +1,15 @@
 //! Reductions, normalisations with statistics, and losses.
 
-use crate::Dim;
-use crate::infer::site::{normal_axes, unknown_dims};
-use crate::infer::{Outcome, Site, Stop};
+use crate::infer::outcome::{Outcome, Stop, normal_axes, unknown_dims};
+use crate::infer::site::Site;
+use crate::{Dim, Op};
 
 pub fn reduce(site: &mut Site<'_>) -> Outcome {
     let keep = site.node.flag("keepdims");
-    let listed =
-        site.argument(if site.schema.name.starts_with("Arg") { "axis" } else { "axes" }, 1);
+    let listed = site.argument(
+        if matches!(site.schema.op, Op::ArgMax | Op::ArgMin) { "axis" } else { "axes" },
+        1,
+    );
     let all = matches!(listed.as_ref().map(Option::as_deref), Ok(None | Some([])));
     if all && site.node.flag("noop_with_empty_axes") {
         return site.copy_shape(0, 0);
@@ -33,12 +35,14 @@ pub fn reduce(site: &mut Site<'_>) -> Outcome {
         axes => axes?,
     };
     site.set_shape(0, reduced(shape, keep, |axis| axes.contains(&axis)))?;
-    if let Some(contents) = site.contents(0).filter(|_| axes.len() == shape.len()) {
-        let total = match site.schema.name {
-            "ReduceProd" => Some(Dim::product(contents.iter())),
-            "ReduceSum" => Some(Dim::sum(contents.iter())),
-            "ReduceMax" => contents.iter().cloned().reduce(|a, b| a.maximum(b)),
-            "ReduceMin" => contents.iter().cloned().reduce(|a, b| a.minimum(b)),
+    if let Some(contents) = site.contents(0)
+        && axes.len() == shape.len()
+    {
+        let total = match site.schema.op {
+            Op::ReduceProd => Some(Dim::product(contents.iter())),
+            Op::ReduceSum => Some(Dim::sum(contents.iter())),
+            Op::ReduceMax => contents.iter().cloned().reduce(|a, b| a.maximum(b)),
+            Op::ReduceMin => contents.iter().cloned().reduce(|a, b| a.minimum(b)),
             _ => None,
         };
         let total = total.map(|total| [site.in_type(total, site.result(0).dtype())]);
@@ -48,24 +52,36 @@ pub fn reduce(site: &mut Site<'_>) -> Outcome {
 }
 
 pub fn reduced(shape: &[Dim], keep: bool, is_reduced: impl Fn(usize) -> bool) -> Vec<Dim> {
-    let size = |(axis, dim): (usize, &Dim)| {
-        if is_reduced(axis) { keep.then_some(Dim::ONE) } else { Some(dim.clone()) }
-    };
-    shape.iter().enumerate().filter_map(size).collect()
+    let mut result = Vec::with_capacity(shape.len());
+    for (axis, size) in shape.iter().enumerate() {
+        if !is_reduced(axis) {
+            result.push(size.clone());
+        } else if keep {
+            result.push(Dim::ONE);
+        }
+    }
+    result
 }
 
 pub fn layer_norm(site: &mut Site<'_>) -> Outcome {
-    (1..3).for_each(|output| site.set_dtype(output, site.node.dtype("stash_type")));
+    for output in 1..3 {
+        site.set_dtype(output, site.node.dtype("stash_type"));
+    }
     site.copy_shape(0, 0)?;
     let shape = site.shape(0)?;
     let first = site.axis(shape.len())?;
-    (1..site.output_count())
-        .try_for_each(|output| site.set_shape(output, reduced(shape, true, |axis| axis >= first)))
+    for output in 1..site.output_count() {
+        site.set_shape(output, reduced(shape, true, |axis| axis >= first))?;
+    }
+    Ok(())
 }
 
 pub fn batch_norm(site: &mut Site<'_>) -> Outcome {
     site.copy_shape(0, 0)?;
-    (1..site.output_count()).try_for_each(|output| site.copy_shape(3, output))
+    for output in 1..site.output_count() {
+        site.copy_shape(3, output)?;
+    }
+    Ok(())
 }
 
 pub fn loss(site: &mut Site<'_>) -> Outcome {
