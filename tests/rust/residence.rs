@@ -1,4 +1,4 @@
-//! Passes let go of the weights that they read, since even a glance at a bias can map megabytes.
+//! Passes release the weights that they read, since reading even a bias can map megabytes.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -32,7 +32,8 @@ fn simplify_leaves_no_weight_resident() -> Result<(), Error> {
         let shape: &[usize] = if op == Op::MatMul { &[64, 64] } else { &[64] };
         let numbers = (1..=shape.iter().product::<usize>()).map(|n| (n + index) as f32);
         let bytes: Vec<u8> = numbers.flat_map(f32::to_le_bytes).collect();
-        let (all, storage) = (0..bytes.len(), Arc::new(Watched { bytes, resident: false.into() }));
+        let all = 0..bytes.len();
+        let storage = Arc::new(Watched { bytes, resident: false.into() });
         let tensor = Tensor::view(DType::F32, shape, storage.clone(), all.clone())?;
         storage.release(all);
         let weight = builder.weight(format!("w{index}"), tensor);
@@ -41,7 +42,7 @@ fn simplify_leaves_no_weight_resident() -> Result<(), Error> {
         watched.push((op, storage));
     }
     builder.output("y", x);
-    // Only this pass: a later one could let go of what it left.
+    // Only this pass: a later one could release what it left resident.
     graphlathe::passes::run(&mut builder.finish()?, "infer-shapes,simplify")?;
     watched.retain(|(_, storage)| storage.resident.load(Ordering::Relaxed));
     assert_eq!(watched.iter().map(|(op, _)| *op).collect::<Vec<_>>(), [Op::Other; 0]);

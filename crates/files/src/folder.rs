@@ -76,7 +76,8 @@ impl StagedFolder {
         let _lock = FolderLock::acquire(&self.target)?;
         let mut renames = Vec::new();
         for file in files {
-            let (new, old) = (file.path(), self.target.join(file.file_name()));
+            let new = file.path();
+            let old = self.target.join(file.file_name());
             if old.is_dir() {
                 return Err(io::Error::other(format!("{} is a folder", old.display())));
             }

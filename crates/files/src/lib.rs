@@ -13,6 +13,7 @@ mod members;
 pub mod npy;
 pub mod npz;
 mod paths;
+mod residence;
 pub mod samples;
 mod staged;
 mod together;

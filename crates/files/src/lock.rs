@@ -13,7 +13,7 @@ const RETRY_AFTER: Duration = Duration::from_millis(2);
 /// The file cannot be opened for a moment while Windows removes it, or another user's run makes it.
 const MAX_REFUSALS: usize = 500;
 
-/// Holds against other processes and other threads until it is dropped. Its file is then removed.
+/// Keeps other processes and other threads out until it is dropped. Its file is then removed.
 pub struct FolderLock {
     name: Option<Temporary>,
     file: File,

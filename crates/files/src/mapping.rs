@@ -5,24 +5,17 @@ use std::io;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use bytes::Bytes;
 use graphlathe_ir::Storage;
 use memmap2::Mmap;
 
-/// A file of up to this size costs less to keep in memory than to map again and again.
-pub(crate) const STAYS_RESIDENT: usize = 16 << 20;
-/// The kernel maps a page's neighbours with it, so this much is let go at a time.
-const STRETCH: usize = 2 << 20;
-/// Reading this much costs less than mapping it.
-const TINY: usize = 4096;
+use crate::residence::{self, Residence, WINDOW};
 
 /// The file must not be changed in place while this is alive. Replacing it is safe.
 pub struct Mapping {
     map: Mmap,
-    /// The stretches in which a few bytes were last let go, each as its number plus one.
-    recent: [AtomicUsize; 4],
+    residence: Residence,
 }
 
 impl Mapping {
@@ -34,7 +27,10 @@ impl Mapping {
         }
         crate::cleanup::record_mapping(path);
         let mapping = Mapping::of(&File::open(path)?)?;
-        stand_in(&mapping.map).map(io::Error::other).map_or(Ok(mapping), Err)
+        match stand_in(&mapping.map) {
+            Some(problem) => Err(io::Error::other(problem)),
+            None => Ok(mapping),
+        }
     }
 
     /// The whole file as UTF-8, without a byte order mark.
@@ -51,7 +47,7 @@ impl Mapping {
     pub fn of(file: &File) -> io::Result<Arc<Mapping>> {
         // SAFETY: the mapping is read-only, and the type states that the file must not change.
         let map = unsafe { Mmap::map(file) }?;
-        Ok(Arc::new(Mapping { map, recent: Default::default() }))
+        Ok(Arc::new(Mapping { map, residence: Residence::new() }))
     }
 
     /// The whole file, without a copy.
@@ -68,26 +64,26 @@ impl Mapping {
     /// Where `part` lies in the file, if it is a piece of this mapping.
     pub fn range_of(&self, part: &[u8]) -> Option<Range<usize>> {
         let start = part.as_ptr().addr().checked_sub(self.map.as_ptr().addr())?;
-        Some(start..start + part.len()).filter(|range| range.end <= self.map.len())
+        let end = start + part.len();
+        if end <= self.map.len() { Some(start..end) } else { None }
     }
 
-    /// Lets go of the pages that have been read.
+    /// Says that nothing of the file will be read again soon.
     pub fn release_all(&self) {
         self.release(0..self.map.len());
     }
 
-    #[cfg(not(unix))]
-    fn unmap(&self, _: Range<usize>) {}
+    /// Gives `read` the whole file in pieces, of which only one is resident at a time.
+    pub fn read_in_pieces(&self, mut read: impl FnMut(&[u8])) {
+        for (index, piece) in self.map.chunks(WINDOW).enumerate() {
+            read(piece);
+            self.release(index * WINDOW..index * WINDOW + piece.len());
+        }
+    }
 
-    #[cfg(unix)]
-    #[allow(unsafe_code)]
-    fn unmap(&self, stretches: Range<usize>) {
-        let (start, end) = (stretches.start * STRETCH, self.map.len().min(stretches.end * STRETCH));
-        // SAFETY: pages of a read-only file mapping come back unchanged when they are next read.
-        // If the advice fails, they only stay resident.
-        let _ = unsafe {
-            self.map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, start, end - start)
-        };
+    /// Whether the file is so large that a view of it takes less memory than a copy.
+    pub(crate) fn is_paged(&self) -> bool {
+        residence::is_paged(&self.map)
     }
 }
 
@@ -110,19 +106,6 @@ impl Storage for Mapping {
     }
 
     fn release(&self, range: Range<usize>) {
-        if self.map.len() <= STAYS_RESIDENT {
-            return;
-        }
-        let stretches = range.start / STRETCH..range.end.div_ceil(STRETCH);
-        // Tiny neighbours would each map their stretch again, so it stays until the reader moves on.
-        if range.len() <= TINY && stretches.len() == 1 {
-            let slot = &self.recent[stretches.start % self.recent.len()];
-            match slot.swap(stretches.end, Ordering::Relaxed) {
-                0 => {}
-                last if last == stretches.end => return,
-                last => self.unmap(last - 1..last),
-            }
-        }
-        self.unmap(stretches);
+        self.residence.release(&self.map, range);
     }
 }

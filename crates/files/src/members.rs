@@ -24,7 +24,8 @@ pub fn members(
     file_size: usize,
     allowance: u64,
 ) -> Result<Vec<Member>, Problem> {
-    let (mut members, mut unpacked) = (Vec::new(), 0u64);
+    let mut members = Vec::new();
+    let mut unpacked = 0u64;
     for index in 0..zip.len() {
         let entry = zip.by_index_raw(index)?;
         let name = entry.name()?.replace('\\', "/");

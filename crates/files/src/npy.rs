@@ -74,13 +74,13 @@ fn layout(source: impl Read) -> Result<Layout, Problem> {
         TypeChar::Int => numeric("i"),
         TypeChar::Uint => numeric("u"),
         TypeChar::Float => numeric("f"),
-        TypeChar::Complex => numeric("c").filter(|_| element.endianness() != Endianness::Big),
+        TypeChar::Complex if element.endianness() != Endianness::Big => numeric("c"),
         TypeChar::UnicodeStr | TypeChar::ByteStr if width > 0 => Some(DType::Str),
         _ => None,
     };
     let dtype = dtype.ok_or_else(|| format!("its dtype {element} is not supported"))?;
-    let (shape, order): (Vec<usize>, _) =
-        (file.shape().iter().map(|&size| size as usize).collect(), file.order());
+    let shape: Vec<usize> = file.shape().iter().map(|&size| size as usize).collect();
+    let order = file.order();
     let len = shape
         .iter()
         .try_fold(width, |len, &size| len.checked_mul(size))
@@ -112,7 +112,9 @@ pub fn read(mut source: impl Read) -> Result<Tensor, Problem> {
     }
     let unit = if element.type_char() == TypeChar::UnicodeStr { 4 } else { width };
     if element.endianness() == Endianness::Big {
-        bytes.chunks_exact_mut(unit).for_each(<[u8]>::reverse);
+        for element in bytes.chunks_exact_mut(unit) {
+            element.reverse();
+        }
     }
     if order == Order::Fortran {
         bytes = row_major(&bytes, &shape, width);
@@ -138,7 +140,8 @@ fn row_major(bytes: &[u8], shape: &[usize], width: usize) -> Vec<u8> {
     let element = |mut flat: usize| {
         let mut source = 0;
         for size in shape.iter().rev() {
-            (source, flat) = (source * size + flat % size, flat / size);
+            source = source * size + flat % size;
+            flat /= size;
         }
         &bytes[source * width..][..width]
     };
@@ -146,12 +149,19 @@ fn row_major(bytes: &[u8], shape: &[usize], width: usize) -> Vec<u8> {
 }
 
 /// Writes one array. NumPy has no bf16, so that is widened.
-pub fn write(mut out: impl Write, tensor: &Tensor) -> io::Result<()> {
+pub fn write(out: impl Write, tensor: &Tensor) -> io::Result<()> {
+    if tensor.dtype() == DType::BF16
+        && let Some(widened) = tensor.converted(DType::F32)
+    {
+        return write_array(out, &widened);
+    }
+    write_array(out, tensor)
+}
+
+fn write_array(mut out: impl Write, tensor: &Tensor) -> io::Result<()> {
     const ALIGNMENT: usize = 64;
     const START: &[u8] = b"\x93NUMPY\x01\x00";
-    let widened = tensor.converted(DType::F32).filter(|_| tensor.dtype() == DType::BF16);
-    let (tensor, dtype) =
-        widened.as_ref().map_or((tensor, tensor.dtype()), |wide| (wide, DType::F32));
+    let dtype = tensor.dtype();
     let longest =
         tensor.strings().map(|strings| strings.iter().map(Bytes::len).fold(1, usize::max));
     let element = match (dtype, longest) {
@@ -168,11 +178,9 @@ pub fn write(mut out: impl Write, tensor: &Tensor) -> io::Result<()> {
     out.write_all(START)?;
     out.write_all(&u16::try_from(length).map_err(io::Error::other)?.to_le_bytes())?;
     writeln!(out, "{header:0$}", length - 1)?;
-    if let Some((strings, longest)) = tensor.strings().zip(longest) {
+    if let (Some(strings), Some(longest)) = (tensor.strings(), longest) {
         let padded = |string: &Bytes| [&string[..], &vec![0; longest - string.len()]].concat();
         return strings.iter().try_for_each(|string| out.write_all(&padded(string)));
     }
-    tensor.chunks().try_for_each(|chunk| {
-        out.write_all(&tensor.read(chunk.clone())).map(|()| tensor.release(chunk))
-    })
+    tensor.chunks().try_for_each(|chunk| tensor.read_once(chunk, |bytes| out.write_all(bytes)))
 }

@@ -9,13 +9,11 @@ use graphlathe_ir::{Name, Storage, Tensor};
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
+use crate::residence::WINDOW;
 use crate::{Mapping, Member, Problem, members, npy};
 
 /// Arrays of zeros compress a thousandfold, so this many bytes are unpacked from any archive.
 const ALLOWANCE: u64 = 4 << 30;
-
-/// How much of an array is resident while its checksum is computed.
-const RESIDENT_AT_ONCE: u64 = 8 << 20;
 
 /// An open archive.
 pub struct Archive {
@@ -66,7 +64,7 @@ impl Archive {
         }
         let mut entry = entry.take(0);
         while entry.limit() == 0 {
-            entry.set_limit(RESIDENT_AT_ONCE);
+            entry.set_limit(WINDOW as u64);
             io::copy(&mut entry, &mut io::sink())?;
             self.mapping.release_all();
         }
@@ -77,13 +75,14 @@ impl Archive {
     /// The array at `index`, as a view of the file unless it is compressed.
     pub fn view(&mut self, index: usize) -> Result<Tensor, Problem> {
         let entry = self.zip.by_index_raw(self.indices[index])?;
-        let start = entry.data_start().filter(|_| entry.compression() == CompressionMethod::Stored);
-        let range = start.map(|start| start as usize..start.saturating_add(entry.size()) as usize);
-        drop(entry);
-        match range {
-            Some(range) => npy::view(self.mapping.clone(), range),
-            None => self.read(index),
+        if entry.compression() == CompressionMethod::Stored
+            && let Some(start) = entry.data_start()
+        {
+            let end = start.saturating_add(entry.size());
+            return npy::view(self.mapping.clone(), start as usize..end as usize);
         }
+        drop(entry);
+        self.read(index)
     }
 }
 

@@ -85,7 +85,8 @@ impl StagedFile {
     /// does not find old ones beside new ones. The last is the one that leads to the others.
     pub fn commit_together(files: Vec<StagedFile>) -> io::Result<()> {
         let _whole = Uninterrupted::begin();
-        let (mut names, mut renames) = (Vec::new(), Vec::new());
+        let mut names = Vec::new();
+        let mut renames = Vec::new();
         for StagedFile { file, name, target } in files {
             let name = match name {
                 Some(name) => name,
@@ -140,7 +141,8 @@ pub(crate) fn have_same_bytes(mut a: &File, mut b: &File) -> io::Result<bool> {
     b.rewind()?;
     let [mut a, mut b] = [a, b].map(|file| BufReader::with_capacity(1 << 20, file));
     loop {
-        let (of_a, of_b) = (a.fill_buf()?, b.fill_buf()?);
+        let of_a = a.fill_buf()?;
+        let of_b = b.fill_buf()?;
         let len = of_a.len().min(of_b.len());
         if len == 0 || of_a[..len] != of_b[..len] {
             return Ok(of_a.is_empty() && of_b.is_empty());

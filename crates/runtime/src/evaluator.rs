@@ -1,10 +1,8 @@
 //! Sessions on ONNX Runtime.
 
 use std::fmt;
-use std::path::PathBuf;
-use std::str::FromStr;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
 
 use graphlathe_ir::evaluate::{Datum, EvalError, Evaluator, Feeds, Session};
 use graphlathe_ir::{Model, Name, Names};
@@ -12,42 +10,11 @@ use ort::logging::LogLevel;
 use ort::session::builder::{GraphOptimizationLevel, SessionBuilder};
 use ort::session::{RunOptions, SessionInputValue};
 
-use crate::library::{self, Library};
+use crate::aligned::AlignedTensors;
+use crate::library::{self, Library, LibraryError};
+use crate::options::{Provider, RuntimeOptions};
 use crate::values;
-use crate::weights::{Resident, detach_weights};
-
-/// Where ONNX Runtime computes. It parses from `cpu`, `cuda`, `cuda:N` or `trt`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Provider {
-    /// It computes much of fp16 in fp32, so checks emulate the rounding.
-    #[default]
-    Cpu,
-    /// With the number of the device.
-    Cuda(u16),
-    /// With CUDA for the nodes that TensorRT does not take.
-    TensorRt,
-}
-
-/// Takes a message for the user.
-pub type Announce = dyn Fn(&str) + Send + Sync;
-
-/// How ONNX Runtime is found and set up.
-#[derive(Clone, Default)]
-pub struct RuntimeOptions {
-    /// Where models run. One that is not available is an error, not a fall back to the CPU.
-    pub provider: Provider,
-    /// The shared library. Without it, `ORT_DYLIB_PATH` is tried, then an installed Python package,
-    /// graphlathe's cache and the system, and at last the library is fetched into the cache.
-    pub library: Option<PathBuf>,
-    /// Shared libraries of custom operators.
-    pub operator_libraries: Vec<PathBuf>,
-    /// Libraries of TensorRT plugins, for [`Provider::TensorRt`].
-    pub trt_plugins: Vec<PathBuf>,
-    /// Forbids fetching.
-    pub offline: bool,
-    /// Called with a message before a fetch starts.
-    pub on_fetch: Option<Arc<Announce>>,
-}
+use crate::weights::detach_weights;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Purpose {
@@ -61,7 +28,7 @@ pub(crate) enum Purpose {
 #[derive(Default)]
 pub struct OnnxRuntime {
     options: RuntimeOptions,
-    library: OnceLock<Result<Library, String>>,
+    library: OnceLock<Result<Library, LibraryError>>,
     interrupted: AtomicBool,
     /// Shared by all runs, so that they can be ended.
     runs: OnceLock<RunOptions>,
@@ -80,24 +47,31 @@ impl OnnxRuntime {
         let _ = self.runs.get().map(RunOptions::terminate);
     }
 
+    /// Why the library could not be loaded, if that has been tried and has failed. It is then the
+    /// cause of every [`EvalError::Unavailable`] that this evaluator gives.
+    pub fn library_error(&self) -> Option<&LibraryError> {
+        self.library.get()?.as_ref().err()
+    }
+
     fn unless_interrupted(&self) -> Result<(), EvalError> {
-        match self.interrupted.load(Ordering::SeqCst) {
-            true => Err(EvalError::Unavailable("the run was interrupted".into())),
-            false => Ok(()),
+        if self.interrupted.load(Ordering::SeqCst) {
+            return Err(EvalError::Unavailable("the run was interrupted".into()));
         }
+        Ok(())
     }
 
     fn run_options(&self) -> Result<&RunOptions, EvalError> {
         let new = RunOptions::new().map_err(|error| EvalError::Unavailable(error.to_string()))?;
         let options = self.runs.get_or_init(|| new);
-        self.unless_interrupted().map(|()| options)
+        self.unless_interrupted()?;
+        Ok(options)
     }
 
     fn library(&self) -> Result<&Library, EvalError> {
         self.library
             .get_or_init(|| library::load(&self.options))
             .as_ref()
-            .map_err(|error| EvalError::Unavailable(error.clone()))
+            .map_err(|error| EvalError::Unavailable(error.to_string()))
     }
 
     pub(crate) fn provider(&self) -> Provider {
@@ -171,7 +145,8 @@ impl OnnxRuntime {
 impl Evaluator for OnnxRuntime {
     fn load(&self, model: &Model) -> Result<Box<dyn Session + '_>, EvalError> {
         let (skeleton, weights) = detach_weights(model);
-        let (session, weights) = rayon::join(|| self.open(&skeleton), || Resident::new(weights));
+        let (session, weights) =
+            rayon::join(|| self.open(&skeleton), || AlignedTensors::new(weights));
         let weights = weights.map_err(|error| {
             EvalError::Load(format!("its weights do not fit in memory: {error}"))
         })?;
@@ -198,21 +173,20 @@ impl Evaluator for OnnxRuntime {
 struct OrtSession<'a> {
     runtime: &'a OnnxRuntime,
     session: ort::session::Session,
-    weights: Resident,
+    weights: AlignedTensors,
     outputs: Vec<Name>,
 }
 
 impl Session for OrtSession<'_> {
     fn run(&mut self, feeds: &Feeds) -> Result<Vec<Datum>, EvalError> {
         let failed = |error: &dyn fmt::Display| EvalError::Run(error.to_string());
-        let given = Resident::new(feeds.clone()).map_err(|error| failed(&error))?;
+        let given = AlignedTensors::new(feeds.clone()).map_err(|error| failed(&error))?;
         let defaults =
-            self.weights.iter().filter(|(name, ..)| !feeds.iter().any(|(fed, _)| fed == *name));
-        let input = |(name, tensor, bytes)| Ok((Name::as_str(name), values::lend(tensor, bytes)?));
+            self.weights.iter().filter(|weight| !feeds.iter().any(|(fed, _)| fed == weight.name));
         let lent: Vec<_> = given
             .iter()
             .chain(defaults)
-            .map(input)
+            .map(|input| Ok((input.name.as_str(), values::lend(input.tensor, input.bytes)?)))
             .collect::<ort::Result<_>>()
             .map_err(|error| failed(&error))?;
         let inputs: Vec<_> =
@@ -228,29 +202,5 @@ impl Session for OrtSession<'_> {
             None => Err(failed(&format!("it gave no output {name:?}"))),
         };
         self.outputs.iter().map(output).collect()
-    }
-}
-
-impl FromStr for Provider {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Provider, &'static str> {
-        let device = || text.strip_prefix("cuda:")?.parse().ok();
-        match text {
-            "cpu" => Ok(Provider::Cpu),
-            "cuda" => Ok(Provider::Cuda(0)),
-            "trt" => Ok(Provider::TensorRt),
-            _ => device().map(Provider::Cuda).ok_or("expected cpu, cuda, cuda:N or trt"),
-        }
-    }
-}
-
-impl fmt::Display for Provider {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Provider::Cpu => f.write_str("cpu"),
-            Provider::TensorRt => f.write_str("trt"),
-            Provider::Cuda(device) => write!(f, "cuda:{device}"),
-        }
     }
 }

@@ -10,35 +10,44 @@ use std::process::{Command, Stdio};
 
 use graphlathe_files::cleanup::Temporary;
 
-use crate::evaluator::Announce;
+use crate::options::Announce;
 
 const VERSION: &str = "1.32.0";
-/// For each system and processor, the platform tag and the SHA-256 of the wheel for CPython 3.12.
-const WHEELS: [(&str, &str, &str, &str); 4] = [
-    (
-        "linux",
-        "x86_64",
-        "manylinux_2_28_x86_64",
-        "99e1074c4b2197accd5073052a465361be17b89c093b8ffb6e6bd8f986c52df8",
-    ),
-    (
-        "linux",
-        "aarch64",
-        "manylinux_2_28_aarch64",
-        "e36c187006e7a7c8b8d6d57f1a209dd63f52430dca6c282b177718ad6b841054",
-    ),
-    (
-        "macos",
-        "aarch64",
-        "macosx_14_0_arm64",
-        "d52510bbbcc880c13b826f7d75cdf33ac5cf0bb864d960000fc29ce73f0cb83e",
-    ),
-    (
-        "windows",
-        "x86_64",
-        "win_amd64",
-        "efe7456952c243a05a53d5b8732953625144642c2f3989094277f6217f0c0c40",
-    ),
+
+/// The makers' build for one system and processor, and for CPython 3.12.
+struct Wheel {
+    os: &'static str,
+    arch: &'static str,
+    /// Its platform tag.
+    platform: &'static str,
+    sha256: &'static str,
+}
+
+const WHEELS: [Wheel; 4] = [
+    Wheel {
+        os: "linux",
+        arch: "x86_64",
+        platform: "manylinux_2_28_x86_64",
+        sha256: "99e1074c4b2197accd5073052a465361be17b89c093b8ffb6e6bd8f986c52df8",
+    },
+    Wheel {
+        os: "linux",
+        arch: "aarch64",
+        platform: "manylinux_2_28_aarch64",
+        sha256: "e36c187006e7a7c8b8d6d57f1a209dd63f52430dca6c282b177718ad6b841054",
+    },
+    Wheel {
+        os: "macos",
+        arch: "aarch64",
+        platform: "macosx_14_0_arm64",
+        sha256: "d52510bbbcc880c13b826f7d75cdf33ac5cf0bb864d960000fc29ce73f0cb83e",
+    },
+    Wheel {
+        os: "windows",
+        arch: "x86_64",
+        platform: "win_amd64",
+        sha256: "efe7456952c243a05a53d5b8732953625144642c2f3989094277f6217f0c0c40",
+    },
 ];
 
 pub(crate) fn cache_folder() -> Option<PathBuf> {
@@ -47,8 +56,8 @@ pub(crate) fn cache_folder() -> Option<PathBuf> {
 
 /// Returns the folder that then holds the library.
 pub(crate) fn fetch(python: &Path, announce: Option<&Announce>) -> Result<PathBuf, Box<dyn Error>> {
-    let wheel = WHEELS.iter().find(|wheel| (wheel.0, wheel.1) == (OS, ARCH));
-    let (.., platform, hash) =
+    let wheel = WHEELS.iter().find(|wheel| wheel.os == OS && wheel.arch == ARCH);
+    let Wheel { platform, sha256, .. } =
         wheel.ok_or_else(|| format!("there is no official build for {OS} on {ARCH}"))?;
     let folder = cache_folder().ok_or("there is no cache folder")?;
     let cache = folder.parent().unwrap_or(&folder);
@@ -62,7 +71,7 @@ pub(crate) fn fetch(python: &Path, announce: Option<&Announce>) -> Result<PathBu
     let scratch = Temporary::folder(cache)?;
     fs::write(
         scratch.path().join("pinned.txt"),
-        format!("onnxruntime=={VERSION} --hash=sha256:{hash}\n"),
+        format!("onnxruntime=={VERSION} --hash=sha256:{sha256}\n"),
     )?;
     let pip = Command::new(python)
         .args([

@@ -8,9 +8,9 @@ use graphlathe_files::cleanup::Temporary;
 use graphlathe_ir::evaluate::{EvalError, Feeds};
 use ort::session::Session;
 
+use crate::aligned::AlignedTensors;
+use crate::binding::memory_of;
 use crate::evaluator::Purpose;
-use crate::resident::memory_of;
-use crate::weights::Resident;
 use crate::{OnnxRuntime, Provider, values};
 
 /// In milliseconds.
@@ -79,8 +79,8 @@ fn time(
     runs: usize,
 ) -> Result<(Vec<f64>, serde_json::Value), Box<dyn std::error::Error>> {
     let memory = memory_of(provider)?;
-    let given = Resident::new(feeds.clone())?;
-    let lent = given.iter().map(|(name, tensor, bytes)| Ok((name, values::lend(tensor, bytes)?)));
+    let given = AlignedTensors::new(feeds.clone())?;
+    let lent = given.iter().map(|input| Ok((input.name, values::lend(input.tensor, input.bytes)?)));
     let lent = lent.collect::<ort::Result<Vec<_>>>()?;
     let mut binding = session.create_binding()?;
     for (name, value) in &lent {
@@ -107,9 +107,12 @@ fn time(
 
 fn cpu_nodes(profile: &serde_json::Value) -> Vec<PlacedNode> {
     let on_cpu = |event: &serde_json::Value| {
+        if event["args"]["provider"] != "CPUExecutionProvider" {
+            return None;
+        }
         let name = event["name"].as_str()?.strip_suffix("_kernel_time")?.into();
         let op = event["args"]["op_name"].as_str()?.into();
-        (event["args"]["provider"] == "CPUExecutionProvider").then_some(PlacedNode { op, name })
+        Some(PlacedNode { op, name })
     };
     let events = profile.as_array().into_iter().flatten();
     events.filter_map(on_cpu).collect::<BTreeSet<_>>().into_iter().collect()

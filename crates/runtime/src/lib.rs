@@ -1,14 +1,18 @@
 //! An [`Evaluator`](graphlathe_ir::evaluate::Evaluator) on ONNX Runtime.
 
+mod aligned;
+pub mod binding;
 mod evaluator;
 mod fetch;
 mod latency;
 mod library;
-pub mod resident;
+mod options;
 mod telemetry;
 mod values;
 mod weights;
 
-pub use evaluator::{Announce, OnnxRuntime, Provider, RuntimeOptions};
+pub use binding as resident;
+pub use evaluator::OnnxRuntime;
 pub use latency::{Latency, PlacedNode};
-pub use library::{Host, set_host};
+pub use library::{Host, LibraryError, set_host};
+pub use options::{Announce, Provider, RuntimeOptions};

@@ -20,6 +20,50 @@ const PYTHON: &str = if cfg!(windows) { "python" } else { "python3" };
 const FIND_PACKAGE: &str = "import sys; sys.path[:] = filter(None, sys.path); import importlib.util; \
      print(*importlib.util.find_spec('onnxruntime').submodule_search_locations, sep='\\n')";
 
+const HOW_TO_GET_IT: &str =
+    "run `pip install onnxruntime`, or name the library with ORT_DYLIB_PATH";
+
+/// Why the library could not be loaded. Giving [`RuntimeOptions::library`] may help with each.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum LibraryError {
+    /// None was found, and [`RuntimeOptions::offline`] is set.
+    #[error("{} was not found, and fetching it is forbidden; {HOW_TO_GET_IT}", requirement())]
+    Offline,
+    /// None was found, and none could be fetched.
+    #[error("{} was not found, and fetching it failed: {cause}\n{HOW_TO_GET_IT}", requirement())]
+    FetchFailed {
+        /// What pip or the system said.
+        cause: String,
+    },
+    /// What was fetched holds no library.
+    #[error("{} was not found in {}; {HOW_TO_GET_IT}", requirement(), .folder.display())]
+    NotInCache {
+        /// Where it was fetched to.
+        folder: PathBuf,
+    },
+    /// A file is missing, or is not ONNX Runtime.
+    #[error("{} cannot be loaded as ONNX Runtime: {cause}", .path.display())]
+    Unloadable {
+        /// The file.
+        path: PathBuf,
+        /// What the system or the library said.
+        cause: String,
+    },
+    /// A file is an older release than is needed.
+    #[error(
+        "{} is ONNX Runtime {version}, and graphlathe needs {}; run `pip install --upgrade onnxruntime`",
+        .path.display(),
+        requirement()
+    )]
+    TooOld {
+        /// The file.
+        path: PathBuf,
+        /// Its release.
+        version: String,
+    },
+}
+
 #[derive(Clone)]
 pub(crate) struct Library {
     pub environment: Environment,
@@ -49,7 +93,7 @@ fn host() -> Option<Host> {
 /// A process can load only one.
 static LOADED: Mutex<Option<Library>> = Mutex::new(None);
 
-pub(crate) fn load(options: &RuntimeOptions) -> Result<Library, String> {
+pub(crate) fn load(options: &RuntimeOptions) -> Result<Library, LibraryError> {
     let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
     if let Some(library) = &*loaded {
         return Ok(library.clone());
@@ -69,7 +113,7 @@ fn requirement() -> String {
     format!("ONNX Runtime {}.{} or later", OLDEST[0], OLDEST[1])
 }
 
-fn discover(options: &RuntimeOptions) -> Result<Library, String> {
+fn discover(options: &RuntimeOptions) -> Result<Library, LibraryError> {
     let system = || Some(PathBuf::from(format!("{DLL_PREFIX}onnxruntime{DLL_SUFFIX}")));
     let cached = || in_folder(&fetch::cache_folder()?);
     let places: [&dyn Fn() -> Option<PathBuf>; 3] = [&in_python_package, &cached, &system];
@@ -77,19 +121,16 @@ fn discover(options: &RuntimeOptions) -> Result<Library, String> {
     if let Some(library) = places.iter().find_map(|place| open(&place()?).ok()) {
         return Ok(library);
     }
-    let missing = format!("{} was not found", requirement());
-    let advice =
-        "run `pip install onnxruntime`, or name the library with --ort-library or ORT_DYLIB_PATH";
     if options.offline {
-        return Err(format!("{missing}, and --offline forbids fetching it; {advice}"));
+        return Err(LibraryError::Offline);
     }
     let python = host().map_or(PYTHON.into(), |host| host.python);
     let folder = fetch::fetch(&python, options.on_fetch.as_deref())
-        .map_err(|error| format!("{missing}, and fetching it failed: {error}\n{advice}"))?;
-    open(
-        &in_folder(&folder)
-            .ok_or_else(|| format!("{missing} in {}; {advice}", folder.display()))?,
-    )
+        .map_err(|error| LibraryError::FetchFailed { cause: error.to_string() })?;
+    match in_folder(&folder) {
+        Some(path) => open(&path),
+        None => Err(LibraryError::NotInCache { folder }),
+    }
 }
 
 fn in_python_package() -> Option<PathBuf> {
@@ -116,19 +157,16 @@ fn in_folder(folder: &Path) -> Option<PathBuf> {
         .max()
 }
 
-fn open(path: &Path) -> Result<Library, String> {
-    let failed = |error: &dyn std::fmt::Display| {
-        format!("{} cannot be loaded as ONNX Runtime: {error}", path.display())
+fn open(path: &Path) -> Result<Library, LibraryError> {
+    let failed = |error: &dyn std::fmt::Display| LibraryError::Unloadable {
+        path: path.into(),
+        cause: error.to_string(),
     };
     // Asked first, since the library that `ort` is given stays for the rest of the process.
     let (_loaded, version) = load_with_version(path).map_err(|error| failed(&error))?;
     let numbers: Vec<u32> = version.split('.').map_while(|part| part.parse().ok()).collect();
     if numbers.as_slice() < OLDEST.as_slice() {
-        return Err(format!(
-            "{} is ONNX Runtime {version}, and graphlathe needs {}; run `pip install --upgrade onnxruntime`",
-            path.display(),
-            requirement()
-        ));
+        return Err(LibraryError::TooOld { path: path.into(), version });
     }
     let builder = ort::init_from(path).map_err(|error| failed(&error))?;
     let environment = builder

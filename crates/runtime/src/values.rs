@@ -69,7 +69,8 @@ pub(crate) fn lend<'a>(tensor: &Tensor, bytes: &'a [u8]) -> Result<Lent<'a>> {
         ));
     }
     let element = element_type(tensor.dtype())?;
-    let (memory, mut value) = (MemoryInfo::default(), ptr::null_mut());
+    let memory = MemoryInfo::default();
+    let mut value = ptr::null_mut();
     // SAFETY: the runtime checks the length against the shape, and only reads its inputs.
     // `Lent` keeps `bytes` borrowed for as long as the value, which it owns, exists.
     unsafe {

@@ -62,7 +62,9 @@ fn inputs_to_cut(graph: &Graph, feeds: &Feeds) -> Result<Vec<Name>, Problem> {
     for (name, tensor) in feeds {
         let port = graph.inputs().iter().find(|port| graph[port.value()].name == *name);
         let axis = port.and_then(|port| port.declared.shape()?.first());
-        if let Some(axis) = axis.filter(|axis| !matches!(axis, Dim::Fixed(0..))) {
+        if let Some(axis) = axis
+            && !matches!(axis, Dim::Fixed(0..))
+        {
             dynamic.push((name, axis, tensor.shape()[0]));
         }
     }

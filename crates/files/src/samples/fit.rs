@@ -54,9 +54,9 @@ pub(super) fn fit(tensor: Tensor, declared: &Type) -> Result<Array, Problem> {
 }
 
 fn convert(tensor: &Tensor, to: DType) -> Result<Tensor, Problem> {
-    let (from, shape) = (tensor.dtype(), tensor.shape());
-    let read =
-        |chunk: Range<usize>| tensor.read_f64s(chunk.clone()).inspect(|_| tensor.release(chunk));
+    let from = tensor.dtype();
+    let shape = tensor.shape();
+    let read = |chunk: Range<usize>| tensor.read_f64s_once(chunk);
     let chunks = || tensor.chunks().filter_map(read).flatten();
     if from.is_float() && chunks().any(f64::is_nan) {
         return Err("it holds NaN".into());
@@ -82,7 +82,8 @@ fn convert(tensor: &Tensor, to: DType) -> Result<Tensor, Problem> {
 impl Array {
     fn count(&self) -> Option<usize> {
         let Samples::Stacked(each) = &self.samples else { return None };
-        Some(self.tensor.len() / each.iter().product::<usize>().max(1)).filter(|&count| count > 1)
+        let count = self.tensor.len() / each.iter().product::<usize>().max(1);
+        if count > 1 { Some(count) } else { None }
     }
 
     /// Sample `index`. An array that holds one serves for all.

@@ -14,7 +14,6 @@ use graphlathe_ir::evaluate::{Batches, EvalError, Feeds, Samples};
 use graphlathe_ir::{Graph, Name, Port, Storage, Tensor, Type};
 
 use crate::extension;
-use crate::mapping::STAYS_RESIDENT;
 use crate::{Mapping, Problem, npy, npz};
 pub use batching::Batching;
 use batching::Cutter;
@@ -90,7 +89,8 @@ pub fn from_npy<'a>(
     graph: &Graph,
     batching: Batching,
 ) -> Result<Vec<Feeds>, SampleError> {
-    let (mut inputs, mut all) = (Inputs::of(graph, batching), Vec::new());
+    let mut inputs = Inputs::of(graph, batching);
+    let mut all = Vec::new();
     let failed = |problem: Problem| SampleError { path: None, problem };
     for arrays in given {
         let (keys, arrays): (Vec<Name>, Vec<&[u8]>) = arrays.into_iter().unzip();
@@ -118,7 +118,9 @@ pub fn read(
             .and_then(|batches| samples.inputs.decide_and_cut(graph, batches))
             .map_err(|problem| SampleError { path: Some(file.into()), problem })?;
         count += batches.len();
-        samples.kept = (samples.files.len() == 1).then_some(batches);
+        if samples.files.len() == 1 {
+            samples.kept = Some(batches);
+        }
     }
     if count == 0 { Err(at("it holds no samples".into())) } else { Ok(samples) }
 }
@@ -162,21 +164,23 @@ pub fn files(path: &Path) -> Result<Vec<PathBuf>, Problem> {
 fn read_file(path: &Path, inputs: &Inputs) -> Result<Vec<Feeds>, Problem> {
     let file = Mapping::open(path)?;
     // A large file is left mapped, so that only the part that is being run takes memory.
-    let is_large = file.bytes().len() > STAYS_RESIDENT;
+    let is_large = file.is_paged();
     match extension(path).as_str() {
         // NumPy tells the two apart by their contents too.
         "npy" | "npz" if !file.bytes().starts_with(b"PK") => {
-            batches(inputs, &["arr_0".into()], |_| match is_large {
-                true => npy::view(file.clone(), 0..file.bytes().len()),
-                false => npy::read(file.bytes()),
+            batches(inputs, &["arr_0".into()], |_| {
+                if is_large {
+                    npy::view(file.clone(), 0..file.bytes().len())
+                } else {
+                    npy::read(file.bytes())
+                }
             })
         }
         "npy" | "npz" => {
             let mut archive = npz::Archive::open(path)?;
             let names = archive.names().to_vec();
-            batches(inputs, &names, |index| match is_large {
-                true => archive.checked_view(index),
-                false => archive.read(index),
+            batches(inputs, &names, |index| {
+                if is_large { archive.checked_view(index) } else { archive.read(index) }
             })
         }
         "json" => polygraphy(file.text()?, inputs),
@@ -215,18 +219,19 @@ fn batches(
     for input in &inputs.each {
         let named = keys.iter().position(|key| *key == input.name);
         // With one input and one array, the name does not matter.
-        let index =
-            match named.or((required == 1 && keys.len() == 1 && input.required).then_some(0)) {
-                Some(index) => index,
-                None if !input.required => continue,
-                None => {
-                    return Err(format!(
-                        "there is no array for the input {:?}; there are {keys:?}",
-                        input.name
-                    )
-                    .into());
-                }
-            };
+        let is_only_pair = required == 1 && keys.len() == 1 && input.required;
+        let index = match named {
+            Some(index) => index,
+            None if is_only_pair => 0,
+            None if !input.required => continue,
+            None => {
+                return Err(format!(
+                    "there is no array for the input {:?}; there are {keys:?}",
+                    input.name
+                )
+                .into());
+            }
+        };
         let array = read(index).and_then(|array| fit::fit(array, &input.ty));
         arrays.push((
             input.name.clone(),

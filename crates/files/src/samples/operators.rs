@@ -47,7 +47,7 @@ impl Kind {
             list.is_some_and(|list| list.iter().all(|&x| x >= least))
         };
         match node.op.id().namesake() {
-            op if op.is_elementwise() => Kind::Plain,
+            op if op.is_elementwise() || op.is_reduction() => Kind::Plain,
             Op::Acos
             | Op::Acosh
             | Op::Asin
@@ -84,16 +84,6 @@ impl Kind {
             | Op::MatMulInteger
             | Op::MsMatMulNBits
             | Op::QLinearMatMul
-            | Op::ReduceL1
-            | Op::ReduceL2
-            | Op::ReduceLogSum
-            | Op::ReduceLogSumExp
-            | Op::ReduceMax
-            | Op::ReduceMean
-            | Op::ReduceMin
-            | Op::ReduceProd
-            | Op::ReduceSum
-            | Op::ReduceSumSquare
             | Op::Split
             | Op::Transpose => Kind::Plain,
             // Otherwise they could reverse or shift the rows.
@@ -144,7 +134,7 @@ impl Kind {
                 Kind::WorkingFrom(first.map_or(0, |&axis| axis.max(0)))
             }
             Op::Trilu => Kind::WorkingFrom(-2),
-            Op::GRU | Op::LSTM | Op::RNN => {
+            op if op.is_recurrent() => {
                 Kind::Recurrent { batch_axis: if node.flag("layout") { 0 } else { 1 } }
             }
             _ => Kind::Other,

@@ -178,7 +178,7 @@ impl Analysis {
                 Ok(rounds) => (Content::Rows(Layout { axis, rounds }), Rows::Independent),
                 Err(rows) => (Content::Rows(Layout { axis, rounds: 1 }), rows),
             },
-            // Rows have been summed or picked from, or each has met every other.
+            // Rows have been summed or picked from, or each has been combined with every other.
             Growth::None | Growth::Otherwise if has_rows => (Content::Other, Rows::Mixed),
             Growth::None if !has_data => (Content::Count, Rows::Independent),
             _ => (Content::Other, Rows::Unknown),
@@ -214,7 +214,7 @@ impl Analysis {
             match self.fact(operand).content {
                 Content::Shared => {}
                 Content::Count if kind.takes_shape_at(position) => {}
-                // A mean over the batch may be spelled as a division by its length.
+                // A mean over the batch may be written as a division by its length.
                 Content::Count if self.whole[operand].ty.dtype().is_some_and(DType::is_float) => {
                     return Err(Rows::Mixed);
                 }

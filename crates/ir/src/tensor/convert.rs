@@ -5,7 +5,6 @@ use std::ops::Range;
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
-use rayon::prelude::*;
 
 use super::Tensor;
 use crate::DType;
@@ -56,7 +55,7 @@ impl Tensor {
         }
         // Magnitudes are ordered as their bits are, and integer maxima vectorise.
         let scan = |chunk: Range<usize>| {
-            let bytes = self.read(chunk.clone());
+            let bytes = self.read(chunk);
             let bits =
                 || bytes.as_chunks().0.iter().map(|word| i32::from_le_bytes(*word) & i32::MAX);
             let any = bits().fold(0, i32::max);
@@ -65,12 +64,10 @@ impl Tensor {
             } else {
                 bits().filter(|&b| b < INFINITY).fold(0, i32::max)
             };
-            self.release(chunk);
             (finite, any)
         };
-        let chunks: Vec<_> = self.chunks().collect();
         let (finite, any) =
-            chunks.into_par_iter().map(scan).reduce(|| (0, 0), |a, b| (a.0.max(b.0), a.1.max(b.1)));
+            self.map_chunks(scan).into_iter().fold((0, 0), |a, b| (a.0.max(b.0), a.1.max(b.1)));
         Some(Magnitudes { peak: f32::from_bits(finite as u32), non_finite: any >= INFINITY })
     }
 }

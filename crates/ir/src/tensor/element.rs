@@ -107,7 +107,7 @@ impl Tensor {
 
     /// The elements, if they are of type `T`.
     pub fn to_vec<T: Element>(&self) -> Option<Vec<T>> {
-        (self.dtype() == T::DTYPE).then(|| self.copied(|| decode(&self.bytes(), |x: T| x)))
+        (self.dtype() == T::DTYPE).then(|| self.release_after(|| decode(&self.bytes(), |x: T| x)))
     }
 
     /// The elements of a bool tensor or one of whole-byte integers, if they all fit.
@@ -115,24 +115,17 @@ impl Tensor {
         if !self.dtype().is_integer() && self.dtype() != DType::Bool {
             return None;
         }
-        self.copied(|| integers(self.dtype(), &self.bytes()))
+        self.release_after(|| integers(self.dtype(), &self.bytes()))
     }
 
     /// The elements of a bool tensor or one that has an [`Element`].
     pub fn to_f64s(&self) -> Option<Vec<f64>> {
-        self.copied(|| self.read_f64s(0..self.len()))
+        self.release_after(|| self.read_f64s(0..self.len()))
     }
 
     /// The first `count` of what [`Tensor::to_f64s`] gives, or all if there are fewer.
     pub fn head(&self, count: usize) -> Option<Vec<f64>> {
-        self.copied(|| self.read_f64s(0..self.len().min(count)))
-    }
-
-    /// Reading even a bias can map megabytes, which a copy makes needless.
-    fn copied<T>(&self, copy: impl FnOnce() -> T) -> T {
-        let copy = copy();
-        self.release(0..self.len());
-        copy
+        self.release_after(|| self.read_f64s(0..self.len().min(count)))
     }
 
     /// A range of what [`Tensor::to_f64s`] gives. Its pages stay until [`Tensor::release`].

@@ -3,6 +3,7 @@
 mod convert;
 mod element;
 mod recipe;
+mod residence;
 
 use std::borrow::Cow;
 use std::fmt;
@@ -16,15 +17,7 @@ use crate::{DType, Name, Notes, Type};
 pub use convert::Magnitudes;
 pub use element::Element;
 use recipe::Recipe;
-
-/// Bytes that tensors view without copying, such as a mapped file.
-pub trait Storage: Send + Sync {
-    /// All of the bytes, which must be the same on every call.
-    fn bytes(&self) -> &[u8];
-
-    /// Says that `range` will not be read again soon, so that it need not stay resident.
-    fn release(&self, _range: Range<usize>) {}
-}
+pub use residence::Storage;
 
 /// An immutable tensor that is cheap to clone. Elements are row-major and little-endian, and
 /// those narrower than a byte are packed from the low bits up.
@@ -37,7 +30,7 @@ struct Inner {
     shape: Box<[usize]>,
     data: Data,
     label: Option<Box<(Name, Notes)>>,
-    glance: OnceLock<u64>,
+    partial_hash: OnceLock<u64>,
 }
 
 #[derive(Clone)]
@@ -136,7 +129,7 @@ impl Tensor {
             shape: shape.into(),
             data,
             label: None,
-            glance: OnceLock::new(),
+            partial_hash: OnceLock::new(),
         }))
     }
 
@@ -235,18 +228,6 @@ impl Tensor {
         }
     }
 
-    /// Lets go of the pages behind a range of elements. They can still be read.
-    pub fn release(&self, elements: Range<usize>) {
-        match &self.0.data {
-            Data::View(storage, view) => {
-                let range = self.byte_range(elements);
-                storage.release(view.start + range.start..view.start + range.end);
-            }
-            Data::Derived(source, recipe) => recipe.release(source, elements),
-            Data::Owned(_) | Data::Strings(_) => {}
-        }
-    }
-
     /// Ranges of [`Tensor::CHUNK`] elements that cover the tensor.
     pub fn chunks(&self) -> impl ExactSizeIterator<Item = Range<usize>> + use<> {
         let len = self.len();
@@ -254,21 +235,24 @@ impl Tensor {
     }
 
     /// A hash of the type and of the elements at both ends, so that equal tensors have equal ones.
-    pub fn glance(&self) -> u64 {
+    pub fn partial_hash(&self) -> u64 {
         const SAMPLE: usize = 64;
-        *self.0.glance.get_or_init(|| {
-            let ends =
-                [0..self.len().min(SAMPLE), self.len().saturating_sub(SAMPLE) / 8 * 8..self.len()];
-            let key = (
-                self.dtype(),
-                self.shape(),
-                self.strings(),
-                ends.clone().map(|end| self.read(end)),
-            );
+        *self.0.partial_hash.get_or_init(|| {
+            let head = 0..self.len().min(SAMPLE);
+            // A multiple of eight elements starts on a byte, however they are packed.
+            let tail = self.len().saturating_sub(SAMPLE) / 8 * 8..self.len();
+            let ends = [self.read(head.clone()), self.read(tail.clone())];
+            let key = (self.dtype(), self.shape(), self.strings(), ends);
             let hash = rustc_hash::FxBuildHasher.hash_one(key);
-            ends.into_iter().for_each(|end| self.release(end));
+            self.release(head);
+            self.release(tail);
             hash
         })
+    }
+
+    /// The same as [`Tensor::partial_hash`].
+    pub fn glance(&self) -> u64 {
+        self.partial_hash()
     }
 
     fn byte_range(&self, elements: Range<usize>) -> Range<usize> {
@@ -280,15 +264,16 @@ impl Tensor {
 /// Bit for bit, however the data is stored.
 impl PartialEq for Tensor {
     fn eq(&self, other: &Tensor) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
-            || (self.dtype() == other.dtype()
-                && self.shape() == other.shape()
-                && self.strings() == other.strings()
-                && self.chunks().all(|chunk| {
-                    let same = self.read(chunk.clone()) == other.read(chunk.clone());
-                    [self, other].iter().for_each(|tensor| tensor.release(chunk.clone()));
-                    same
-                }))
+        if Arc::ptr_eq(&self.0, &other.0) {
+            return true;
+        }
+        let has_same_bytes = |chunk: Range<usize>| {
+            self.read_once(chunk.clone(), |own| other.read_once(chunk, |others| own == others))
+        };
+        self.dtype() == other.dtype()
+            && self.shape() == other.shape()
+            && self.strings() == other.strings()
+            && self.chunks().all(has_same_bytes)
     }
 }
 
