@@ -1,33 +1,11 @@
 //! The verdict on each output, over all batches.
 
-use std::str::FromStr;
+use std::fmt;
 
 use graphlathe_ir::Name;
-use graphlathe_ir::evaluate::Datum;
 use itertools::Itertools;
 
-use super::distance::distance;
-use crate::error::Error;
-
-/// The largest error that each output may have.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Tolerances {
-    /// How many times the tolerance the error may be once each row's mean is removed.
-    pub centred_slack: f64,
-    /// For the outputs that have none of their own.
-    pub default: f64,
-    /// If an output is named twice, the later entry counts.
-    pub by_output: Vec<(Name, f64)>,
-}
-
-/// `0.01` for all outputs, or `NAME=0.01` for one.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Tolerance {
-    /// `None` for all outputs.
-    pub output: Option<Name>,
-    /// The largest [`OutputError::error`] that passes.
-    pub limit: f64,
-}
+use crate::tolerance::Tolerances;
 
 /// How far a result's outputs are from the original's.
 #[derive(Clone, Debug, serde::Serialize)]
@@ -59,7 +37,7 @@ pub struct OutputError {
     pub centred_error: Option<f64>,
     #[serde(skip)]
     centred_slack: f64,
-    /// The relative L2 error of the worst row. It is reported, not held against the tolerance.
+    /// The relative L2 error of the worst row. It is only reported, and has no tolerance.
     pub worst_row: Option<f64>,
     /// The share of rows whose largest element is the same.
     pub top1_agreement: Option<f64>,
@@ -69,71 +47,73 @@ pub struct OutputError {
     pub problem: Option<String>,
 }
 
-impl Tolerances {
-    /// `default` holds unless one of `given` is for all outputs.
-    pub fn new(default: f64, given: &[Tolerance]) -> Tolerances {
-        let for_all = given.iter().rfind(|tolerance| tolerance.output.is_none());
-        let by_output = given
-            .iter()
-            .filter_map(|tolerance| Some((tolerance.output.clone()?, tolerance.limit)))
-            .collect();
-        Tolerances {
-            centred_slack: 1.0,
-            default: for_all.map_or(default, |tolerance| tolerance.limit),
-            by_output,
+impl OutputError {
+    /// An output that has shown no error yet.
+    pub(crate) fn exact(name: &Name, tolerances: &Tolerances) -> OutputError {
+        OutputError {
+            name: name.clone(),
+            tolerance: tolerances.of_output(name),
+            error: 0.0,
+            centred_error: None,
+            centred_slack: tolerances.centred_slack,
+            worst_row: None,
+            top1_agreement: None,
+            worst_batch: 0,
+            problem: None,
         }
     }
-}
 
-impl FromStr for Tolerance {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Tolerance, &'static str> {
-        let (output, limit) =
-            text.rsplit_once('=').map_or((None, text), |(name, limit)| (Some(name.into()), limit));
-        let limit = limit.parse().ok().filter(|limit| (0.0..f64::INFINITY).contains(limit));
-        Ok(Tolerance {
-            output,
-            limit: limit.ok_or("expected a number from 0 up, or OUTPUT=NUMBER")?,
-        })
-    }
-}
-
-impl std::fmt::Display for Tolerance {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.output.iter().try_for_each(|name| write!(f, "{name}="))?;
-        self.limit.fmt(f)
-    }
-}
-
-impl OutputError {
-    /// The larger of the two errors that count.
+    /// What is compared with the tolerance: the error, or the centred error divided by
+    /// [`Tolerances::centred_slack`] if that is larger.
     pub fn judged(&self) -> f64 {
         self.error.max(self.centred_error.unwrap_or(0.0) / self.centred_slack)
     }
 
     /// What is known of an output beyond its error; empty if nothing.
     pub fn details(&self) -> String {
-        match (&self.problem, self.centred_error, self.worst_row, self.top1_agreement) {
-            (Some(problem), ..) => problem.clone(),
-            (_, Some(centred), Some(worst), Some(agreement)) => {
-                format!(
-                    "{centred:.1e} without each row's mean, {worst:.1e} in the worst row, top-1 agreement {:.1}%",
-                    100.0 * agreement
-                )
-            }
-            _ => String::new(),
+        if let Some(problem) = &self.problem {
+            return problem.clone();
         }
+        let (Some(centred), Some(worst), Some(agreement)) =
+            (self.centred_error, self.worst_row, self.top1_agreement)
+        else {
+            return String::new();
+        };
+        let percent = 100.0 * agreement;
+        format!(
+            "{centred:.1e} without each row's mean, {worst:.1e} in the worst row, \
+             top-1 agreement {percent:.1}%"
+        )
     }
 
-    /// The larger of the two errors that count, as a share of the tolerance.
+    /// [`OutputError::judged`] as a share of the tolerance.
     pub fn share(&self) -> f64 {
-        if self.judged() == 0.0 { 0.0 } else { self.judged() / self.tolerance }
+        self.share_with_headroom(1.0)
+    }
+
+    fn share_with_headroom(&self, aim: f64) -> f64 {
+        // The tolerance may be zero too.
+        if self.judged() == 0.0 {
+            return 0.0;
+        }
+        self.error.max(aim * self.judged()) / self.tolerance
     }
 
     /// Whether the error is within the tolerance, also with each row's mean removed.
     pub fn passed(&self) -> bool {
         self.judged() <= self.tolerance
+    }
+
+    fn describe_miss(&self) -> String {
+        let how = if let Some(problem) = &self.problem {
+            problem.clone()
+        } else if self.error > self.tolerance {
+            format!("has error {:.2e}", self.error)
+        } else {
+            let centred = self.judged() * self.centred_slack;
+            format!("has error {centred:.2e} once each row's mean is removed")
+        };
+        format!("output {:?} {how} (tolerance {})", self.name, self.tolerance)
     }
 }
 
@@ -143,14 +123,18 @@ impl Comparison {
         self.outputs.iter().max_by(|a, b| a.share().total_cmp(&b.share()))
     }
 
-    /// The share that is held against a repair's `aim`. Only the plain error needs that headroom:
-    /// without each row's mean, the error is mostly the output's own rounding, which is steady.
+    /// The largest share of its tolerance that any output uses, for a repair that aims to use at most
+    /// the share `aim`. The aim is met if this is at most `aim`.
+    ///
+    /// Only the plain error needs that headroom. The centred error is mostly the output's own
+    /// rounding, which varies little with the inputs, so it meets the aim whenever it passes.
+    pub fn share_of_tolerance(&self, aim: f64) -> f64 {
+        self.outputs.iter().map(|output| output.share_with_headroom(aim)).fold(0.0, f64::max)
+    }
+
+    /// The same as [`Comparison::share_of_tolerance`].
     pub fn strain(&self, aim: f64) -> f64 {
-        let strain = |output: &OutputError| match output.judged() {
-            0.0 => 0.0,
-            judged => output.error.max(aim * judged) / output.tolerance,
-        };
-        self.outputs.iter().map(strain).fold(0.0, f64::max)
+        self.share_of_tolerance(aim)
     }
 
     /// Whether no output misses. That is also so if none could be compared; see
@@ -165,154 +149,34 @@ impl Comparison {
             return "by the verifier only: custom operators keep all of the model from running"
                 .into();
         };
-        format!(
-            "error {:.1e} (tolerance {}) on {:?}, in {} on {} {}{}{}{}",
-            worst.error,
-            worst.tolerance,
-            worst.name,
-            self.evaluator,
-            self.batches,
-            if self.generated_inputs { "generated " } else { "" },
-            if self.batches == 1 { "batch" } else { "batches" },
-            if self.emulated { ", with true rounding" } else { "" },
-            if self.partial { "; ONLY the part before custom operators could run" } else { "" },
-        )
+        let OutputError { error, tolerance, name, .. } = worst;
+        let Comparison { evaluator, batches, .. } = self;
+        let generated = if self.generated_inputs { "generated " } else { "" };
+        let unit = if *batches == 1 { "batch" } else { "batches" };
+        let mut line = format!(
+            "error {error:.1e} (tolerance {tolerance}) on {name:?}, \
+             in {evaluator} on {batches} {generated}{unit}"
+        );
+        if self.emulated {
+            line += ", with true rounding";
+        }
+        if self.partial {
+            line += "; ONLY the part before custom operators could run";
+        }
+        line
     }
 
     /// One line on the outputs that miss.
     pub fn describe_misses(&self) -> String {
-        let miss = |output: &OutputError| {
-            let how = match &output.problem {
-                Some(problem) => problem.clone(),
-                None if output.error > output.tolerance => {
-                    format!("has error {:.2e}", output.error)
-                }
-                None => {
-                    format!(
-                        "has error {:.2e} once each row's mean is removed",
-                        output.judged() * output.centred_slack
-                    )
-                }
-            };
-            format!("output {:?} {how} (tolerance {})", output.name, output.tolerance)
-        };
-        format!(
-            "the result misses the tolerance: {}",
-            self.outputs.iter().filter(|output| !output.passed()).map(miss).join("; ")
-        )
-    }
-}
-
-/// Gathers the errors of outputs, batch by batch.
-pub struct Tally(Vec<Entry>);
-
-struct Entry {
-    /// Among the reference's outputs and among the result's.
-    positions: (usize, Option<usize>),
-    error: OutputError,
-    rows: usize,
-    agreeing_rows: usize,
-}
-
-impl Tally {
-    /// If `partial`, the two may have been cut at different values, and the shared ones are compared.
-    pub fn new(
-        reference: &[Name],
-        result: &[Name],
-        tolerances: &Tolerances,
-        partial: bool,
-    ) -> Result<Tally, Error> {
-        if let Some((name, _)) =
-            tolerances.by_output.iter().find(|(name, _)| !reference.contains(name) && !partial)
-        {
-            return Err(Error::refused(format!(
-                "a tolerance is given for {name:?}, but the outputs are {reference:?}"
-            )));
-        }
-        let entry = |(index, name): (usize, &Name)| {
-            let tolerance = tolerances
-                .by_output
-                .iter()
-                .rfind(|(output, _)| output == name)
-                .map_or(tolerances.default, |own| own.1);
-            let error = OutputError {
-                name: name.clone(),
-                tolerance,
-                error: 0.0,
-                centred_error: None,
-                centred_slack: tolerances.centred_slack,
-                worst_row: None,
-                top1_agreement: None,
-                worst_batch: 0,
-                problem: None,
-            };
-            Entry {
-                positions: (index, result.iter().position(|other| other == name)),
-                error,
-                rows: 0,
-                agreeing_rows: 0,
-            }
-        };
-        Ok(Tally(
-            reference
-                .iter()
-                .enumerate()
-                .map(entry)
-                .filter(|entry| entry.positions.1.is_some() || !partial)
-                .collect(),
-        ))
-    }
-
-    /// Takes both models' outputs on one batch. Fails if one of `wanted` is all NaN, which proves
-    /// nothing.
-    pub fn add(&mut self, batch: usize, wanted: &[Datum], got: &[Datum]) -> Result<(), Error> {
-        for Entry { positions, error, rows, agreeing_rows } in &mut self.0 {
-            let before = error.judged();
-            let worse =
-                |old: Option<f64>, new: Option<f64>| old.into_iter().chain(new).reduce(f64::max);
-            match positions
-                .1
-                .ok_or("is missing".into())
-                .and_then(|position| distance(&wanted[positions.0], &got[position]))
-            {
-                Ok(sums) if sums.is_all_nan() => {
-                    let name = &error.name;
-                    return Err(Error::refused(format!(
-                        "the original model's output {name:?} is all NaN on the sample inputs, so nothing can be checked"
-                    )));
-                }
-                Ok(sums) => {
-                    error.error = error.error.max(sums.error());
-                    error.centred_error = worse(error.centred_error, sums.centred_error());
-                    error.worst_row =
-                        worse(error.worst_row, (sums.rows > 0).then_some(sums.worst_row));
-                    (*rows, *agreeing_rows) =
-                        (*rows + sums.rows, *agreeing_rows + sums.agreeing_rows);
-                }
-                Err(problem) => (error.error, error.problem) = (f64::INFINITY, Some(problem)),
-            }
-            if error.judged() > before {
-                error.worst_batch = batch;
-            }
-        }
-        Ok(())
-    }
-
-    /// The errors over all batches, in the reference's order.
-    pub fn finish(self) -> Vec<OutputError> {
-        let agreement = |entry: &Entry| {
-            (entry.rows > 0).then(|| entry.agreeing_rows as f64 / entry.rows as f64)
-        };
-        self.0
-            .into_iter()
-            .map(|entry| OutputError { top1_agreement: agreement(&entry), ..entry.error })
-            .collect()
+        let misses = self.outputs.iter().filter(|output| !output.passed());
+        let misses = misses.map(OutputError::describe_miss).join("; ");
+        format!("the result misses the tolerance: {misses}")
     }
 }
 
 /// A line for each output, and the summary.
-impl std::fmt::Display for Comparison {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+impl fmt::Display for Comparison {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for output in &self.outputs {
             let verdict = if output.passed() { "ok  " } else { "MISS" };
             writeln!(

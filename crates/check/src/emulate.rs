@@ -7,8 +7,8 @@
 
 use graphlathe_ir::evaluate::{Datum, Evaluator};
 use graphlathe_ir::{
-    DType, Graph, Model, NodeId, Op, Operator, Opsets, Place, Source, Tensor, Type, Use, User,
-    ValueId, attrs, name,
+    DType, Graph, Model, NodeId, Op, Operator, Opsets, Place, Source, Tensor, Type, User, ValueId,
+    attrs, name,
 };
 use graphlathe_passes::halves::{half_type, widen};
 
@@ -18,48 +18,65 @@ pub(crate) fn has_half_type(graph: &Graph) -> bool {
     graph.values().any(|value| half_type(&graph[value].ty).is_some())
 }
 
-pub(super) fn has_bf16(graph: &Graph) -> bool {
+pub(crate) fn has_bf16(graph: &Graph) -> bool {
     graph.values().any(|value| graph[value].ty.leaf_dtype() == Some(DType::BF16))
 }
 
 /// Rewrites a typed model without functions, so that it holds f32 values and rounds them itself.
-pub fn round_everywhere(model: &mut Model) {
-    let Model { graph, opsets, .. } = model;
-    // A copy of rounded values is rounded already.
-    let rounds = |value: ValueId| match graph[value].source() {
-        _ if graph[value].ty.as_tensor().is_none() => false,
-        Source::Node(node) => {
-            !graph[node].op.id().selects() && graph[node].blocks().next().is_none()
+pub(crate) fn round_everywhere(model: &mut Model) {
+    let opset = model.opset().unwrap_or(0);
+    let graph = &mut model.graph;
+    let mut to_round = Vec::new();
+    for value in graph.values() {
+        if let Some(dtype) = half_type(&graph[value].ty)
+            && needs_rounding(graph, value)
+        {
+            to_round.push((value, dtype));
         }
-        source => source == Source::Input && graph[value].block() == Graph::MAIN,
-    };
-    let rounded: Vec<_> = graph
-        .values()
-        .filter_map(|value| Some((value, half_type(&graph[value].ty).filter(|_| rounds(value))?)))
-        .collect();
-    graph.walk().into_iter().for_each(|node| disarm_cast(graph, opsets, node));
+    }
+    for node in graph.walk() {
+        // ONNX Runtime merges chains of casts even with optimisations off, which would skip a rounding.
+        if casts_between_half_and_f32(graph, node) {
+            graph[node].op = Operator::at(Op::Identity, opset);
+            graph[node].set_attributes(Vec::new());
+        }
+    }
     widen(graph);
-    rounded.into_iter().for_each(|(value, dtype)| round(graph, opsets, value, dtype));
-}
-
-/// ONNX Runtime merges chains of casts even with optimisations off, which would skip a rounding.
-fn disarm_cast(graph: &mut Graph, opsets: &Opsets, node: NodeId) {
-    let is_narrow_float = |value: ValueId| {
-        graph[value].ty.dtype().is_some_and(|dtype| dtype.is_half() || dtype == DType::F32)
-    };
-    if graph[node].op.id() == Op::Cast
-        && graph[node].operands().chain(graph[node].results()).all(is_narrow_float)
-    {
-        graph[node].op = opsets.resolve("", "Identity");
-        graph[node].set_attributes(Vec::new());
+    for (value, dtype) in to_round {
+        round(graph, opset, value, dtype);
     }
 }
 
-/// Makes the users of an f32 value see it rounded to `dtype`. A node's result keeps its name.
-fn round(graph: &mut Graph, opsets: &Opsets, value: ValueId, dtype: DType) {
-    let (stem, ty, uses) =
-        (graph[value].name.clone(), graph[value].ty.clone(), graph[value].uses().to_vec());
-    let cast = opsets.resolve("", "Cast");
+/// Whether a value can hold new numbers. Weights, and copies of other values, are rounded already.
+fn needs_rounding(graph: &Graph, value: ValueId) -> bool {
+    if graph[value].ty.as_tensor().is_none() {
+        return false;
+    }
+    match graph[value].source() {
+        Source::Node(node) => {
+            let has_subgraphs = graph[node].blocks().next().is_some();
+            !graph[node].op.id().selects() && !has_subgraphs
+        }
+        Source::Input => graph[value].block() == Graph::MAIN,
+        Source::Constant | Source::Missing | Source::Removed => false,
+    }
+}
+
+/// Whether a node is a Cast that has nothing left to do once all half types are f32.
+fn casts_between_half_and_f32(graph: &Graph, node: NodeId) -> bool {
+    let is_half_or_f32 = |value: ValueId| {
+        graph[value].ty.dtype().is_some_and(|dtype| dtype.is_half() || dtype == DType::F32)
+    };
+    let node = &graph[node];
+    node.op.is(Op::Cast) && node.operands().chain(node.results()).all(is_half_or_f32)
+}
+
+/// Makes the users of an f32 value see it rounded to `dtype`.
+fn round(graph: &mut Graph, opset: i64, value: ValueId, dtype: DType) {
+    let stem = graph[value].name.clone();
+    let ty = graph[value].ty.clone();
+    let uses = graph[value].uses().to_vec();
+    let cast = Operator::at(Op::Cast, opset);
     let narrow = graph.add_op(
         graph.place_after(value),
         cast.clone(),
@@ -74,48 +91,57 @@ fn round(graph: &mut Graph, opsets: &Opsets, value: ValueId, dtype: DType) {
         attrs![to = DType::F32],
         (name!("{stem}:rounded"), ty),
     );
-    // An input that is also an output must keep its name there.
     let is_input = graph.producer(value).is_none();
-    let reads = |used: &Use| !is_input || used.user != User::Block(Graph::MAIN);
-    uses.into_iter().filter(reads).for_each(|used| graph.set_use(used, rounded));
-    if graph.producer(value).is_some() {
-        (graph[value].name, graph[rounded].name) = (name!("{stem}:exact"), stem);
+    for used in uses {
+        // An input keeps its name, so an output that is that input must stay the input itself.
+        let is_passed_through = is_input && used.user == User::Block(Graph::MAIN);
+        if !is_passed_through {
+            graph.set_use(used, rounded);
+        }
+    }
+    // A node's result may be an output, so its name goes to the rounded value.
+    if !is_input {
+        graph[value].name = name!("{stem}:exact");
+        graph[rounded].name = stem;
     }
 }
 
 /// Fails if the evaluator drops the casts, as a check that cannot see overflow would pass anything.
 pub(crate) fn check_evaluator(evaluator: &dyn Evaluator) -> Result<(), Error> {
-    let mut model = Model { opsets: Opsets(vec![("".into(), 17)]), ..Model::default() };
-    model.info.ir_version = 8;
-    let (graph, end) = (&mut model.graph, Place::End(Graph::MAIN));
-    graph[Graph::MAIN].name = "rounding".into();
-    let x = graph.add_input(Graph::MAIN, "x", Type::tensor(DType::F32, [3]));
     let dtypes = [DType::F16, DType::BF16];
-    for dtype in dtypes {
-        let ty = Type::tensor(dtype, [3]);
+    // In fp16 the first is rounded, the second overflows and the third vanishes.
+    let samples = Tensor::vector(&[1.0f32 / 3.0, 70_000.0, 2e-8]);
+    let mut model = casts_of_one_input(samples.ty(), &dtypes);
+    round_everywhere(&mut model);
+
+    let failed = Error::evaluating("a test of rounding");
+    let mut session = evaluator.load(&model).map_err(&failed)?;
+    let outputs = session.run(&vec![("x".into(), samples.clone())]).map_err(failed)?;
+    let rounded = |dtype: DType| samples.converted(dtype)?.converted(DType::F32);
+    let expected: Vec<_> = dtypes.into_iter().filter_map(rounded).map(Datum::Tensor).collect();
+    if outputs != expected {
+        return Err(Error::NoRounding { evaluator: evaluator.describe() });
+    }
+    Ok(())
+}
+
+/// A model that gives its input `x` in each of `dtypes`.
+fn casts_of_one_input(ty: Type, dtypes: &[DType]) -> Model {
+    const OPSET: i64 = 17;
+    let mut model = Model { opsets: Opsets(vec![("".into(), OPSET)]), ..Model::default() };
+    model.info.ir_version = 8;
+    let graph = &mut model.graph;
+    graph[Graph::MAIN].name = "rounding".into();
+    let x = graph.add_input(Graph::MAIN, "x", ty.clone());
+    for &dtype in dtypes {
         let y = graph.add_op(
-            end,
-            Operator::resolve("", "Cast", 17),
+            Place::End(Graph::MAIN),
+            Operator::at(Op::Cast, OPSET),
             &[x],
             attrs![to = dtype],
-            (name!("{dtype}"), ty.clone()),
+            (name!("{dtype}"), ty.with_dtype(dtype)),
         );
-        graph.add_output(Graph::MAIN, y, ty);
+        graph.add_output(Graph::MAIN, y, ty.with_dtype(dtype));
     }
-    round_everywhere(&mut model);
-    let samples = Tensor::vector(&[1.0f32 / 3.0, 70_000.0, 2e-8]);
-    let run = evaluator
-        .load(&model)
-        .and_then(|mut session| session.run(&vec![("x".into(), samples.clone())]));
-    let expected = dtypes
-        .into_iter()
-        .filter_map(|dtype| samples.converted(dtype)?.converted(DType::F32))
-        .map(Datum::Tensor);
-    if run.map_err(Error::evaluating("a test of rounding"))?.into_iter().eq(expected) {
-        return Ok(());
-    }
-    Err(Error::refused(format!(
-        "{} does not round as fp16 and bf16 do, so it cannot check such a model",
-        evaluator.describe()
-    )))
+    model
 }

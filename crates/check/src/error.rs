@@ -2,7 +2,13 @@
 
 use graphlathe_ir::evaluate::EvalError;
 use graphlathe_ir::verify::Diagnostics;
+use graphlathe_ir::{Name, Type};
 use graphlathe_rewrite::Remedy;
+
+/// What errors call the reference.
+pub(crate) const ORIGINAL: &str = "the original model";
+/// What errors call the model that is compared with the original.
+pub const RESULT: &str = "the result";
 
 /// Why models could not be run or compared.
 #[derive(Debug, thiserror::Error)]
@@ -22,17 +28,65 @@ pub enum Error {
     /// A model could not be brought into a form that runs.
     #[error(transparent)]
     Prepare(#[from] graphlathe_rewrite::Error),
+    /// A model failed on generated inputs, which may be at fault.
+    #[error("{cause}\nThe inputs were generated")]
+    OnGeneratedInputs {
+        /// The failure, usually an [`Error::Evaluation`].
+        cause: Box<Error>,
+    },
+    /// An input is too large to be generated, or is no numeric tensor of known rank.
+    #[error("no data can be made up for the input {input:?}, which is {ty}; give sample inputs")]
+    CannotGenerate {
+        /// Its name.
+        input: Name,
+        /// Its declared type.
+        ty: Type,
+    },
+    /// The reference is a set of recorded values, and no samples were given.
+    #[error("recorded values need the inputs that they came from")]
+    RecordingNeedsInputs,
+    /// A batch was asked for that the samples do not have.
+    #[error("there is no batch {batch}; the last is {last}")]
+    NoSuchBatch {
+        /// The one that was asked for, counted from 0.
+        batch: usize,
+        /// The last that there is.
+        last: usize,
+    },
+    /// A tolerance names an output that the original does not have.
+    #[error("a tolerance is given for {name:?}, but the outputs are {outputs:?}")]
+    UnknownOutput {
+        /// The name in the tolerance.
+        name: Name,
+        /// The original's outputs.
+        outputs: Vec<Name>,
+    },
+    /// An output of the original has no number to compare with.
+    #[error(
+        "the original model's output {output:?} is all NaN on the sample inputs, \
+         so nothing can be checked"
+    )]
+    ReferenceIsNan {
+        /// Its name.
+        output: Name,
+    },
+    /// The evaluator drops the casts that emulate a half type.
+    #[error("{evaluator} does not round as fp16 and bf16 do, so it cannot check such a model")]
+    NoRounding {
+        /// As it describes itself.
+        evaluator: String,
+    },
 }
 
 impl Error {
     /// What the user could change.
     pub fn remedy(&self) -> Option<Remedy> {
-        None
-    }
-
-    /// TEMPORARY: each use is to become a variant.
-    pub fn refused(text: String) -> Error {
-        graphlathe_rewrite::Error::Refused(text).into()
+        match self {
+            Error::OnGeneratedInputs { .. }
+            | Error::CannotGenerate { .. }
+            | Error::RecordingNeedsInputs => Some(Remedy::Samples),
+            _ => None,
+        }
     }
 
     /// Says which model an evaluator failed on, unless it would have failed on any.

@@ -2,35 +2,46 @@
 
 use graphlathe_ir::evaluate::{EvalError, Evaluator, Session};
 use graphlathe_ir::infer::without_labels;
-use graphlathe_ir::{Graph, Model, NodeId, Source, Type};
+use graphlathe_ir::{Graph, Model, Node, NodeId, NodeTable, Op, Operator, Source, Type};
 use graphlathe_passes::sanitize::{constants, dead_code, inline, ir_version, names, structure};
 use graphlathe_passes::{opset, shapes};
 use graphlathe_rewrite::{Context, Legality, Target};
 use itertools::Itertools;
+use rustc_hash::FxHashSet;
 
-use super::emulate;
+use crate::emulate;
 use crate::error::Error;
 
-pub(super) fn has_unknown_operators(model: &Model) -> bool {
-    model.graphs().any(|graph| {
-        graph.walk().iter().any(|&node| {
-            graph[node].op.schema().is_none() && model.function(&graph[node].op).is_none()
-        })
-    })
+/// The first IR version in which a weight need not also be an input.
+const MIN_IR_VERSION: i64 = 4;
+
+/// What [`prepare`] does beyond what every model needs.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Preparation {
+    /// Keep only what precedes custom operators.
+    pub partial: bool,
+    /// Round half types with added casts.
+    pub emulate: bool,
 }
 
-/// If `partial`, keeps only what precedes custom operators. If `emulate`, rounds half types.
-pub(crate) fn prepare(model: &Model, partial: bool, emulate: bool) -> Result<Model, Error> {
+/// Whether some operator has neither a schema nor a function that defines it.
+pub(crate) fn has_unknown_operators(model: &Model) -> bool {
+    let is_unknown = |op: &Operator| op.schema().is_none() && model.function(op).is_none();
+    model.graphs().any(|graph| graph.walk().iter().any(|&node| is_unknown(&graph[node].op)))
+}
+
+/// A clone of `model` that a runtime loads, and that gives the same outputs on every run.
+pub(crate) fn prepare(model: &Model, how: Preparation) -> Result<Model, Error> {
     let mut model = model.clone();
     let context = &mut Context::new(Target::default(), &model);
-    let is_random = |graph: &Graph| graph.walk().iter().any(|&node| graph[node].is_random());
-    let emulate = emulate && model.graphs().any(mentions_half_type);
+    let emulate = how.emulate && model.graphs().any(mentions_half_type);
     structure::sort(&mut model, context)?;
     structure::prune_outputs(&mut model, context)?;
-    if partial || emulate || model.graphs().any(is_random) {
+    // The edits below are made to the main graph only.
+    if how.partial || emulate || model.graphs().any(has_random_nodes) {
         inline_for_running(&mut model, context)?;
     }
-    if model.info.ir_version < 4 {
+    if model.info.ir_version < MIN_IR_VERSION {
         constants::run(&mut model, context)?;
     }
     // Declared types may be stale, and a runtime would act on them.
@@ -40,31 +51,44 @@ pub(crate) fn prepare(model: &Model, partial: bool, emulate: bool) -> Result<Mod
     for block in graph.blocks() {
         graph.update_ports(block, |declared, _| without_labels(declared));
     }
-    if partial {
+    if how.partial {
         cut_at_custom_operators(graph);
     }
     dead_code::remove_dead(graph);
-    let random = graph
-        .walk()
-        .into_iter()
-        .filter(|&node| graph[node].is_random() && graph[node].given("seed").is_none());
-    for (seed, node) in random.collect_vec().into_iter().enumerate() {
-        if graph[node].op.name() == "Dropout" {
-            graph[node].set_attribute("seed", seed as i64)
-        } else {
-            graph[node].set_attribute("seed", seed as f32)
-        }
-    }
+    seed_random_nodes(graph);
     names::name_nodes(graph, false);
     names::name_blocks(graph);
     if emulate {
         emulate::round_everywhere(&mut model);
     }
-    // A runtime that is older than the file may still know all that is in it.
-    model.info.ir_version = ir_version::needed(&model).0.max(4);
+    lower_ir_version(&mut model);
     Ok(model)
 }
 
+/// A runtime that is older than the file may still know all that is in it.
+fn lower_ir_version(model: &mut Model) {
+    let (needed, _) = ir_version::needed(model);
+    model.info.ir_version = needed.max(MIN_IR_VERSION);
+}
+
+fn has_random_nodes(graph: &Graph) -> bool {
+    graph.walk().iter().any(|&node| graph[node].is_random())
+}
+
+/// Numbers the random nodes that have no seed, so that the original and the result draw the same numbers.
+fn seed_random_nodes(graph: &mut Graph) {
+    let mut unseeded = graph.walk();
+    unseeded.retain(|&node| graph[node].is_random() && graph[node].given("seed").is_none());
+    for (seed, node) in unseeded.into_iter().enumerate() {
+        if graph[node].op.is(Op::Dropout) {
+            graph[node].set_attribute("seed", seed as i64);
+        } else {
+            graph[node].set_attribute("seed", seed as f32);
+        }
+    }
+}
+
+/// Inlines all functions, and moves their nodes to the model's own opsets.
 pub(crate) fn inline_for_running(
     model: &mut Model,
     context: &mut Context<'_>,
@@ -76,50 +100,56 @@ pub(crate) fn inline_for_running(
     // A function may import another opset, under which its operators mean the same.
     for node in model.graph.walk() {
         let op = &mut model.graph[node].op;
-        *op = op.schema().map_or(op.clone(), |_| model.opsets.resolve(op.domain(), op.name()));
+        if op.schema().is_some() {
+            *op = model.opsets.resolve(op.domain(), op.name());
+        }
     }
     Ok(())
 }
 
+/// Also looks at attributes, since the graph's types may not have been inferred yet.
 fn mentions_half_type(graph: &Graph) -> bool {
-    let in_attributes = |node: &NodeId| {
-        let node = &graph[*node];
-        let tensors = node
-            .attributes()
-            .iter()
-            .flat_map(|attribute| attribute.value.tensors())
-            .map(|tensor| tensor.dtype());
-        tensors
-            .chain(["to", "dtype", "output_dtype"].iter().filter_map(|name| node.dtype(name)))
-            .any(|dtype| dtype.is_half())
-    };
-    emulate::has_half_type(graph) || graph.walk().iter().any(in_attributes)
+    emulate::has_half_type(graph)
+        || graph.walk().iter().any(|&node| has_half_attribute(&graph[node]))
+}
+
+fn has_half_attribute(node: &Node) -> bool {
+    let mut tensors = node.attributes().iter().flat_map(|attribute| attribute.value.tensors());
+    let mut dtypes = ["to", "dtype", "output_dtype"].iter().filter_map(|name| node.dtype(name));
+    tensors.any(|tensor| tensor.dtype().is_half()) || dtypes.any(|dtype| dtype.is_half())
 }
 
 /// The nodes of the main block that hold an unknown operator or depend on one, in order.
 pub fn behind_custom_operators(graph: &Graph) -> Vec<NodeId> {
-    let mut behind = vec![false; graph.node_capacity()];
-    let is_behind = |node: &NodeId| {
-        let mut nodes = vec![*node];
-        graph[*node].blocks().for_each(|block| graph.walk_into(block, &mut nodes));
+    let mut is_behind = NodeTable::filled(false);
+    let mut behind = Vec::new();
+    for node in graph.nodes(Graph::MAIN) {
         let mut producers =
-            graph.dependencies(*node).into_iter().filter_map(|value| graph.producer(value));
-        behind[node.index()] = nodes.iter().any(|&inner| graph[inner].op.schema().is_none())
-            || producers.any(|p| behind[p.index()]);
-        behind[node.index()]
-    };
-    graph.nodes(Graph::MAIN).filter(is_behind).collect()
+            graph.dependencies(node).into_iter().filter_map(|value| graph.producer(value));
+        if holds_custom_operator(graph, node) || producers.any(|producer| is_behind[producer]) {
+            is_behind[node] = true;
+            behind.push(node);
+        }
+    }
+    behind
+}
+
+/// Whether the node itself, or one in its subgraphs, has no schema.
+fn holds_custom_operator(graph: &Graph, node: NodeId) -> bool {
+    let mut inner = graph[node].blocks().flat_map(|block| graph.nodes(block));
+    graph[node].op.schema().is_none() || inner.any(|inner| holds_custom_operator(graph, inner))
 }
 
 /// Removes what cannot run, and makes the values that it read outputs.
 fn cut_at_custom_operators(graph: &mut Graph) {
     let behind = behind_custom_operators(graph);
     let read = behind.iter().flat_map(|&node| graph.dependencies(node)).unique().collect_vec();
-    let lost =
-        behind.iter().flat_map(|&node| graph[node].results()).collect::<rustc_hash::FxHashSet<_>>();
-    let kept = graph.outputs().iter().map(|port| !lost.contains(&port.value())).collect_vec();
-    graph.retain_outputs(Graph::MAIN, |index, _| kept[index]);
-    behind.into_iter().rev().for_each(|node| graph.remove_node(node));
+    let lost: FxHashSet<_> = behind.iter().flat_map(|&node| graph[node].results()).collect();
+    let is_kept = graph.outputs().iter().map(|port| !lost.contains(&port.value())).collect_vec();
+    graph.retain_outputs(Graph::MAIN, |index, _| is_kept[index]);
+    for node in behind.into_iter().rev() {
+        graph.remove_node(node);
+    }
     for value in read {
         if matches!(graph[value].source(), Source::Node(_)) && !graph.is_output(value) {
             graph.add_output(Graph::MAIN, value, Type::Unknown);
@@ -127,17 +157,21 @@ fn cut_at_custom_operators(graph: &mut Graph) {
     }
 }
 
-/// A runtime may lack kernels for a new opset that it has for the same operators at an older one.
+/// Loads a prepared model. If the CPU refuses it, it is tried at an older opset, since a runtime may
+/// lack kernels for the newest versions of operators that it has.
 pub(crate) fn load<'a>(
     evaluator: &'a dyn Evaluator,
     model: &Model,
 ) -> Result<Box<dyn Session + 'a>, EvalError> {
-    evaluator.load(model).or_else(|error| match &error {
-        EvalError::Load(_) if !evaluator.rounds_natively() => {
-            at_older_opset(model).and_then(|older| evaluator.load(&older).ok()).ok_or(error)
-        }
-        _ => Err(error),
-    })
+    let outcome = evaluator.load(model);
+    if matches!(outcome, Err(EvalError::Load(_)))
+        && !evaluator.rounds_natively()
+        && let Some(older) = at_older_opset(model)
+        && let Ok(session) = evaluator.load(&older)
+    {
+        return Ok(session);
+    }
+    outcome
 }
 
 /// The model at the last opset before bf16 came to most operators, if it is past that and can go back.
@@ -150,6 +184,6 @@ fn at_older_opset(model: &Model) -> Option<Model> {
     let legality = Legality::new(Target::default().at_opset(OLDER), &model);
     opset::canonicalize(&mut model, &mut Context::with_legality(legality.clone())).ok()?;
     let mut older = opset::legalized(model, &legality).ok()?;
-    older.info.ir_version = ir_version::needed(&older).0.max(4);
+    lower_ir_version(&mut older);
     Some(older)
 }

@@ -6,32 +6,48 @@ use indexmap::IndexMap;
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
-/// How often the sizes that should agree are gone through, since mending one pair can break another.
+/// How many times the pairs of sizes that must agree are visited, since fixing one can break another.
 const ROUNDS: usize = 4;
 
-/// The sizes that one batch aims for.
+/// The sizes that one batch should have, where the graph allows them.
 #[derive(Clone, Copy)]
-pub struct Aim {
+pub(crate) struct WantedSizes {
     /// For an axis that counts samples.
     pub rows: i64,
     /// For any other.
     pub length: i64,
-    /// Whether axes get different sizes where the graph does not need them to be equal.
-    pub varies: bool,
+    pub lengths: Lengths,
+}
+
+/// The sizes of axes that the graph does not need to be equal.
+#[derive(Clone, Copy)]
+pub(crate) enum Lengths {
+    Equal,
+    /// This finds a result that wrongly takes two axes for the same.
+    Different,
 }
 
 /// One dynamic or fixed axis of an input.
 struct Axis {
     declared: Dim,
     inferred: Dim,
+    /// Whether it is taken to be the batch axis.
     counts_rows: bool,
 }
 
+impl Axis {
+    /// The least size that the graph allows, and that is not empty.
+    fn least_size(&self) -> i64 {
+        let (least, _) = self.inferred.bounds();
+        least.max(1)
+    }
+}
+
 /// The axes of a graph's inputs, and what the graph needs of them.
-pub struct Axes {
+pub(crate) struct Axes {
     by_input: IndexMap<ValueId, Vec<Axis>>,
     /// Sizes that some node broadcasts together or joins side by side.
-    alike: Vec<(Dim, Dim)>,
+    must_agree: Vec<(Dim, Dim)>,
 }
 
 /// A size for each symbol that inference has left free.
@@ -39,6 +55,19 @@ type Sizes = IndexMap<Name, i64>;
 
 fn evaluate(size: &Dim, sizes: &Sizes) -> Option<i64> {
     size.substitute(&|name| sizes.get(name).map(|&size| Dim::Fixed(size))).fixed()
+}
+
+fn axes_of(graph: &Graph, input: &Port, batch_label: Option<&Name>) -> Vec<Axis> {
+    let dims = input.declared.leaf_dims().iter().zip(graph[input.value()].ty.leaf_dims());
+    let mut axes = Vec::new();
+    for (position, (declared, inferred)) in dims.enumerate() {
+        let counts_rows = match label_of(declared) {
+            Some(label) => Some(&label) == batch_label,
+            None => position == 0,
+        };
+        axes.push(Axis { declared: declared.clone(), inferred: inferred.clone(), counts_rows });
+    }
+    axes
 }
 
 impl Axes {
@@ -50,48 +79,49 @@ impl Axes {
         let _ = infer(&mut typed);
         let graph = &typed.graph;
         let fed = graph.inputs().iter().filter(|port| graph[port.value()].weight.is_none());
+        // The first axis that has a label and comes first in its input is taken for the batch axis.
         let mut first_axes = fed.clone().flat_map(|port| port.declared.leaf_dims().first());
-        let batch = first_axes.find_map(label_of);
-        let axes = |port: &Port| {
-            let sizes = port.declared.leaf_dims().iter().zip(graph[port.value()].ty.leaf_dims());
-            let axis = |(position, (declared, inferred)): (usize, (&Dim, &Dim))| Axis {
-                declared: declared.clone(),
-                inferred: inferred.clone(),
-                counts_rows: label_of(declared).map_or(position == 0, |label| Some(label) == batch),
-            };
-            (port.value(), sizes.enumerate().map(axis).collect())
-        };
-        let alike = graph.blocks().into_iter().flat_map(|block| graph.constraints(block).alike());
-        Axes { by_input: fed.map(axes).collect(), alike: alike.unique().collect() }
+        let batch_label = first_axes.find_map(label_of);
+        let by_input =
+            fed.map(|port| (port.value(), axes_of(graph, port, batch_label.as_ref()))).collect();
+        let pairs = graph.blocks().into_iter().flat_map(|block| graph.constraints(block).alike());
+        Axes { by_input, must_agree: pairs.unique().collect() }
     }
 
     /// The shape of each input that is fed. An axis is `None` if no size was found for it.
-    pub fn shapes(&self, aim: Aim) -> FxHashMap<ValueId, Vec<Option<i64>>> {
-        let mut sizes = self.first_choice(aim);
+    pub fn shapes(&self, wanted: WantedSizes) -> FxHashMap<ValueId, Vec<Option<i64>>> {
+        let mut sizes = self.first_choice(wanted);
         self.follow_labels(&mut sizes);
         for _ in 0..ROUNDS {
-            self.alike.iter().for_each(|(a, b)| self.make_equal(a, b, &mut sizes));
+            for (a, b) in &self.must_agree {
+                self.make_equal(a, b, &mut sizes);
+            }
         }
         let shape =
             |axes: &[Axis]| axes.iter().map(|axis| evaluate(&axis.inferred, &sizes)).collect();
         self.by_input.iter().map(|(&input, axes)| (input, shape(axes))).collect()
     }
 
+    /// The axes whose size can be chosen, each with its symbol.
     fn free(&self) -> impl Iterator<Item = (&Name, &Axis)> {
         self.by_input.values().flatten().filter_map(|axis| Some((axis.inferred.as_symbol()?, axis)))
     }
 
-    fn first_choice(&self, aim: Aim) -> Sizes {
+    /// A size for each free axis, with no regard yet to how they depend on one another.
+    fn first_choice(&self, wanted: WantedSizes) -> Sizes {
         let mut sizes = Sizes::new();
-        // How many axes of each kind have had their turn.
-        let mut turns = [0, 0];
+        let mut batch_axes = 0;
+        let mut other_axes = 0;
         for (name, axis) in self.free().unique_by(|(name, _)| *name) {
-            let turn = &mut turns[usize::from(axis.counts_rows)];
-            // Multiples keep the divisibility that strided layers need.
-            let multiple = if aim.varies { 1 + *turn % 3 } else { 1 };
-            *turn += 1;
-            let size = multiple * if axis.counts_rows { aim.rows } else { aim.length };
-            let least = axis.inferred.bounds().0;
+            let base = if axis.counts_rows { wanted.rows } else { wanted.length };
+            let seen = if axis.counts_rows { &mut batch_axes } else { &mut other_axes };
+            let size = match wanted.lengths {
+                Lengths::Equal => base,
+                // Multiples keep the divisibility that strided layers need.
+                Lengths::Different => base * (1 + *seen % 3),
+            };
+            *seen += 1;
+            let least = axis.least_size();
             sizes.insert(name.clone(), if size < least { least + size } else { size });
         }
         sizes
@@ -99,40 +129,44 @@ impl Axes {
 
     /// Gives an axis that is labelled `past + sequence` the sum of the axes with those labels.
     fn follow_labels(&self, sizes: &mut Sizes) {
-        let mut labelled = Sizes::new();
+        let mut by_label = Sizes::new();
         for axis in self.by_input.values().flatten() {
-            if let Some((label, size)) =
-                label_of(&axis.declared).zip(evaluate(&axis.inferred, sizes))
+            if let Some(label) = label_of(&axis.declared)
+                && let Some(size) = evaluate(&axis.inferred, sizes)
             {
-                labelled.entry(label).or_insert(size);
+                by_label.entry(label).or_insert(size);
             }
         }
         for (name, axis) in self.free() {
             let expression = axis.declared.read_label();
-            let size = evaluate(&expression, &labelled)
-                .filter(|&size| size >= axis.inferred.bounds().0.max(1));
-            if let (None, Some(size)) = (expression.as_symbol(), size) {
+            let is_plain_name = expression.as_symbol().is_some();
+            if !is_plain_name
+                && let Some(size) = evaluate(&expression, &by_label)
+                && size >= axis.least_size()
+            {
                 sizes.insert(name.clone(), size);
             }
         }
     }
 
-    /// Changes one size so that `a` equals `b`, if that can be done. A later input follows an earlier.
+    /// Changes one size so that `a` equals `b`, if that can be done.
     fn make_equal(&self, a: &Dim, b: &Dim, sizes: &mut Sizes) {
         let difference = a.clone() - b;
-        let Some(gap) = evaluate(&difference, sizes).filter(|&gap| gap != 0) else { return };
-        // One that is a whole side comes first: a mask follows the cache, wherever it is listed.
-        let is_whole = |name: &Name| [a, b].iter().any(|side| side.as_symbol() == Some(name));
+        let gap = match evaluate(&difference, sizes) {
+            None | Some(0) => return,
+            Some(gap) => gap,
+        };
+        // A symbol that is all of `a` or `b` is tried first, so that a mask is made as long as the
+        // cache and the new tokens, and not the reverse. After that, later inputs come before earlier ones.
+        let is_one_side = |name: &Name| a.as_symbol() == Some(name) || b.as_symbol() == Some(name);
         let mut names = difference.symbols();
-        names.sort_by_key(|name| std::cmp::Reverse((is_whole(name), sizes.get_index_of(name))));
+        names.sort_by_key(|name| std::cmp::Reverse((is_one_side(name), sizes.get_index_of(name))));
         for name in names {
             let Some((_, axis)) = self.free().find(|(own, _)| **own == name) else { continue };
             let old = sizes[&name];
             for size in [old.saturating_add(gap), old.saturating_sub(gap)] {
                 sizes[&name] = size;
-                if size >= axis.inferred.bounds().0.max(1)
-                    && evaluate(&difference, sizes) == Some(0)
-                {
+                if size >= axis.least_size() && evaluate(&difference, sizes) == Some(0) {
                     return;
                 }
             }

@@ -1,6 +1,9 @@
-//! Kinds of operators, for colouring.
+//! Kinds of operators, for colours and legends. Nothing that is computed may depend on them.
 
+use graphlathe_ir::Op::{self, *};
 use graphlathe_ir::Operator;
+
+use crate::products::{is_any_attention, is_product};
 
 /// What an operator is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -27,30 +30,21 @@ pub enum Category {
     Custom,
 }
 
-const ACTIVATIONS: &str = "Celu Clip Elu Erf HardSigmoid HardSwish Hardmax LeakyRelu LogSoftmax Mish \
-    PRelu Relu Selu Sigmoid Softmax Softplus Softsign Swish Tanh ThresholdedRelu";
-const LAYOUT: &str = "CenterCropPad Col2Im Compress Concat Constant ConstantOfShape DepthToSpace \
-    Expand Flatten Identity Pad Range Reshape Resize Shape Size Slice SpaceToDepth Split Squeeze \
-    Tile Transpose Trilu Unsqueeze Upsample";
-
 impl Category {
-    /// The category of an operator of any dialect.
-    pub fn of(op: &Operator) -> Category {
-        let name = op.name();
-        let holds = |parts: &[&str]| parts.iter().any(|part| name.contains(part));
-        let is_in = |list: &str| list.split(' ').any(|listed| listed == name);
-        match name {
-            _ if op.schema().is_none() => Category::Custom,
-            "If" | "Loop" | "Scan" | "SequenceMap" => Category::Control,
-            _ if holds(&["Attention", "Rotary"]) => Category::Attention,
-            _ if holds(&["MatMul", "Gemm", "Conv", "Einsum", "LSTM", "GRU", "RNN"]) => {
-                Category::Product
-            }
-            _ if holds(&["Norm", "LRN"]) => Category::Normalization,
-            _ if holds(&["Gelu"]) || is_in(ACTIVATIONS) => Category::Activation,
-            _ if holds(&["Pool", "Reduce", "ArgM", "TopK", "CumSum"]) => Category::Reduction,
-            _ if holds(&["Cast", "uantize"]) => Category::Conversion,
-            _ if holds(&["Gather", "Scatter", "Sequence"]) || is_in(LAYOUT) => Category::Layout,
+    /// The category of an operator of any dialect. Those of a registered one are all arithmetic.
+    pub fn of(operator: &Operator) -> Category {
+        if operator.schema().is_none() {
+            return Category::Custom;
+        }
+        match operator.id() {
+            If | Loop | Scan | SequenceMap => Category::Control,
+            op if is_any_attention(op) || is_rotary_embedding(op) => Category::Attention,
+            op if is_product(op) => Category::Product,
+            op if is_normalization(op) => Category::Normalization,
+            op if is_activation(op) => Category::Activation,
+            op if is_pooling_or_reduction(op) => Category::Reduction,
+            op if is_conversion(op) => Category::Conversion,
+            op if is_layout(op) => Category::Layout,
             _ => Category::Arithmetic,
         }
     }
@@ -79,4 +73,127 @@ impl Category {
             Category::Custom => ("custom", "#fac690"),
         }
     }
+}
+
+fn is_rotary_embedding(op: Op) -> bool {
+    matches!(
+        op,
+        RotaryEmbedding
+            | MsGemmaRotaryEmbedding
+            | MsMRotaryEmbedding
+            | MsRMSNormRotary
+            | MsRotaryEmbedding
+    )
+}
+
+fn is_normalization(op: Op) -> bool {
+    op.normalises()
+        || matches!(
+            op,
+            BatchNormalization
+                | LRN
+                | Normalizer
+                | RandomNormal
+                | RandomNormalLike
+                | SimplifiedLayerNormalization
+                | StringNormalizer
+                | MsBranchwiseRMSNorm
+                | MsEmbedLayerNormalization
+                | MsGatedRMSNorm
+                | MsGroupNorm
+                | MsQEmbedLayerNormalization
+                | MsQOrderedLayerNormalization
+                | MsSkipGroupNorm
+                | MsSkipLayerNormalization
+                | MsSkipSimplifiedLayerNormalization
+        )
+}
+
+fn is_activation(op: Op) -> bool {
+    matches!(
+        op,
+        Celu | Clip
+            | Elu
+            | Erf
+            | Gelu
+            | HardSigmoid
+            | HardSwish
+            | Hardmax
+            | LeakyRelu
+            | LogSoftmax
+            | Mish
+            | PRelu
+            | Relu
+            | Selu
+            | Sigmoid
+            | Softmax
+            | Softplus
+            | Softsign
+            | Swish
+            | Tanh
+            | ThresholdedRelu
+            | MsBiasGelu
+            | MsBiasSplitGelu
+            | MsFastGelu
+            | MsGelu
+            | MsQOrderedGelu
+            | MsQuickGelu
+    )
+}
+
+fn is_pooling_or_reduction(op: Op) -> bool {
+    op.is_reduction()
+        || matches!(
+            op,
+            ArgMax
+                | ArgMin
+                | AveragePool
+                | CumSum
+                | GlobalAveragePool
+                | GlobalLpPool
+                | GlobalMaxPool
+                | LogCumSumExp
+                | LpPool
+                | MaxPool
+                | MaxRoiPool
+                | TopK
+                | MsNhwcMaxPool
+                | MsQLinearAveragePool
+                | MsQLinearGlobalAveragePool
+                | MsQLinearReduceMean
+                | MsReduceSumInteger
+        )
+}
+
+fn is_conversion(op: Op) -> bool {
+    op.quantizes() || matches!(op, BitCast | Cast | CastLike | CastMap)
+}
+
+fn is_layout(op: Op) -> bool {
+    if matches!(op, Optional | OptionalGetElement | Where) {
+        return false;
+    }
+    op.moves_data()
+        || matches!(
+            op,
+            Col2Im
+                | Constant
+                | ConstantOfShape
+                | Range
+                | Resize
+                | Scatter
+                | ScatterElements
+                | ScatterND
+                | SequenceEmpty
+                | SequenceLength
+                | Shape
+                | Size
+                | TensorScatter
+                | Upsample
+                | MsGatherND
+                | MsGatherPacked
+                | MsPad
+                | MsRange
+                | MsTrilu
+        )
 }

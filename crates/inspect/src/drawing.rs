@@ -36,10 +36,10 @@ pub fn centres(graph: &Graph, pattern: &Pattern) -> Result<Vec<NodeId>, Error> {
         graph.producer(value).map_or_else(|| graph.consumers(value).collect(), |node| vec![node])
     };
     let centres = pattern.results(graph).into_iter().flat_map(nodes_at).unique().collect_vec();
-    match centres.is_empty() {
-        true => Err(Error::Refused(format!("{pattern} names no node or value"))),
-        false => Ok(centres),
+    if centres.is_empty() {
+        return Err(Error::NothingToDraw { pattern: pattern.clone() });
     }
+    Ok(centres)
 }
 
 /// Every node, with its weights inside its box.
@@ -60,7 +60,8 @@ pub fn around(graph: &Graph, colouring: Colouring, centres: &[NodeId], depth: us
     };
     let mut near: FxHashSet<NodeId> = centres.iter().copied().collect();
     for step in [&before as &dyn Fn(NodeId) -> Vec<NodeId>, &after] {
-        let (mut front, mut seen) = (centres.to_vec(), FxHashSet::default());
+        let mut front = centres.to_vec();
+        let mut seen = FxHashSet::default();
         for _ in 0..depth.min(graph.node_capacity()) {
             front = front.into_iter().flat_map(step).filter(|&node| seen.insert(node)).collect();
         }
@@ -89,23 +90,34 @@ impl<'a> Drawing<'a> {
         marked: &[NodeId],
         is_whole: bool,
     ) -> Diagram {
-        let (diagram, sources, legend) = Default::default();
-        let mut drawing = Drawing { graph, colouring, diagram, sources, legend };
-        let inputs = graph.inputs().iter().map(|port| port.value());
-        for input in inputs.filter(|&input| is_whole && graph[input].weight.is_none()) {
-            drawing.source(input);
+        let mut drawing = Drawing {
+            graph,
+            colouring,
+            diagram: Diagram::default(),
+            sources: FxHashMap::default(),
+            legend: BTreeSet::new(),
+        };
+        if is_whole {
+            let inputs = graph.inputs().iter().map(|port| port.value());
+            for input in inputs.filter(|&input| graph[input].weight.is_none()) {
+                drawing.source(input);
+            }
         }
         let marked: FxHashSet<_> = marked.iter().collect();
         for &node in nodes.iter().filter(|&&node| graph[node].constant().is_none()) {
             drawing.node(node, marked.contains(&node), is_whole);
         }
-        let outputs = drawing.sources.keys().filter(|_| !is_whole).copied().sorted().collect_vec();
-        let gives = |value: &ValueId| {
+        let is_output = |value: &ValueId| {
             graph[*value].uses().iter().any(|used| used.user == User::Block(Graph::MAIN))
         };
-        let all = graph.outputs().iter().map(|port| port.value()).filter(|_| is_whole);
-        for output in outputs.into_iter().filter(gives).chain(all) {
-            let (source, port) = (drawing.source(output), drawing.port(output, Outline::Round));
+        let outputs = if is_whole {
+            graph.outputs().iter().map(|port| port.value()).collect_vec()
+        } else {
+            drawing.sources.keys().copied().filter(is_output).sorted().collect()
+        };
+        for output in outputs {
+            let source = drawing.source(output);
+            let port = drawing.port(output, Outline::Round);
             drawing.diagram.connect(source, port, "");
         }
         drawing.diagram.legend = drawing
@@ -153,41 +165,37 @@ impl<'a> Drawing<'a> {
     }
 
     fn node(&mut self, id: NodeId, is_marked: bool, is_whole: bool) {
-        let (graph, node) = (self.graph, &self.graph[id]);
-        let (weights, computed): (Vec<_>, Vec<_>) =
+        let graph = self.graph;
+        let node = &graph[id];
+        let (weights, mut read): (Vec<_>, Vec<_>) =
             node.operands().partition(|&value| stored(graph, value).is_some());
-        let yielded =
-            node.blocks().flat_map(|block| graph[block].outputs()).map(|port| port.value());
-        let read = computed.into_iter().chain(yielded.filter(|_| is_whole)).unique();
-        let sources = read.map(|value| self.source(value)).collect_vec();
+        if is_whole {
+            let yielded = node.blocks().flat_map(|block| graph[block].outputs());
+            read.extend(yielded.map(|port| port.value()));
+        }
+        let sources = read.into_iter().unique().map(|value| self.source(value)).collect_vec();
 
         let mut lines = vec![shortened(&node.op.to_string(), WIDTH)];
         // An exporter's arithmetic on shapes is half of a graph, and all that matters of it is the result.
-        let sizes = node.output(0).and_then(|value| graph[value].contents.as_ref());
-        match sizes.filter(|sizes| !is_marked && sizes.iter().all(Dim::is_known)) {
-            Some(sizes) => lines.push(shortened(&format!("= {}", sizes.iter().format(",")), WIDTH)),
-            None => {
-                lines.push(shortened(graph.label(id), WIDTH));
-                lines.extend(
-                    weights
-                        .iter()
-                        .take(WEIGHTS)
-                        .map(|&value| format!("with {}", self.weight_line(value))),
-                );
-                lines.extend(
-                    node.results()
-                        .take(WEIGHTS)
-                        .map(|value| format!("→ {}", self.type_line(value))),
-                );
+        if !is_marked
+            && let Some(result) = node.output(0)
+            && let Some(sizes) = &graph[result].contents
+            && sizes.iter().all(Dim::is_known)
+        {
+            lines.push(shortened(&format!("= {}", sizes.iter().format(",")), WIDTH));
+        } else {
+            lines.push(shortened(graph.label(id), WIDTH));
+            for &weight in weights.iter().take(WEIGHTS) {
+                lines.push(format!("with {}", self.weight_line(weight)));
+            }
+            for result in node.results().take(WEIGHTS) {
+                lines.push(format!("→ {}", self.type_line(result)));
             }
         }
-        let scope = scope(graph, node.block());
-        lines.extend(
-            scope
-                .last()
-                .map(|scope| format!("in {}", scope.split(' ').next().unwrap_or_default()))
-                .map(|line| shortened(&line, WIDTH)),
-        );
+        if let Some(innermost) = scope(graph, node.block()).last() {
+            let attribute = innermost.split(' ').next().unwrap_or_default();
+            lines.push(shortened(&format!("in {attribute}"), WIDTH));
+        }
         let (word, fill) = self.colour(id);
         self.legend.insert((word, fill));
         let results = node
@@ -197,7 +205,9 @@ impl<'a> Drawing<'a> {
         let tooltip = format!("{} gives {results}", graph.describe(id));
         let outline = if is_marked { Outline::Marked } else { Outline::Plain };
         let own = self.diagram.add_shape(Shape { lines, fill: fill.into(), tooltip, outline });
-        sources.into_iter().for_each(|source| self.diagram.connect(source, own, ""));
+        for source in sources {
+            self.diagram.connect(source, own, "");
+        }
         self.sources.extend(node.results().map(|value| (value, own)));
     }
 
@@ -206,15 +216,13 @@ impl<'a> Drawing<'a> {
         let Some(tensor) = stored(self.graph, value) else { return String::new() };
         let number =
             |x: f64| if x.fract() == 0.0 && x.abs() < 1e6 { x.to_string() } else { figure(x) };
-        match (tensor.len() <= WEIGHTS)
-            .then(|| tensor.to_f64s())
-            .flatten()
-            .map(|all| all.into_iter().map(number).join(","))
+        if tensor.len() <= WEIGHTS
+            && let Some(elements) = tensor.to_f64s()
         {
-            Some(elements) if tensor.shape().is_empty() => elements,
-            Some(elements) => format!("[{elements}]"),
-            None => tensor.ty().to_string().replace(", ", ","),
+            let elements = elements.into_iter().map(number).join(",");
+            return if tensor.shape().is_empty() { elements } else { format!("[{elements}]") };
         }
+        tensor.ty().to_string().replace(", ", ",")
     }
 
     fn colour(&self, node: NodeId) -> (&'static str, &'static str) {

@@ -4,7 +4,7 @@ use graphlathe_ir::{Graph, Model, Name, Source, ValueId};
 use graphlathe_passes::run;
 use itertools::Itertools;
 
-use crate::Error;
+use crate::error::{CutError, Error};
 
 /// What to make of a model's interface. The steps are taken in the order of the fields.
 #[derive(Clone, Debug, Default)]
@@ -28,24 +28,16 @@ pub fn extract(mut model: Model, cut: &Cut) -> Result<Model, Error> {
     let named = |names: &[Name]| {
         names.iter().unique().map(|name| named(graph, name)).collect::<Result<Vec<_>, _>>()
     };
-    let (from, to, added) = (named(&cut.from)?, named(&cut.to)?, named(&cut.add_outputs)?);
+    let from = named(&cut.from)?;
+    let to = named(&cut.to)?;
+    let added = named(&cut.add_outputs)?;
     if let Some(&untyped) =
         from.iter().chain(&to).chain(&added).find(|&&value| graph[value].ty.leaf_dtype().is_none())
     {
-        return Err(Error::Refused(format!(
-            "the type of {:?} is not known, so it cannot be an input or an output",
-            graph[untyped].name
-        )));
+        return Err(CutError::UnknownType { name: graph[untyped].name.clone() }.into());
     }
     if !to.is_empty() {
-        let old = graph.outputs().to_vec();
-        graph.retain_outputs(Graph::MAIN, |_, _| false);
-        for value in to.iter().copied() {
-            let old = old.iter().find(|port| port.value() == value);
-            let declared = old.map_or(&graph[value].ty, |port| &port.declared).clone();
-            graph.add_output(Graph::MAIN, value, declared).notes =
-                old.and_then(|port| port.notes.clone());
-        }
+        replace_outputs(graph, &to);
     }
     for value in added {
         if !graph.outputs().iter().any(|port| port.value() == value) {
@@ -56,7 +48,8 @@ pub fn extract(mut model: Model, cut: &Cut) -> Result<Model, Error> {
     for value in from {
         if graph[value].source() != Source::Input {
             // Its node may have other results that are still needed, so it goes on computing this one.
-            let (name, ty) = (std::mem::take(&mut graph[value].name), graph[value].ty.clone());
+            let name = std::mem::take(&mut graph[value].name);
+            let ty = graph[value].ty.clone();
             let input = graph.add_input(Graph::MAIN, name, ty);
             graph.replace_uses(value, input);
         }
@@ -67,7 +60,7 @@ pub fn extract(mut model: Model, cut: &Cut) -> Result<Model, Error> {
     if let Some(idle) =
         inputs.filter(|input| input.uses().is_empty()).find(|input| cut.from.contains(&input.name))
     {
-        return Err(Error::Refused(format!("no output depends on {:?}", idle.name)));
+        return Err(CutError::UnusedInput { name: idle.name.clone() }.into());
     }
     if !cut.from.is_empty() || !cut.to.is_empty() {
         graph.retain_inputs(Graph::MAIN, |_, input| !input.uses().is_empty());
@@ -77,45 +70,49 @@ pub fn extract(mut model: Model, cut: &Cut) -> Result<Model, Error> {
     Ok(model)
 }
 
-/// The value of that name in the main graph, or else the one result of the node of that name.
-fn named(graph: &Graph, name: &Name) -> Result<ValueId, Error> {
-    let values = graph.values().filter(|&value| graph[value].name == *name).collect_vec();
-    let of_node = || {
-        graph
-            .nodes(Graph::MAIN)
-            .filter(|&node| graph[node].name == *name)
-            .flat_map(|node| graph[node].results())
-            .exactly_one()
-            .ok()
-    };
-    let found =
-        values.iter().copied().find(|&value| graph[value].block() == Graph::MAIN).or_else(of_node);
-    found.ok_or_else(|| match values.is_empty() {
-        true => Error::Refused(format!(
-            "there is no value {name:?}; `graphlathe find` searches for names"
-        )),
-        false => {
-            Error::Refused(format!("{name:?} is inside a subgraph, where a model cannot be cut"))
-        }
-    })
+/// A value that is an output already keeps its declared type and its notes.
+fn replace_outputs(graph: &mut Graph, values: &[ValueId]) {
+    let old = graph.outputs().to_vec();
+    graph.retain_outputs(Graph::MAIN, |_, _| false);
+    for &value in values {
+        let old = old.iter().find(|port| port.value() == value);
+        let declared = old.map_or(&graph[value].ty, |port| &port.declared).clone();
+        graph.add_output(Graph::MAIN, value, declared).notes =
+            old.and_then(|port| port.notes.clone());
+    }
 }
 
-fn drop_outputs(graph: &mut Graph, names: &[Name]) -> Result<(), Error> {
+/// The value of that name in the main graph, or else the one result of the node of that name.
+fn named(graph: &Graph, name: &Name) -> Result<ValueId, CutError> {
+    let values = graph.values().filter(|&value| graph[value].name == *name).collect_vec();
+    if let Some(&value) = values.iter().find(|&&value| graph[value].block() == Graph::MAIN) {
+        return Ok(value);
+    }
+    let nodes = graph.nodes(Graph::MAIN).filter(|&node| graph[node].name == *name);
+    if let Ok(result) = nodes.flat_map(|node| graph[node].results()).exactly_one() {
+        return Ok(result);
+    }
+    if values.is_empty() {
+        Err(CutError::NoSuchValue { name: name.clone() })
+    } else {
+        Err(CutError::InSubgraph { name: name.clone() })
+    }
+}
+
+fn drop_outputs(graph: &mut Graph, names: &[Name]) -> Result<(), CutError> {
     let outputs = graph.outputs().iter().map(|port| graph[port.value()].name.clone()).collect_vec();
     if let Some(unknown) = names.iter().find(|name| !outputs.contains(name)) {
-        return Err(Error::Refused(format!(
-            "there is no output {unknown:?}; there are {outputs:?}"
-        )));
+        return Err(CutError::NoSuchOutput { name: unknown.clone(), outputs });
     }
     graph.retain_outputs(Graph::MAIN, |_, output| !names.contains(&output.name));
-    match graph.outputs() {
-        [] => Err(Error::Refused("no output would be left".into())),
-        _ => Ok(()),
+    if graph.outputs().is_empty() {
+        return Err(CutError::NoOutputLeft);
     }
+    Ok(())
 }
 
 /// All at once, so that two names can be swapped. An inner value gives up a name that is taken.
-fn rename(graph: &mut Graph, renames: &[(Name, Name)]) -> Result<(), Error> {
+fn rename(graph: &mut Graph, renames: &[(Name, Name)]) -> Result<(), CutError> {
     let ports = graph
         .inputs()
         .iter()
@@ -126,16 +123,13 @@ fn rename(graph: &mut Graph, renames: &[(Name, Name)]) -> Result<(), Error> {
     let names = |graph: &Graph| ports.iter().map(|&value| graph[value].name.clone()).collect_vec();
     let old_names = names(graph);
     for (old, new) in renames {
-        let position = old_names.iter().position(|name| name == old);
-        let position = position.ok_or_else(|| {
-            Error::Refused(format!("there is no input or output {old:?}; there are {old_names:?}"))
-        })?;
+        let Some(position) = old_names.iter().position(|name| name == old) else {
+            return Err(CutError::NoSuchPort { name: old.clone(), ports: old_names });
+        };
         graph[ports[position]].name = new.clone();
     }
     match names(graph).into_iter().duplicates().next() {
-        Some(twice) => {
-            Err(Error::Refused(format!("two inputs or outputs would be called {twice:?}")))
-        }
+        Some(name) => Err(CutError::DuplicateName { name }),
         None => Ok(()),
     }
 }

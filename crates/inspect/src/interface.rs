@@ -12,7 +12,7 @@ use crate::text::{ByteCount, printable};
 /// A model from the outside.
 #[derive(Clone, Debug, serde::Serialize)]
 pub struct Interface {
-    /// Those with a default too, unless that only spells a weight.
+    /// Those with a default too, unless the IR version lists every weight as an input.
     pub inputs: Vec<Entry>,
     /// In order.
     pub outputs: Vec<Entry>,
@@ -46,7 +46,8 @@ pub struct Entry {
 impl Interface {
     /// Reads no weight.
     pub fn of(model: &Model) -> Interface {
-        let (graph, info) = (&model.graph, &model.info);
+        let graph = &model.graph;
+        let info = &model.info;
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
         let inputs = graph.inputs().iter().map(|port| Entry {
             optional: graph[port.value()].weight.is_some(),

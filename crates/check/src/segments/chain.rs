@@ -1,165 +1,227 @@
-//! A large model as a chain of pieces, each of which is loaded, run on several batches and let go.
+//! A large model as a chain of pieces, each of which is loaded, run on several batches and unloaded.
 //!
 //! Memory then holds only a few weights at a time. It is also faster for a graph of very many
 //! nodes, since the time that ONNX Runtime takes to load one grows faster than its size.
 
 use std::ops::Range;
 
-use graphlathe_ir::evaluate::{Datum, EvalError, Evaluator, Feeds};
-use graphlathe_ir::{Model, Name, NodeId, Source, ValueId, Weight};
+use graphlathe_ir::evaluate::{Datum, EvalError, Evaluator, Feeds, Session};
+use graphlathe_ir::{Graph, Model, NodeId, NodeTable, Source, ValueId, Weight};
+use graphlathe_rewrite::manager::Size;
 use itertools::Itertools;
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
-use super::{Piece, Schedule};
+use super::piece::Piece;
+use super::schedule::Schedule;
+use crate::runnable::load;
 
-/// What one piece may hold, unless a single node needs more.
-const NODES: usize = 1000;
-const WEIGHT_BYTES: usize = 128 << 20;
-/// The weights of the pieces that are loaded at once.
-const LOADED_BYTES: usize = 256 << 20;
+/// The most nodes of one piece.
+const MAX_NODES: usize = 1000;
+/// The most bytes of one piece's weights, unless a single node needs more.
+const MAX_WEIGHT_BYTES: usize = 128 << 20;
+/// The most bytes of the weights of all pieces that are loaded at once.
+const MAX_LOADED_BYTES: usize = 256 << 20;
 
 /// Where a model is cut.
 pub(crate) struct Chain {
     schedule: Schedule,
-    /// Positions in the schedule, and the bytes of their weights.
-    segments: Vec<(Range<usize>, usize)>,
-    /// Each node's position in the graph.
-    places: FxHashMap<NodeId, usize>,
+    segments: Vec<Segment>,
+    /// Each node's position in the graph, which is not its position in the schedule.
+    graph_order: NodeTable<usize>,
 }
 
-/// One batch on its way through the chain.
-type Alive = FxHashMap<ValueId, Datum>;
+/// The nodes of one piece.
+struct Segment {
+    /// In the schedule.
+    positions: Range<usize>,
+    weight_bytes: usize,
+}
+
+/// A piece that is ready to run.
+struct LoadedPiece<'a> {
+    session: Box<dyn Session + 'a>,
+    piece: Piece,
+    /// The position in the schedule after its last node.
+    end: usize,
+}
+
+/// What [`Chain::run`] gives.
+pub(crate) struct Results {
+    /// The model's outputs, for each batch.
+    pub outputs: Vec<Vec<Datum>>,
+    /// An estimate of the most memory that the values of one batch took.
+    pub bytes_per_batch: usize,
+}
+
+/// The values of one batch that later pieces read, or that are inputs or outputs of the model.
+type LiveValues = FxHashMap<ValueId, Datum>;
 
 impl Chain {
     /// `None` if the model is small enough to be run whole, or cannot be cut.
     pub fn of(model: &Model) -> Option<Chain> {
         let graph = &model.graph;
-        let bytes = |node: NodeId| -> usize {
-            let read = graph.dependencies(node).into_iter();
-            read.filter_map(|value| graph[value].weight.as_ref()).map(Weight::byte_len).sum()
-        };
-        let size = graphlathe_rewrite::manager::Size::of(model);
-        (size.nodes > NODES || size.constant_bytes > WEIGHT_BYTES).then_some(())?;
-        let (schedule, mut segments) =
-            (Schedule::whole(graph), Vec::<(Range<usize>, usize)>::new());
-        let cost = |node| bytes(node) as f64 / WEIGHT_BYTES as f64 + 1.0 / NODES as f64;
-        loop {
-            let range = schedule.segment(segments.last().map_or(0, |last| last.0.end), cost);
-            if range.is_empty() {
-                break;
-            }
-            segments
-                .push((range.clone(), schedule.nodes()[range].iter().copied().map(bytes).sum()));
+        let size = Size::of(model);
+        let is_small = size.nodes <= MAX_NODES && size.constant_bytes <= MAX_WEIGHT_BYTES;
+        // No piece would give an output that is a weight, and only a runtime makes a sparse one dense.
+        if is_small || graph.outputs().iter().any(|port| is_sparse(graph, port.value())) {
+            return None;
         }
-        let places = graph.walk().into_iter().zip(0..).collect();
-        let gives_sparse = graph
-            .outputs()
-            .iter()
-            .any(|port| matches!(graph[port.value()].weight, Some(Weight::Sparse(_))));
-        (segments.len() > 1 && !gives_sparse).then_some(Chain { schedule, segments, places })
+        let schedule = Schedule::whole(graph);
+        let segments = cut(graph, &schedule);
+        if segments.len() < 2 {
+            return None;
+        }
+        Some(Chain { schedule, segments, graph_order: graph.walk().into_iter().zip(0..).collect() })
     }
 
-    fn piece(&self, model: &Model, range: &Range<usize>) -> Piece {
+    fn piece(&self, model: &Model, segment: &Segment) -> Piece {
         let graph = &model.graph;
         // In the graph's own order, from which a runtime takes its order of execution.
-        let nodes = self.schedule.nodes()[range.clone()]
-            .iter()
-            .copied()
-            .sorted_by_key(|node| self.places[node]);
-        let is_fed = |value: ValueId| {
-            graph[value].source() == Source::Input
-                && !matches!(graph[value].weight, Some(Weight::Sparse(_)))
-        };
-        let wanted =
-            |value| graph.is_interface(value) || self.schedule.is_needed_from(value, range.end);
-        Piece::new(model, &nodes.collect_vec(), is_fed, wanted)
+        let mut nodes = self.schedule.nodes()[segment.positions.clone()].to_vec();
+        nodes.sort_by_key(|&node| self.graph_order[node]);
+        let is_fed =
+            |value: ValueId| graph[value].source() == Source::Input && !is_sparse(graph, value);
+        Piece::new(model, &nodes, is_fed, |value| self.is_live(graph, value, segment.positions.end))
+    }
+
+    /// Whether `value` must still be held when the schedule has reached `position`.
+    fn is_live(&self, graph: &Graph, value: ValueId, position: usize) -> bool {
+        graph.is_interface(value) || self.schedule.is_needed_from(value, position)
     }
 
     /// Fails if the evaluator would not load one of the pieces.
-    pub fn is_accepted(&self, model: &Model, evaluator: &dyn Evaluator) -> Result<(), EvalError> {
-        let verdicts: Vec<_> = self
-            .segments
-            .par_iter()
-            .map(|(range, _)| evaluator.accepts(&self.piece(model, range).model))
-            .collect();
-        verdicts.into_iter().collect()
+    pub fn try_loading(&self, model: &Model, evaluator: &dyn Evaluator) -> Result<(), EvalError> {
+        let accepts = |segment: &Segment| evaluator.accepts(&self.piece(model, segment).model);
+        // Collected first, so that the error is always that of the earliest piece.
+        let outcomes: Vec<_> = self.segments.par_iter().map(accepts).collect();
+        outcomes.into_iter().collect()
     }
 
-    /// The model's outputs for each of `batches`, and about the most bytes that one batch held.
+    /// Runs all of `batches` through each piece in turn.
     pub fn run(
         &self,
         model: &Model,
         evaluator: &dyn Evaluator,
         batches: &[Feeds],
-    ) -> Result<(Vec<Vec<Datum>>, usize), EvalError> {
+    ) -> Result<Results, EvalError> {
         let graph = &model.graph;
-        let start = |feeds: &Feeds| -> Alive {
-            let known = |value: ValueId| {
-                let fed = feeds.iter().find(|(name, _)| {
-                    *name == graph[value].name && graph[value].source() == Source::Input
-                });
-                match (fed, &graph[value].weight) {
-                    (Some((_, tensor)), _) | (_, Some(Weight::Dense(tensor))) => {
-                        Some((value, Datum::Tensor(tensor.clone())))
-                    }
-                    _ => None,
-                }
-            };
-            graph
-                .inputs()
-                .iter()
-                .chain(graph.outputs())
-                .filter_map(|port| known(port.value()))
-                .collect()
-        };
-        let (mut states, mut most_bytes) = (batches.iter().map(start).collect_vec(), 0);
+        let mut live_by_batch =
+            batches.iter().map(|feeds| initial_values(graph, feeds)).collect_vec();
+        let mut most_result_bytes = 0;
         let mut rest = self.segments.as_slice();
         while !rest.is_empty() {
-            // Loading takes one thread, so as many pieces as fit are loaded at once.
-            let totals =
-                rest.iter().take(rayon::current_num_threads()).scan(0, |total, (_, bytes)| {
-                    *total += bytes;
-                    Some(*total)
-                });
-            let count = totals.take_while(|&total| total <= LOADED_BYTES).count().max(1);
-            let load = |(range, _): &(Range<usize>, usize)| {
-                let piece = self.piece(model, range);
-                Ok((crate::load(evaluator, &piece.model)?, piece, range.end))
-            };
-            let loaded: Vec<Result<_, EvalError>> =
-                rest.split_off(..count).unwrap_or_default().par_iter().map(load).collect();
-            for (mut session, piece, end) in loaded.into_iter().collect::<Result<Vec<_>, _>>()? {
-                for alive in &mut states {
-                    let feed = |(name, value): (&Name, ValueId)| match alive.get(&value)? {
-                        Datum::Tensor(tensor) => Some((name.clone(), tensor.clone())),
-                        _ => None,
-                    };
-                    let results = session.run(&piece.named_inputs().filter_map(feed).collect())?;
-                    let bytes = results.iter().map(Datum::byte_len).sum::<usize>();
-                    most_bytes = most_bytes.max(bytes);
-                    alive.extend(piece.outputs.iter().copied().zip(results));
-                    let is_spent = |value: &&ValueId| {
-                        !graph.is_interface(**value) && !self.schedule.is_needed_from(**value, end)
-                    };
-                    piece
-                        .inputs
-                        .iter()
-                        .filter(is_spent)
-                        .for_each(|value| drop(alive.remove(value)));
+            let (now, later) = rest.split_at(how_many_to_load(rest));
+            for mut loaded in self.load_in_parallel(model, evaluator, now)? {
+                for live in &mut live_by_batch {
+                    let result_bytes = self.run_piece(graph, &mut loaded, live)?;
+                    most_result_bytes = most_result_bytes.max(result_bytes);
                 }
             }
+            rest = later;
         }
-        let outputs = |alive: Alive| {
-            graph
-                .outputs()
-                .iter()
-                .map(|port| alive.get(&port.value()).cloned().unwrap_or(Datum::Absent))
-                .collect_vec()
-        };
-        let outputs = states.into_iter().map(outputs).collect_vec();
-        let given =
-            outputs.iter().map(|outputs| outputs.iter().map(Datum::byte_len).sum::<usize>()).max();
-        Ok((outputs, most_bytes + given.unwrap_or(0)))
+        let outputs = live_by_batch.iter().map(|live| outputs_of(graph, live)).collect_vec();
+        let output_bytes = outputs.iter().map(|outputs| byte_len(outputs)).max().unwrap_or(0);
+        Ok(Results { outputs, bytes_per_batch: most_result_bytes + output_bytes })
     }
+
+    fn load_in_parallel<'a>(
+        &self,
+        model: &Model,
+        evaluator: &'a dyn Evaluator,
+        segments: &[Segment],
+    ) -> Result<Vec<LoadedPiece<'a>>, EvalError> {
+        let load_one = |segment: &Segment| {
+            let piece = self.piece(model, segment);
+            let session = load(evaluator, &piece.model)?;
+            Ok(LoadedPiece { session, piece, end: segment.positions.end })
+        };
+        // Collected first, so that the error is always that of the earliest piece.
+        let outcomes: Vec<_> = segments.par_iter().map(load_one).collect();
+        outcomes.into_iter().collect()
+    }
+
+    /// Takes one batch through one piece, and returns the bytes of that piece's results.
+    fn run_piece(
+        &self,
+        graph: &Graph,
+        loaded: &mut LoadedPiece<'_>,
+        live: &mut LiveValues,
+    ) -> Result<usize, EvalError> {
+        let mut feeds = Feeds::new();
+        for (name, value) in loaded.piece.named_inputs() {
+            if let Some(Datum::Tensor(tensor)) = live.get(&value) {
+                feeds.push((name.clone(), tensor.clone()));
+            }
+        }
+        let results = loaded.session.run(&feeds)?;
+        let result_bytes = byte_len(&results);
+        live.extend(loaded.piece.outputs.iter().copied().zip(results));
+        for &value in &loaded.piece.inputs {
+            if !self.is_live(graph, value, loaded.end) {
+                live.remove(&value);
+            }
+        }
+        Ok(result_bytes)
+    }
+}
+
+fn is_sparse(graph: &Graph, value: ValueId) -> bool {
+    matches!(graph[value].weight, Some(Weight::Sparse(_)))
+}
+
+fn byte_len(data: &[Datum]) -> usize {
+    data.iter().map(Datum::byte_len).sum()
+}
+
+fn cut(graph: &Graph, schedule: &Schedule) -> Vec<Segment> {
+    let bytes_read_by = |node: NodeId| -> usize {
+        let read = graph.dependencies(node).into_iter();
+        read.filter_map(|value| graph[value].weight.as_ref()).map(Weight::byte_len).sum()
+    };
+    let cost = |node| bytes_read_by(node) as f64 / MAX_WEIGHT_BYTES as f64 + 1.0 / MAX_NODES as f64;
+    let mut segments = Vec::new();
+    let mut start = 0;
+    while let Some(positions) = schedule.segment(start, cost) {
+        start = positions.end;
+        let nodes = &schedule.nodes()[positions.clone()];
+        let weight_bytes = nodes.iter().copied().map(bytes_read_by).sum();
+        segments.push(Segment { positions, weight_bytes });
+    }
+    segments
+}
+
+/// Loading a piece takes one thread, so as many as fit in memory are loaded at once.
+fn how_many_to_load(segments: &[Segment]) -> usize {
+    let mut count = 0;
+    let mut bytes = 0;
+    for segment in segments.iter().take(rayon::current_num_threads()) {
+        bytes += segment.weight_bytes;
+        if bytes > MAX_LOADED_BYTES {
+            break;
+        }
+        count += 1;
+    }
+    count.max(1)
+}
+
+/// The inputs and outputs that are known before any node runs: what is fed, and what has a weight.
+fn initial_values(graph: &Graph, feeds: &Feeds) -> LiveValues {
+    let mut live = LiveValues::default();
+    for port in graph.inputs().iter().chain(graph.outputs()) {
+        let value = &graph[port.value()];
+        if value.source() == Source::Input
+            && let Some((_, fed)) = feeds.iter().find(|(name, _)| *name == value.name)
+        {
+            live.insert(port.value(), Datum::Tensor(fed.clone()));
+        } else if let Some(Weight::Dense(weight)) = &value.weight {
+            live.insert(port.value(), Datum::Tensor(weight.clone()));
+        }
+    }
+    live
+}
+
+fn outputs_of(graph: &Graph, live: &LiveValues) -> Vec<Datum> {
+    let values = graph.outputs().iter().map(|port| port.value());
+    values.map(|value| live.get(&value).cloned().unwrap_or(Datum::Absent)).collect()
 }

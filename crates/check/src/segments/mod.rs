@@ -8,8 +8,10 @@ mod chain;
 mod piece;
 mod run;
 mod schedule;
+mod steppable;
 
 pub(crate) use chain::Chain;
 pub use piece::Piece;
-pub use run::{Run, Values, steppable};
+pub use run::{Run, Values};
 pub use schedule::Schedule;
+pub use steppable::steppable;

@@ -18,53 +18,55 @@ pub struct Piece {
 
 impl Piece {
     /// `nodes` are in an order that runs. What they read from other nodes becomes an input, and so
-    /// does what `is_given`, even if one of them computes it. Results that are `wanted` become outputs.
+    /// does what `is_given`, even if one of them computes it. A result that `is_wanted` becomes an output.
     pub fn new(
         whole: &Model,
         nodes: &[NodeId],
         is_given: impl Fn(ValueId) -> bool,
-        wanted: impl Fn(ValueId) -> bool,
+        is_wanted: impl Fn(ValueId) -> bool,
     ) -> Piece {
         let source = &whole.graph;
-        let (mut graph, mut copier) = (Graph::default(), Copier::new(source));
-        let (mut inputs, mut outputs, mut names) = (Vec::new(), Vec::new(), NamePool::default());
-        let mut fresh = |name: &Name| names.fresh(if name.is_empty() { "v" } else { name });
+        let mut graph = Graph::default();
         graph[Graph::MAIN].name = "piece".into();
+        let mut copier = Copier::new(source);
+        let mut names = NamePool::default();
+        let mut fresh = |name: &Name| names.fresh(if name.is_empty() { "v" } else { name });
+        let mut inputs = Vec::new();
+        let mut outputs = Vec::new();
         for &node in nodes {
             for value in source.dependencies(node) {
-                let is_copied = copier
-                    .value(value)
-                    .is_some_and(|copy| graph.producer(copy).is_none() || !is_given(value));
+                if let Some(copy) = copier.value(value) {
+                    let is_overridden = graph.producer(copy).is_some() && is_given(value);
+                    if !is_overridden {
+                        continue;
+                    }
+                }
                 let original = &source[value];
-                match &original.weight {
-                    _ if is_copied => {}
-                    Some(weight) if original.source() == Source::Constant || !is_given(value) => {
-                        let name = original.name.clone();
-                        copier.bind(value, graph.add_constant(Graph::MAIN, name, weight.clone()));
-                    }
-                    _ => {
-                        let (name, ty) = (fresh(&original.name), unnamed(&original.ty));
-                        copier.bind(value, graph.add_input(Graph::MAIN, name, ty));
-                        inputs.push(value);
-                    }
+                if let Some(weight) = &original.weight
+                    && (original.source() == Source::Constant || !is_given(value))
+                {
+                    let name = original.name.clone();
+                    copier.bind(value, graph.add_constant(Graph::MAIN, name, weight.clone()));
+                } else {
+                    let ty = without_symbols(&original.ty);
+                    copier.bind(value, graph.add_input(Graph::MAIN, fresh(&original.name), ty));
+                    inputs.push(value);
                 }
             }
             let copy = copier.copy(&mut graph, node, Place::End(Graph::MAIN));
             for (value, copy) in source[node].results().zip(graph[copy].results().collect_vec()) {
-                if wanted(value) {
+                if is_wanted(value) {
                     graph[copy].name = fresh(&source[value].name);
-                    graph.add_output(Graph::MAIN, copy, unnamed(&source[value].ty));
+                    graph.add_output(Graph::MAIN, copy, without_symbols(&source[value].ty));
                     outputs.push(value);
                 }
             }
         }
-        for value in graph.values().collect_vec() {
-            graph[value].ty = unnamed(&graph[value].ty);
-        }
-        graph.blocks().into_iter().for_each(|block| graph.update_ports(block, |ty, _| unnamed(ty)));
+        remove_symbols(&mut graph);
         let info = ModelInfo { ir_version: whole.info.ir_version, ..ModelInfo::default() };
-        let (functions, opsets) = (whole.functions.clone(), whole.opsets.clone());
-        Piece { model: Model { graph, functions, opsets, info }, inputs, outputs }
+        let model =
+            Model { graph, functions: whole.functions.clone(), opsets: whole.opsets.clone(), info };
+        Piece { model, inputs, outputs }
     }
 
     /// Each input's name, and the value that it stands for.
@@ -74,7 +76,17 @@ impl Piece {
     }
 }
 
-fn unnamed(ty: &Type) -> Type {
+fn remove_symbols(graph: &mut Graph) {
+    for value in graph.values().collect_vec() {
+        graph[value].ty = without_symbols(&graph[value].ty);
+    }
+    for block in graph.blocks() {
+        graph.update_ports(block, |declared, _| without_symbols(declared));
+    }
+}
+
+/// The type with each axis that is not fixed made unknown.
+fn without_symbols(ty: &Type) -> Type {
     if ty.leaf_dims().iter().all(|dim| dim.fixed().is_some()) {
         return ty.clone();
     }

@@ -7,7 +7,6 @@ use graphlathe_ir::infer::infer_by_labels;
 use graphlathe_ir::verify::Diagnostic;
 use graphlathe_ir::{Model, Type};
 use graphlathe_passes::run;
-use graphlathe_rewrite as passes;
 
 use crate::{Error, Settings};
 
@@ -50,7 +49,7 @@ pub fn check(model: &Model) -> CheckReport {
     let mut typed = model.clone();
     let findings = match run(&mut typed, "infer-shapes{outputs=false},report-custom-ops") {
         Ok(findings) => findings,
-        Err(passes::Error::Invalid(errors)) => {
+        Err(graphlathe_rewrite::Error::Invalid(errors)) => {
             return CheckReport { errors: errors.0, warnings: Vec::new() };
         }
         Err(other) => {
@@ -58,12 +57,9 @@ pub fn check(model: &Model) -> CheckReport {
         }
     };
     let mut warnings: Vec<_> = findings.notes.into_iter().map(|note| general(note.text)).collect();
-    warnings.extend(
-        findings
-            .rewrites
-            .contains_key("sort")
-            .then(|| general("the nodes are not in topological order".into())),
-    );
+    if findings.rewrites.contains_key("sort") {
+        warnings.push(general("the nodes are not in topological order".into()));
+    }
     let graph = &typed.graph;
     let mut names = std::collections::HashSet::new();
     for node in graph.walk() {
@@ -74,7 +70,8 @@ pub fn check(model: &Model) -> CheckReport {
             warnings.push(Diagnostic::at(graph, node, "the operator is deprecated at this opset"));
         }
         for value in graph[node].results() {
-            let (declared, inferred) = (known(&model.graph[value].ty), &graph[value].ty);
+            let declared = without_negative_sizes(&model.graph[value].ty);
+            let inferred = &graph[value].ty;
             if declared.conflicts_with(inferred) {
                 warnings.push(Diagnostic::at(
                     graph,
@@ -88,7 +85,7 @@ pub fn check(model: &Model) -> CheckReport {
 }
 
 /// Some exporters write -1 for a dynamic axis.
-fn known(declared: &Type) -> Type {
+fn without_negative_sizes(declared: &Type) -> Type {
     declared.map_dims(
         |dim| if dim.is_non_negative() { dim.clone() } else { graphlathe_ir::Dim::Unknown },
     )

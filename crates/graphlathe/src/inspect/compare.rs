@@ -66,7 +66,9 @@ pub fn stricter<'a>(reference: &'a Model, candidate: &'a Model) -> &'a Model {
 /// The half type with the fewest digits that either model holds.
 fn narrowest(models: [&Model; 2]) -> Result<Option<LowPrecision>, Error> {
     let mut models = models.map(Model::clone);
-    models.iter_mut().try_for_each(|model| run(model, "infer-shapes{outputs=false}").map(drop))?;
+    for model in &mut models {
+        run(model, "infer-shapes{outputs=false}")?;
+    }
     let holds = |precision: &LowPrecision| {
         let mut graphs = models.iter().flat_map(Model::graphs);
         graphs.any(|graph| {
@@ -77,23 +79,23 @@ fn narrowest(models: [&Model; 2]) -> Result<Option<LowPrecision>, Error> {
 }
 
 fn tolerances(narrowest: Option<LowPrecision>, given: &[Tolerance], generated: bool) -> Tolerances {
-    narrowest.map_or(Tolerances::new(EXACT_TOLERANCE, given), |precision| {
-        let mut options = PrecisionOptions::new(precision);
-        options.tolerance = given.to_vec();
-        options.tolerances(generated)
-    })
+    let Some(precision) = narrowest else { return Tolerances::new(EXACT_TOLERANCE, given) };
+    let mut options = PrecisionOptions::new(precision);
+    options.tolerance = given.to_vec();
+    options.tolerances(generated)
 }
 
 /// Calls `run` with `samples`, or else with generated ones.
 fn with_samples<T>(
-    (reference, candidate): (&Model, &Model),
+    reference: &Model,
+    candidate: &Model,
     samples: Option<&dyn Samples>,
     mut run: impl FnMut(&dyn Samples) -> Result<T, CheckError>,
 ) -> Result<T, Error> {
     Ok(match samples {
         Some(samples) => run(samples),
         None if is_recording(reference) && !candidate.graph.inputs().is_empty() => {
-            Err(CheckError::refused("recorded values need the inputs that they came from".into()))
+            Err(CheckError::RecordingNeedsInputs)
         }
         None => with_generated_inputs(&stricter(reference, candidate).graph, |inputs| run(inputs)),
     }?)
@@ -115,44 +117,44 @@ pub fn validate(
             graph.outputs().iter().any(|port| graph[port.value()].name == recorded.name)
         });
     }
-    with_samples((reference, candidate), samples, |samples| {
+    with_samples(reference, candidate, samples, |samples| {
         Checker::new(evaluator, &wanted, samples).compare(candidate, &tolerances)
     })
 }
 
-/// Runs two models on one batch, compares the values that they share, and finds the node at which they part.
+/// Runs two models on one batch, compares the values that they share, and finds the node at which they diverge.
 pub fn side_by_side(
     evaluator: &dyn Evaluator,
-    models: (&Model, &Model),
+    (reference, candidate): (&Model, &Model),
     samples: Option<&dyn Samples>,
     options: &SbsOptions,
 ) -> Result<SideBySide, Error> {
-    let tolerances = tolerances(narrowest([models.0, models.1])?, &[], false);
-    let (feeds, note) = with_samples(models, samples, |samples| {
+    let tolerances = tolerances(narrowest([reference, candidate])?, &[], false);
+    let (feeds, note) = with_samples(reference, candidate, samples, |samples| {
         let count = samples.batches().count();
         let batch = match options.batch {
             Some(batch) => batch,
-            None if count > 1 && !is_recording(models.0) => {
-                worst_batch(evaluator, models, samples, &tolerances)
+            None if count > 1 && !is_recording(reference) => {
+                worst_batch(evaluator, reference, candidate, samples, &tolerances)
             }
             None => 0,
         };
         let Some(feeds) = samples.batches().nth(batch) else {
-            let last = count.saturating_sub(1);
-            return Err(CheckError::refused(format!(
-                "there is no batch {batch}; the last is {last}"
-            )));
+            return Err(CheckError::NoSuchBatch { batch, last: count.saturating_sub(1) });
         };
         let made_up = if samples.are_generated() { "generated " } else { "" };
-        let note = format!("this is batch {batch} of {count} {made_up}ones, counted from 0");
-        Ok((feeds.map_err(CheckError::Runtime)?, (count > 1).then_some(note)))
+        let mut note = None;
+        if count > 1 {
+            note = Some(format!("this is batch {batch} of {count} {made_up}ones, counted from 0"));
+        }
+        Ok((feeds.map_err(CheckError::Runtime)?, note))
     })?;
     let options = sbs::Options {
         criterion: options.criterion.unwrap_or(Criterion::Tolerance(tolerances.default)),
         likeness: tolerances.default,
         reset: options.reset.clone(),
     };
-    let mut comparison = sbs::compare(evaluator, models, &feeds, &options)?;
+    let mut comparison = sbs::compare(evaluator, reference, candidate, &feeds, &options)?;
     comparison.report.notes.extend(note);
     Ok(comparison)
 }
@@ -160,7 +162,8 @@ pub fn side_by_side(
 /// The batch on which the outputs differ most.
 fn worst_batch(
     evaluator: &dyn Evaluator,
-    (reference, candidate): (&Model, &Model),
+    reference: &Model,
+    candidate: &Model,
     samples: &dyn Samples,
     tolerances: &Tolerances,
 ) -> usize {

@@ -1,4 +1,4 @@
-//! A reference, a model to hold against it, and inputs for both.
+//! A reference, a model to compare with it, and inputs for both.
 
 use std::path::Path;
 

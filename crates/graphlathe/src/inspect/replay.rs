@@ -13,6 +13,11 @@ use crate::Error;
 use crate::error::Cause;
 use crate::source::input_files;
 
+/// The cause of the [`Error::Read`] for a folder in which [`CaseFiles::find`] finds nothing.
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+#[error("it holds no case to replay")]
+pub struct NoCases;
+
 /// The files of one case.
 #[derive(Clone, Debug)]
 pub struct CaseFiles {
@@ -39,11 +44,7 @@ impl CaseFiles {
                 .chain(inner.into_iter().sorted())
                 .map(|folder: PathBuf| CaseFiles::in_folder(&folder));
             let cases = cases.filter(|case| case.expected.is_file()).collect_vec();
-            if cases.is_empty() {
-                Err("it holds no case that `sbs --replay` wrote".into())
-            } else {
-                Ok(cases)
-            }
+            if cases.is_empty() { Err(NoCases.into()) } else { Ok(cases) }
         };
         find().map_err(|cause| Error::Read { path: folder.into(), cause })
     }

@@ -16,7 +16,8 @@ pub fn unlighten(model: &mut Model, seed: u64) -> Result<usize, Error> {
         let mut out = BufWriter::with_capacity(1 << 20, tempfile::tempfile()?);
         stand_ins.iter().try_for_each(|stand_in| stand_in.write(seed, &mut out))?;
         out.flush()?;
-        let (mapping, mut end) = (Mapping::of(out.get_ref())?, 0);
+        let mapping = Mapping::of(out.get_ref())?;
+        let mut end = 0;
         let view = |StandIn { dtype, shape, byte_len, .. }: &StandIn| {
             end += byte_len;
             Ok(Tensor::view(*dtype, shape, mapping.clone(), end - byte_len..end)?)

@@ -4,17 +4,17 @@ mod nodes;
 
 use std::fmt;
 
+use graphlathe_check::measure::{Criterion, Deviation, Masks};
 use graphlathe_ir::{Graph, Model, Name, ValueId, Weight};
 use itertools::{EitherOrBoth, Itertools};
 use rustc_hash::FxHashSet;
 
 use crate::interface::{Entry, Interface};
 use crate::matching::{Matching, through_copies};
-use crate::sbs::{Criterion, Deviation, Masks};
 use crate::stats::stored;
 use crate::table::figure;
 use crate::text::printable;
-use nodes::{bodies, node_changes, nodes, ports_correspond, twins, values};
+use nodes::{node_changes, nodes, operand_pairs, pair_nodes, ports_correspond, values};
 
 /// The differences from A to B. Names of inner values, the order of nodes and doc strings are none.
 #[derive(Clone, Debug, Default, serde::Serialize)]
@@ -53,14 +53,12 @@ impl Diff {
         for function in &b.functions {
             match a.function(&function.op) {
                 Some(old) => {
-                    let defaults =
-                        [old, function].map(|function| format!("{:?}", function.defaults));
-                    let changed =
-                        (old.defaults != function.defaults).then(|| defaults.join(" -> "));
-                    changed.into_iter().for_each(|detail| {
-                        diff.push("changed", "function", &function.op.to_string(), detail)
-                    });
-                    diff.graphs(&old.body, &function.body, Some(&function.op.to_string()));
+                    let name = function.op.to_string();
+                    if old.defaults != function.defaults {
+                        let detail = format!("{:?} -> {:?}", old.defaults, function.defaults);
+                        diff.push("changed", "function", &name, detail);
+                    }
+                    diff.graphs(&old.body, &function.body, Some(&name));
                 }
                 None => diff.push("added", "function", &function.op.to_string(), String::new()),
             }
@@ -125,10 +123,10 @@ impl Diff {
     fn graphs(&mut self, a: &Graph, b: &Graph, function: Option<&str>) {
         let mut matching = Matching::new(a, b);
         matching.guess_the_rest();
-        let twins = twins(&matching);
+        let counterparts = pair_nodes(&matching);
         let mut weights = Vec::new();
         for node in nodes(b) {
-            let Some(&old) = twins.get(&node) else {
+            let Some(&old) = counterparts.get(&node) else {
                 self.push("added", "node", b.label(node), b[node].op.to_string());
                 continue;
             };
@@ -137,16 +135,7 @@ impl Diff {
                 details => self.push("changed", "node", b.label(node), details.join("; ")),
             }
             if a[old].op.name() == b[node].op.name() {
-                weights.extend(
-                    a[old]
-                        .inputs()
-                        .iter()
-                        .zip(b[node].inputs())
-                        .filter_map(|(old, new)| old.zip(*new)),
-                );
-                weights.extend(bodies(&a[old], &b[node]).flat_map(|(_, old, new)| {
-                    values(a[old].outputs()).zip(values(b[new].outputs()))
-                }));
+                weights.extend(operand_pairs(&matching, old, node));
             }
         }
         if let Some(name) = function {
@@ -172,52 +161,57 @@ impl Diff {
         }
         let weights =
             weights.into_iter().map(|(old, new)| (through_copies(a, old), through_copies(b, new)));
-        weights.unique().for_each(|(old, new)| self.weights((a, old), (b, new)));
-        let kept: FxHashSet<_> = twins.values().collect();
+        for (old, new) in weights.unique() {
+            self.weights(&matching, old, new);
+        }
+        let kept: FxHashSet<_> = counterparts.values().collect();
         for node in nodes(a).filter(|node| !kept.contains(node)) {
             self.push("removed", "node", a.label(node), a[node].op.to_string());
         }
     }
 
-    fn weights(&mut self, (a, old): (&Graph, ValueId), (b, new): (&Graph, ValueId)) {
-        let Some((before, after)) = stored(a, old).zip(stored(b, new)) else { return };
-        if before == after
-            && a[old]
-                .weight
-                .as_ref()
-                .zip(b[new].weight.as_ref())
-                .is_none_or(|(old, new)| is_dense(old) || old == new)
-        {
+    fn weights(&mut self, matching: &Matching<'_>, old: ValueId, new: ValueId) {
+        let Matching { a, b, .. } = *matching;
+        let (Some(before), Some(after)) = (stored(a, old), stored(b, new)) else { return };
+        // What a sparse weight stores is only its values, so its indices are compared here.
+        let has_same_indices = match (&a[old].weight, &b[new].weight) {
+            (Some(old @ Weight::Sparse(_)), Some(new)) => old == new,
+            _ => true,
+        };
+        if before == after && has_same_indices {
             return;
         }
-        let exactly = Criterion::Elementwise { atol: 0.0, rtol: 0.0 };
-        let deviation = (before.shape() == after.shape())
-            .then(|| Deviation::between(&before, &after, exactly, Masks::Count));
-        after.release(0..after.len());
-        let retyped =
-            (before.ty() != after.ty()).then(|| format!("{} -> {}", before.ty(), after.ty()));
-        let moved = deviation.map(|deviation| match (before.item(), after.item()) {
-            (Some(before), Some(after)) if before != after => format!("{before:?} -> {after:?}"),
-            _ => format!(
-                "{} of {} elements differ, by at most {}",
-                deviation.differing(),
-                after.len(),
-                figure(deviation.largest)
-            ),
-        });
+        let mut details = Vec::new();
+        if before.ty() != after.ty() {
+            details.push(format!("{} -> {}", before.ty(), after.ty()));
+        }
+        let mut deviation = None;
+        if before.shape() == after.shape() {
+            let exactly = Criterion::Elementwise { atol: 0.0, rtol: 0.0 };
+            let measured =
+                after.release_after(|| Deviation::between(&before, &after, exactly, Masks::Count));
+            details.push(match (before.item(), after.item()) {
+                (Some(before), Some(after)) if before != after => {
+                    format!("{before:?} -> {after:?}")
+                }
+                _ => format!(
+                    "{} of {} elements differ, by at most {}",
+                    measured.differing(),
+                    after.len(),
+                    figure(measured.largest)
+                ),
+            });
+            deviation = Some(measured);
+        }
         self.changes.push(Change {
             change: "changed",
             part: "weight",
             name: b[new].name.clone(),
-            detail: retyped.into_iter().chain(moved).join("; "),
+            detail: details.join("; "),
             abs_error: deviation.map(|deviation| deviation.largest),
             rel_error: deviation.as_ref().map(Deviation::relative),
         });
     }
-}
-
-fn is_dense(weight: &Weight) -> bool {
-    matches!(weight, Weight::Dense(_))
 }
 
 impl fmt::Display for Diff {
@@ -235,13 +229,10 @@ impl fmt::Display for Diff {
             .into_iter()
             .sorted()
             .map(|((part, change), count)| format!("{part}s {change} {count}"));
-        match self.same {
-            true => {
-                writeln!(f, "the same structure and weights, in {} nodes", self.unchanged_nodes)
-            }
-            false => {
-                writeln!(f, "nodes unchanged {}, {}", self.unchanged_nodes, counts.format(", "))
-            }
+        if self.same {
+            writeln!(f, "the same structure and weights, in {} nodes", self.unchanged_nodes)
+        } else {
+            writeln!(f, "nodes unchanged {}, {}", self.unchanged_nodes, counts.format(", "))
         }
     }
 }

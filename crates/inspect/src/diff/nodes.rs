@@ -16,49 +16,51 @@ pub(super) fn values(ports: &[Port]) -> impl Iterator<Item = ValueId> {
     ports.iter().map(Port::value)
 }
 
-/// For nodes of B, A's.
-pub(super) fn twins(matching: &Matching<'_>) -> FxHashMap<NodeId, NodeId> {
-    let (a, b) = (matching.a, matching.b);
-    let (mut twins, mut taken) = (FxHashMap::default(), FxHashSet::default());
+/// For each node of B that has one, the node of A that it stands for.
+pub(super) fn pair_nodes(matching: &Matching<'_>) -> FxHashMap<NodeId, NodeId> {
+    let Matching { a, b, .. } = *matching;
+    let mut pairs = FxHashMap::default();
+    let mut taken = FxHashSet::default();
     for node in nodes(b) {
+        let Some(value) = b[node].results().find_map(|value| matching.of(value)) else { continue };
         // A cast is matched with the value that it casts, but is not that value's node.
-        let old = b[node].results().find_map(|value| matching.of(value));
-        let old = old.and_then(|old| {
-            a.producer(if is_copy(b, node) { old } else { through_copies(a, old) })
-        });
-        let is_free = |&old: &NodeId| {
-            is_copy(a, old) == is_copy(b, node) && a[old].constant().is_none() && taken.insert(old)
-        };
-        twins.extend(old.filter(is_free).map(|old| (node, old)));
+        let value = if is_copy(b, node) { value } else { through_copies(a, value) };
+        if let Some(old) = a.producer(value)
+            && is_copy(a, old) == is_copy(b, node)
+            && a[old].constant().is_none()
+            && taken.insert(old)
+        {
+            pairs.insert(node, old);
+        }
     }
     // Casts that are left over go together if they make one type of one value, or of a weight.
-    let key = |graph: &Graph, node: NodeId, source: &dyn Fn(ValueId) -> Option<ValueId>| {
-        let result = graph[node].output(0).filter(|_| is_copy(graph, node))?;
+    let key = |graph: &Graph, node: NodeId, in_a: &dyn Fn(ValueId) -> Option<ValueId>| {
+        if !is_copy(graph, node) {
+            return None;
+        }
+        let result = graph[node].output(0)?;
         let root = through_copies(graph, result);
-        let root = if stored(graph, root).is_some() {
-            None
-        } else {
-            Some(through_copies(a, source(root)?))
-        };
+        let is_weight = stored(graph, root).is_some();
+        let root = if is_weight { None } else { Some(through_copies(a, in_a(root)?)) };
         Some((graph[node].op.id(), graph[result].ty.dtype(), root))
     };
     let left = nodes(a)
         .filter(|node| !taken.contains(node))
         .filter_map(|node| Some((key(a, node, &Some)?, node)));
     let mut left = left.collect_vec().into_iter().rev().into_group_map();
-    for node in nodes(b).filter(|node| !twins.contains_key(node)).collect_vec() {
-        let old =
-            key(b, node, &|value| matching.of(value)).and_then(|key| left.get_mut(&key)?.pop());
-        twins.extend(old.map(|old| (node, old)));
+    for node in nodes(b) {
+        if !pairs.contains_key(&node)
+            && let Some(key) = key(b, node, &|value| matching.of(value))
+            && let Some(old) = left.get_mut(&key).and_then(Vec::pop)
+        {
+            pairs.insert(node, old);
+        }
     }
-    twins
+    pairs
 }
 
 /// The subgraphs that two nodes hold under one name.
-pub(super) fn bodies<'a>(
-    old: &'a Node,
-    new: &'a Node,
-) -> impl Iterator<Item = (&'a Name, BlockId, BlockId)> {
+fn bodies<'a>(old: &'a Node, new: &'a Node) -> impl Iterator<Item = (&'a Name, BlockId, BlockId)> {
     new.attributes().iter().flat_map(|attribute| {
         let blocks = old
             .given(&attribute.name)
@@ -69,9 +71,29 @@ pub(super) fn bodies<'a>(
     })
 }
 
+/// What two nodes read, and what their subgraphs give, position by position.
+pub(super) fn operand_pairs(
+    matching: &Matching<'_>,
+    old: NodeId,
+    new: NodeId,
+) -> Vec<(ValueId, ValueId)> {
+    let Matching { a, b, .. } = *matching;
+    let mut pairs = Vec::new();
+    for operands in a[old].inputs().iter().zip(b[new].inputs()) {
+        if let (&Some(old), &Some(new)) = operands {
+            pairs.push((old, new));
+        }
+    }
+    for (_, old, new) in bodies(&a[old], &b[new]) {
+        pairs.extend(values(a[old].outputs()).zip(values(b[new].outputs())));
+    }
+    pairs
+}
+
 /// Whether two blocks take and give the same quantities in the same order.
 pub(super) fn ports_correspond(matching: &Matching<'_>, old: BlockId, new: BlockId) -> bool {
-    let (old, new) = (&matching.a[old], &matching.b[new]);
+    let old = &matching.a[old];
+    let new = &matching.b[new];
     let agree = |old: &[Port], new: &[Port]| {
         old.len() == new.len()
             && values(old).zip(values(new)).all(|(old, new)| corresponds(matching, old, new))
@@ -81,7 +103,7 @@ pub(super) fn ports_correspond(matching: &Matching<'_>, old: BlockId, new: Block
 
 /// Whether two operands are one quantity, or both weights.
 fn corresponds(matching: &Matching<'_>, old: ValueId, new: ValueId) -> bool {
-    let (a, b) = (matching.a, matching.b);
+    let Matching { a, b, .. } = *matching;
     let is_weight =
         |graph: &Graph, value: ValueId| stored(graph, through_copies(graph, value)).is_some();
     (is_weight(a, old) && is_weight(b, new))
@@ -91,55 +113,20 @@ fn corresponds(matching: &Matching<'_>, old: ValueId, new: ValueId) -> bool {
         })
 }
 
+/// How two nodes differ, as phrases. Their weights are compared elsewhere.
 pub(super) fn node_changes(matching: &Matching<'_>, old: NodeId, new: NodeId) -> Vec<String> {
-    let (a, b) = (matching.a, matching.b);
-    let (before, after) = (&a[old], &b[new]);
+    let Matching { a, b, .. } = *matching;
+    let before = &a[old];
+    let after = &b[new];
     if (before.op.domain(), before.op.name()) != (after.op.domain(), after.op.name()) {
         return vec![format!("{} -> {}", before.op, after.op)];
     }
     let mut details = Vec::new();
-    if !same_operator((a, old), (b, new)) {
-        let names = before
-            .attributes()
-            .iter()
-            .chain(after.attributes())
-            .map(|attribute| &attribute.name)
-            .unique();
-        for (name, [old, new]) in
-            names.map(|name| (name, [before.attribute(name), after.attribute(name)]))
-        {
-            let is_body = old.is_some_and(|value| !value.blocks().is_empty());
-            details.extend(
-                (old != new && !is_body)
-                    .then(|| format!("{name} {} -> {}", attribute(old), attribute(new))),
-            );
-        }
+    if !same_operator(before, after) {
+        details = attribute_changes(before, after);
     }
-    for index in 0..before.inputs().len().max(after.inputs().len()) {
-        let (old, new) = (before.input(index), after.input(index));
-        if !old
-            .zip(new)
-            .map_or(old.is_none() && new.is_none(), |(old, new)| corresponds(matching, old, new))
-        {
-            let name = |graph: &Graph, value: Option<ValueId>| {
-                value.map_or("none".into(), |value| format!("{:?}", graph[value].name))
-            };
-            details.push(format!("operand {index} {} -> {}", name(a, old), name(b, new)));
-        }
-    }
-    let is_misplaced = |(index, new): (usize, &Option<ValueId>)| match (before.output(index), *new)
-    {
-        (Some(old), Some(new)) => before.outputs().len() > 1 && matching.of(new) != Some(old),
-        (old, new) => old.is_some() != new.is_some(),
-    };
-    if before.outputs().len() != after.outputs().len()
-        || after.outputs().iter().enumerate().any(is_misplaced)
-    {
-        let names = |graph: &Graph, node: &Node| {
-            format!("{:?}", node.results().map(|value| &graph[value].name).collect_vec())
-        };
-        details.push(format!("results {} -> {}", names(a, before), names(b, after)));
-    }
+    details.extend(operand_changes(matching, before, after));
+    details.extend(change_of_results(matching, before, after));
     let others =
         bodies(before, after).filter(|&(_, old, new)| !ports_correspond(matching, old, new));
     details.extend(others.map(|(name, ..)| format!("its {name} takes or gives other values")));
@@ -150,8 +137,60 @@ pub(super) fn node_changes(matching: &Matching<'_>, old: NodeId, new: NodeId) ->
     details.extend(
         dtypes.filter(|(old, new)| old != new).map(|(old, new)| format!("{old} -> {new}")).dedup(),
     );
-    details.iter_mut().take(1).for_each(|first| *first = format!("{}: {first}", after.op));
+    if let Some(first) = details.first_mut() {
+        *first = format!("{}: {first}", after.op);
+    }
     details
+}
+
+fn attribute_changes(before: &Node, after: &Node) -> Vec<String> {
+    let mut details = Vec::new();
+    let attributes = before.attributes().iter().chain(after.attributes());
+    for name in attributes.map(|attribute| &attribute.name).unique() {
+        let old = before.attribute(name);
+        let new = after.attribute(name);
+        let is_body = old.is_some_and(|value| !value.blocks().is_empty());
+        if old != new && !is_body {
+            details.push(format!("{name} {} -> {}", attribute(old), attribute(new)));
+        }
+    }
+    details
+}
+
+fn operand_changes(matching: &Matching<'_>, before: &Node, after: &Node) -> Vec<String> {
+    let Matching { a, b, .. } = *matching;
+    let mut details = Vec::new();
+    for index in 0..before.inputs().len().max(after.inputs().len()) {
+        let old = before.input(index);
+        let new = after.input(index);
+        let is_same = match (old, new) {
+            (Some(old), Some(new)) => corresponds(matching, old, new),
+            _ => old.is_none() && new.is_none(),
+        };
+        if !is_same {
+            let name = |graph: &Graph, value: Option<ValueId>| {
+                value.map_or("none".into(), |value| format!("{:?}", graph[value].name))
+            };
+            details.push(format!("operand {index} {} -> {}", name(a, old), name(b, new)));
+        }
+    }
+    details
+}
+
+/// `None` if the results correspond, position by position.
+fn change_of_results(matching: &Matching<'_>, before: &Node, after: &Node) -> Option<String> {
+    let is_misplaced = |index: usize| match (before.output(index), after.output(index)) {
+        (Some(old), Some(new)) => before.outputs().len() > 1 && matching.of(new) != Some(old),
+        (old, new) => old.is_some() != new.is_some(),
+    };
+    let count = after.outputs().len();
+    if before.outputs().len() == count && !(0..count).any(is_misplaced) {
+        return None;
+    }
+    let names = |graph: &Graph, node: &Node| {
+        format!("{:?}", node.results().map(|value| &graph[value].name).collect_vec())
+    };
+    Some(format!("results {} -> {}", names(matching.a, before), names(matching.b, after)))
 }
 
 fn attribute(value: Option<&AttrValue>) -> String {

@@ -38,7 +38,8 @@ pub struct Page<'a> {
 
 impl fmt::Display for Page<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (title, out) = (markup(&self.title), &mut String::new());
+        let title = markup(&self.title);
+        let out = &mut String::new();
         writeln!(
             out,
             "<!DOCTYPE html>\n<html lang=\"en\"><head><meta charset=\"utf-8\">\n\
@@ -58,14 +59,14 @@ impl fmt::Display for Page<'_> {
             plot::ranges(out, &comparison.report)?;
             writeln!(out, "<h2>Relative error of each value</h2>")?;
             plot::errors(out, &comparison.report)?;
-            if let Some((node, culprit)) =
-                comparison.culprit.zip(comparison.report.culprit.as_ref())
+            if let Some(node) = comparison.culprit
+                && let Some(culprit) = &comparison.report.culprit
             {
                 writeln!(out, "<h2>Culprit</h2><p>{}</p>", markup(&culprit.to_string()))?;
                 picture(out, &comparison.b.graph, node)?;
             }
         }
-        self.kept_wide(out)?;
+        self.kept_in_fp32(out)?;
         self.before_and_after(out)?;
         if let Some(SideBySide { report, .. }) = self.comparison {
             writeln!(out, "<h2>Values</h2>")?;
@@ -134,15 +135,15 @@ impl Page<'_> {
         writeln!(out, "</div>")
     }
 
-    fn kept_wide(&self, out: &mut String) -> fmt::Result {
+    fn kept_in_fp32(&self, out: &mut String) -> fmt::Result {
         let Some(report) = self.precision else { return Ok(()) };
         let graph = &self.models[1].1.graph;
-        // Later passes may have spelled a node out or merged it, and then its origin leads to it.
+        // Later passes may have decomposed or fused a node, and then its origin leads to it.
         let mut nodes = FxHashMap::<Name, NodeId>::default();
         let all = graph.walk();
-        all.iter().for_each(|&node| {
-            nodes.extend(graph.origin(node).sources.into_iter().map(|source| (source, node)))
-        });
+        for &node in &all {
+            nodes.extend(graph.origin(node).sources.into_iter().map(|source| (source, node)));
+        }
         nodes.extend(all.iter().map(|&node| (graph.label(node).clone(), node)));
         let wide = report
             .decisions
@@ -155,11 +156,8 @@ impl Page<'_> {
             "<h2>Kept in fp32</h2><p>{count} of {} float nodes.</p>",
             report.decisions.len()
         )?;
-        let each = MOST_PICTURES.div_ceil(wide.len().max(1)).max(if count <= MOST_PICTURES {
-            count
-        } else {
-            0
-        });
+        let pictures_per_reason =
+            if count <= MOST_PICTURES { count } else { MOST_PICTURES.div_ceil(wide.len()) };
         for (group, (reason, decisions)) in wide
             .iter()
             .sorted_by_key(|(reason, decisions)| (std::cmp::Reverse(decisions.len()), **reason))
@@ -182,10 +180,8 @@ impl Page<'_> {
                 )?;
                 let own = nodes.get(node).or_else(|| nodes.get(node.rsplit_once('#')?.0));
                 match own {
-                    Some(&node) if index < each => picture(out, graph, node)?,
-                    Some(_) => {
-                        writeln!(out, "<p><code>graphlathe dot --around</code> draws it.</p>")?
-                    }
+                    Some(&node) if index < pictures_per_reason => picture(out, graph, node)?,
+                    Some(_) => writeln!(out, "<p>It is not drawn, to keep the page small.</p>")?,
                     None => writeln!(out, "<p>A later pass removed it.</p>")?,
                 }
                 writeln!(out, "</details>")?;
@@ -233,7 +229,7 @@ fn table(out: &mut String, table: &Table, is_marked: &dyn Fn(usize) -> bool) -> 
         ..=MOST_ROWS => Ok(()),
         all => writeln!(
             out,
-            "<p>These are the first {MOST_ROWS} of {all} rows. <code>graphlathe sbs -o FILE.csv</code> writes all.</p>"
+            "<p>These are the first {MOST_ROWS} of {all} rows. A report as CSV has all.</p>"
         ),
     }
 }

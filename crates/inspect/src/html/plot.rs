@@ -46,19 +46,19 @@ pub(super) fn ranges(out: &mut String, report: &Report) -> fmt::Result {
         Series {
             name: "held in fp32",
             colour: "#e07b00",
-            of: |row| row.b.peak().filter(|_| !is_half(row)),
+            of: |row| if is_half(row) { None } else { row.b.peak() },
         },
         Series {
             name: "held in 16 bits",
             colour: "#1f6fc5",
-            of: |row| row.b.peak().filter(|_| is_half(row)),
+            of: |row| if is_half(row) { row.b.peak() } else { None },
         },
         Series {
             name: "NaN or infinite",
             colour: RED,
             of: |row| {
-                (row.status != Status::Ok && row.b.nan + row.b.inf > row.a.nan + row.a.inf)
-                    .then_some(f64::MAX)
+                let is_shown = row.status != Status::Ok && row.has_new_non_finite();
+                if is_shown { Some(f64::MAX) } else { None }
             },
         },
     ];
@@ -99,10 +99,8 @@ impl Panel<'_> {
     }
 
     fn write(&self, out: &mut String) -> fmt::Result {
-        let (rows, points) = (
-            &self.report.values,
-            self.series.iter().map(|series| self.points(series)).collect_vec(),
-        );
+        let rows = &self.report.values;
+        let points = self.series.iter().map(|series| self.points(series)).collect_vec();
         let power = |y: f64| y.log10().clamp(self.bounds.0, self.bounds.1);
         let levels = points
             .iter()
@@ -110,8 +108,8 @@ impl Panel<'_> {
             .map(|point| point.1)
             .chain(self.limit.as_ref().map(|limit| limit.0));
         let (low, high) = levels.map(power).minmax().into_option().unwrap_or(self.bounds);
-        let (low, high) =
-            (low.floor().min(high.ceil() - 2.0), (high + 0.2).ceil().min(self.bounds.1));
+        let low = low.floor().min(high.ceil() - 2.0);
+        let high = (high + 0.2).ceil().min(self.bounds.1);
         let x =
             |index: usize| LEFT + (WIDTH - LEFT - 8.0) * (index as f64 + 0.5) / rows.len() as f64;
         let y = |level: f64| BOTTOM - (BOTTOM - TOP) * (power(level) - low) / (high - low);
@@ -154,10 +152,8 @@ impl Panel<'_> {
             )?;
             left += 7.0 * name.len() as f64 + 28.0;
             for &(index, level) in points {
-                let (row, shown) = (
-                    &rows[index],
-                    if level == f64::MAX { name.to_string() } else { figure(level) },
-                );
+                let row = &rows[index];
+                let shown = if level == f64::MAX { name.to_string() } else { figure(level) };
                 let title = markup(&format!("{} {}: {shown}", row.op, row.node));
                 writeln!(
                     out,

@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 
 use super::numbers::{self, Statistics};
 use super::trees;
-use crate::Error;
+use crate::error::LightenError;
 use crate::stats::Moments;
 
 /// Attributes are made up in memory, so a small file may not ask for more elements than this.
@@ -41,7 +41,8 @@ pub(super) fn byte_len(value: &AttrValue) -> usize {
 /// Empties each attribute of more than `most_bytes` that holds learned numbers, and all that
 /// describe the trees of an ensemble if one of those is as large.
 pub(super) fn take(graph: &mut Graph, most_bytes: usize) -> Vec<Record> {
-    let (names, mut records) = (Names::unique(graph), Vec::new());
+    let names = Names::unique(graph);
+    let mut records = Vec::new();
     for id in graph.walk() {
         let node = &graph[id];
         // The attributes of other standard operators are settings. Constant is treated as a weight.
@@ -65,7 +66,8 @@ pub(super) fn take(graph: &mut Graph, most_bytes: usize) -> Vec<Record> {
             } else {
                 continue;
             };
-            let (name, shape) = (attribute.name.clone(), tensor.shape().to_vec());
+            let name = attribute.name.clone();
+            let shape = tensor.shape().to_vec();
             let left = if length_is_checked(node, &name) { shape.as_slice() } else { &[1] };
             let Some(blank) = zeros(tensor.dtype(), left) else { continue };
             emptied.push((name.clone(), like(&attribute.value, blank)));
@@ -79,27 +81,29 @@ pub(super) fn take(graph: &mut Graph, most_bytes: usize) -> Vec<Record> {
     records
 }
 
-/// ONNX's shape inference holds these against other lists or the result, so each element needs a zero.
+/// ONNX's shape inference compares the lengths of these with other lists or the result, so each element needs a zero.
 fn length_is_checked(node: &Node, attribute: &str) -> bool {
-    node.op.domain() == ML && (node.op.name() == "LabelEncoder" || attribute == "intercepts")
+    node.op.is(Op::LabelEncoder) || (node.op.domain() == ML && attribute == "intercepts")
 }
 
 /// Fills the attributes again, with made-up numbers and trees.
-pub(super) fn make_up(graph: &mut Graph, records: &[Record], seed: u64) -> Result<(), Error> {
+pub(super) fn make_up(
+    graph: &mut Graph,
+    records: &[Record],
+    seed: u64,
+) -> Result<(), LightenError> {
     let count = |record: &Record| record.shape.iter().copied().fold(1, usize::saturating_mul);
     if records.iter().map(count).fold(0, usize::saturating_add) > MOST_ELEMENTS {
-        return Err(Error::Refused("its attributes would pass the limit of 2^28 elements".into()));
+        return Err(LightenError::AttributesTooLarge);
     }
     let names = Names::unique(graph);
     let by_result = |node: NodeId| Some((&names[graph[node].results().next()?], node));
     let nodes: FxHashMap<_, _> = graph.walk().into_iter().filter_map(by_result).collect();
     let mut random = fastrand::Rng::with_seed(seed);
     for of_node in records.chunk_by(|a, b| a.result == b.result) {
-        let damaged = |record: &Record| {
-            Error::Refused(format!(
-                "its listed attribute {:?} of {:?} is missing, or has impossible statistics",
-                record.name, record.result
-            ))
+        let damaged = |record: &Record| LightenError::BadAttribute {
+            name: record.name.clone(),
+            result: record.result.clone(),
         };
         let node =
             &mut graph[*nodes.get(&of_node[0].result).ok_or_else(|| damaged(&of_node[0]))?];

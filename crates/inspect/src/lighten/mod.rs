@@ -9,13 +9,16 @@ mod trees;
 
 use std::io::Write;
 
-use graphlathe_ir::{DType, Graph, Model, Name, Names, Source, Tensor, ValueId, Weight};
+use graphlathe_ir::{
+    DType, Graph, Model, Name, Names, Op, Operator, Port, Source, Tensor, ValueId, Weight,
+};
 use graphlathe_passes::run;
 use graphlathe_rewrite::manager::Size;
 use itertools::Itertools;
 use rayon::prelude::*;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::Error;
+use crate::error::{Error, LightenError};
 use numbers::Statistics;
 
 const KEY: &str = "graphlathe.lightened";
@@ -58,7 +61,7 @@ pub struct Lightened {
 /// model would not run on stand-ins for them.
 pub fn lighten(model: &mut Model, most_bytes: usize) -> Result<Lightened, Error> {
     if model.info.notes.metadata.iter().any(|(key, _)| key == KEY) {
-        return Err(Error::Refused("it has been lightened already".into()));
+        return Err(LightenError::AlreadyLight.into());
     }
     if largest_in_functions(model) > most_bytes {
         run(model, "inline-functions,remove-dead")?;
@@ -69,55 +72,11 @@ pub fn lighten(model: &mut Model, most_bytes: usize) -> Result<Lightened, Error>
     // Training graphs hold weights too.
     model.info.notes.carried = Default::default();
     let bytes_before = data_bytes(model, most_bytes);
-    let graph = &mut model.graph;
-    let describe = |value: ValueId| {
-        let tensor = match &graph[value].weight {
-            Some(Weight::Dense(tensor)) => tensor.clone(),
-            _ => graph.constant(value)?,
-        };
-        let is_free = graph[value].source() != Source::Input || graph[value].block() == Graph::MAIN;
-        if !is_free || tensor.byte_len() <= most_bytes {
-            return None;
-        }
-        let statistics = numbers::statistics_if_learned(&tensor)?;
-        Some((value, tensor, statistics))
-    };
-    let taken: Vec<_> = graph.values().collect_vec().into_par_iter().filter_map(describe).collect();
-    let mut records = Vec::new();
-    for (value, tensor, statistics) in &taken {
-        let input = graph[*value].source() == Source::Input;
-        let stand_in = if input {
-            *value
-        } else {
-            graph.add_input(Graph::MAIN, graph[*value].name.clone(), tensor.ty())
-        };
-        graph[stand_in].weight = None;
-        match graph.producer(*value) {
-            _ if input => {}
-            // A subgraph may not give an outer value as its output.
-            Some(node) if graph.is_output(*value) && graph[*value].block() != Graph::MAIN => {
-                graph[node].op = model.opsets.resolve("", "Identity");
-                graph[node].set_attributes(Vec::new());
-                graph.set_inputs(node, [Some(stand_in)]);
-            }
-            producer => {
-                graph.replace_uses(*value, stand_in);
-                producer.into_iter().for_each(|node| graph.remove_node(node));
-                graph.remove_value(*value);
-            }
-        }
-        records.push((stand_in, *statistics, input));
-    }
-    let names = Names::scoped(graph);
-    let record = |(value, statistics, input): (ValueId, _, _)| {
-        graph[value].name = names[value].clone();
-        Record { name: names[value].clone(), statistics, input }
-    };
-    let weights = records.into_iter().map(record).collect();
-    let attributes = attributes::take(graph, most_bytes);
+    let weights = take_weights(model, most_bytes);
+    let attributes = attributes::take(&mut model.graph, most_bytes);
     let version = if attributes.is_empty() { 1 } else { VERSION };
     let manifest = Manifest { version, weights, attributes };
-    let json = serde_json::to_vec(&manifest).map_err(|error| Error::Refused(error.to_string()))?;
+    let json = serde_json::to_vec(&manifest).map_err(damaged)?;
     model.info.notes.metadata.push((KEY.into(), json.into()));
     let kept_bytes = data_bytes(model, most_bytes);
     Ok(Lightened {
@@ -126,6 +85,74 @@ pub fn lighten(model: &mut Model, most_bytes: usize) -> Result<Lightened, Error>
         removed_bytes: bytes_before.saturating_sub(kept_bytes),
         kept_bytes,
     })
+}
+
+/// A weight that is to be taken out.
+struct Learned {
+    value: ValueId,
+    tensor: Tensor,
+    statistics: Statistics,
+    /// Whether it is the default of an input.
+    is_input: bool,
+}
+
+/// Makes an input of each learned weight of more than `most_bytes`.
+fn take_weights(model: &mut Model, most_bytes: usize) -> Vec<Record> {
+    let opset = model.opset().unwrap_or(0);
+    let graph = &mut model.graph;
+    let values = graph.values().collect_vec().into_par_iter();
+    let weights: Vec<_> = values.filter_map(|value| as_learned(graph, value, most_bytes)).collect();
+    let inputs = weights.iter().map(|weight| make_input(graph, opset, weight)).collect_vec();
+
+    let names = Names::scoped(graph);
+    let mut records = Vec::new();
+    for (weight, input) in weights.iter().zip(inputs) {
+        let name = names[input].clone();
+        graph[input].name = name.clone();
+        records.push(Record { name, statistics: weight.statistics, input: weight.is_input });
+    }
+    records
+}
+
+fn as_learned(graph: &Graph, value: ValueId, most_bytes: usize) -> Option<Learned> {
+    let tensor = match &graph[value].weight {
+        Some(Weight::Dense(tensor)) => tensor.clone(),
+        _ => graph.constant(value)?,
+    };
+    let is_input = graph[value].source() == Source::Input;
+    let is_subgraph_input = is_input && graph[value].block() != Graph::MAIN;
+    if is_subgraph_input || tensor.byte_len() <= most_bytes {
+        return None;
+    }
+    let statistics = numbers::statistics_if_learned(&tensor)?;
+    Some(Learned { value, tensor, statistics, is_input })
+}
+
+/// Returns the input of the main graph that takes the weight's place.
+fn make_input(graph: &mut Graph, opset: i64, weight: &Learned) -> ValueId {
+    let value = weight.value;
+    if weight.is_input {
+        graph[value].weight = None;
+        return value;
+    }
+    let input = graph.add_input(Graph::MAIN, graph[value].name.clone(), weight.tensor.ty());
+    let producer = graph.producer(value);
+    // A subgraph may not give an outer value as its output.
+    if let Some(node) = producer
+        && graph.is_output(value)
+        && graph[value].block() != Graph::MAIN
+    {
+        graph[node].op = Operator::at(Op::Identity, opset);
+        graph[node].set_attributes(Vec::new());
+        graph.set_inputs(node, [Some(input)]);
+        return input;
+    }
+    graph.replace_uses(value, input);
+    if let Some(node) = producer {
+        graph.remove_node(node);
+    }
+    graph.remove_value(value);
+    input
 }
 
 /// The bytes of the largest weight or attribute that a function has, or is called with.
@@ -172,45 +199,58 @@ pub struct StandIn {
 /// Makes up a light model's attributes, and takes out its list of weights. Each of those is then to
 /// be [placed](StandIn::place).
 pub fn stand_ins(model: &mut Model, seed: u64) -> Result<Vec<StandIn>, Error> {
-    let refuse = |message: String| Error::Refused(message);
-    let metadata = &mut model.info.notes.metadata;
-    let position = metadata.iter().position(|(key, _)| key == KEY);
-    let (_, json) = metadata
-        .remove(position.ok_or_else(|| refuse("it was not made by `graphlathe lighten`".into()))?);
-    let damaged =
-        |error: serde_json::Error| refuse(format!("its metadata {KEY:?} is damaged: {error}"));
-    let json: serde_json::Value = serde_json::from_slice(&json).map_err(damaged)?;
-    if json["version"].as_u64() > Some(VERSION.into()) {
-        return Err(refuse(format!(
-            "its list of weights has version {}, and the newest known is {VERSION}",
-            json["version"]
-        )));
-    }
-    let manifest: Manifest = serde_json::from_value(json).map_err(damaged)?;
+    let manifest = take_manifest(model)?;
     attributes::make_up(&mut model.graph, &manifest.attributes, seed)?;
     let graph = &model.graph;
-    let mut inputs: rustc_hash::FxHashMap<_, _> =
+    let mut inputs: FxHashMap<_, _> =
         graph.inputs().iter().map(|port| (&graph[port.value()].name, port)).collect();
-    let stand_in = |record: Record| {
-        let port = inputs.remove(&record.name);
-        let (dtype, shape) =
-            port.and_then(|port| port.declared.dtype().zip(port.declared.fixed_shape()))?;
-        let byte_len = dtype
-            .byte_len(shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size))?)?;
-        let is_sound = numbers::are_possible(record.statistics);
-        is_sound.then_some(StandIn { value: port?.value(), record, dtype, shape, byte_len })
-    };
-    let records = manifest.weights;
-    let stand_ins: Vec<StandIn> = (records.iter().cloned().map(stand_in).zip(&records))
-        .map(|(stand_in, record)| stand_in.ok_or_else(|| refuse(format!("its listed weight {:?} is no input of a fixed shape, or has impossible statistics", record.name))))
-        .try_collect()?;
-    match stand_ins.iter().fold(0usize, |sum, stand_in| sum.saturating_add(stand_in.byte_len)) {
-        ..=MOST_BYTES => Ok(stand_ins),
-        _ => Err(refuse("its weights would take more than the limit of 1 TiB".into())),
+    let mut stand_ins = Vec::new();
+    let mut bytes = 0usize;
+    for record in manifest.weights {
+        let input = inputs.remove(&record.name);
+        let Some(stand_in) = input.and_then(|input| StandIn::new(input, &record)) else {
+            return Err(LightenError::BadWeight { name: record.name }.into());
+        };
+        bytes = bytes.saturating_add(stand_in.byte_len);
+        stand_ins.push(stand_in);
     }
+    if bytes > MOST_BYTES {
+        return Err(LightenError::WeightsTooLarge.into());
+    }
+    Ok(stand_ins)
+}
+
+/// Removes the list of what was taken out from the model's metadata.
+fn take_manifest(model: &mut Model) -> Result<Manifest, LightenError> {
+    let metadata = &mut model.info.notes.metadata;
+    let position = metadata.iter().position(|(key, _)| key == KEY).ok_or(LightenError::NotLight)?;
+    let (_, json) = metadata.remove(position);
+    let json: serde_json::Value = serde_json::from_slice(&json).map_err(damaged)?;
+    if let Some(version) = json["version"].as_u64()
+        && version > VERSION.into()
+    {
+        return Err(LightenError::TooNew { version, newest: VERSION });
+    }
+    serde_json::from_value(json).map_err(damaged)
+}
+
+fn damaged(cause: serde_json::Error) -> LightenError {
+    LightenError::Damaged { key: KEY, cause }
 }
 
 impl StandIn {
+    /// `None` if the input has no fixed shape, or if no numbers have the recorded statistics.
+    fn new(input: &Port, record: &Record) -> Option<StandIn> {
+        if !numbers::are_possible(record.statistics) {
+            return None;
+        }
+        let dtype = input.declared.dtype()?;
+        let shape = input.declared.fixed_shape()?;
+        let count = shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size))?;
+        let byte_len = dtype.byte_len(count)?;
+        Some(StandIn { value: input.value(), record: record.clone(), dtype, shape, byte_len })
+    }
+
     /// Writes elements with the recorded range, mean and standard deviation.
     pub fn write(&self, seed: u64, out: &mut impl Write) -> std::io::Result<()> {
         let mut random =
@@ -222,11 +262,10 @@ impl StandIn {
     /// Makes each of `tensors` the weight of its stand-in.
     pub fn place(model: &mut Model, stand_ins: &[StandIn], tensors: Vec<Tensor>) {
         let graph = &mut model.graph;
-        stand_ins
-            .iter()
-            .zip(tensors)
-            .for_each(|(stand_in, tensor)| graph.set_weight(stand_in.value, tensor.into()));
-        let weights: rustc_hash::FxHashSet<_> =
+        for (stand_in, tensor) in stand_ins.iter().zip(tensors) {
+            graph.set_weight(stand_in.value, tensor.into());
+        }
+        let weights: FxHashSet<_> =
             stand_ins.iter().filter(|own| !own.record.input).map(|own| &own.record.name).collect();
         graph.retain_inputs(Graph::MAIN, |_, input| !weights.contains(&input.name));
     }

@@ -76,7 +76,8 @@ fn pool(
     random: &mut fastrand::Rng,
 ) -> Vec<f64> {
     const ROUNDS: usize = 40;
-    let (all, rest) = (count as f64, (count - 2) as f64);
+    let all = count as f64;
+    let rest = (count - 2) as f64;
     let wanted_mean = (mean * all - min - max) / rest;
     let of_extremes = (min - mean).powi(2) + (max - mean).powi(2);
     let wanted_std =
@@ -85,7 +86,9 @@ fn pool(
         (-2.0 * (1.0 - random.f64()).ln()).sqrt() * (std::f64::consts::TAU * random.f64()).cos()
     };
     let normals = (0..POOL.min(count - 2)).map(normal).collect_vec();
-    let (mut centre, mut spread, mut numbers) = (wanted_mean, wanted_std, Vec::new());
+    let mut centre = wanted_mean;
+    let mut spread = wanted_std;
+    let mut numbers = Vec::new();
     for _ in 0..ROUNDS {
         let clamped = normals.iter().map(|z| (centre + spread * z).max(min).min(max));
         numbers = clamped.map(|x| if whole { x.round() } else { x }).collect();

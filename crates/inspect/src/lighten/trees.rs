@@ -1,13 +1,15 @@
 //! Made-up trees for an ensemble. Random links would not form trees, so they are laid out here.
 
-use graphlathe_ir::dialect::ML;
-use graphlathe_ir::{AttrValue, Bytes, Node, Tensor};
+use graphlathe_ir::{AttrValue, Bytes, Node, Op, Tensor};
 use itertools::Itertools;
 
 /// Whether an attribute has an entry for each tree, branch or leaf of an ensemble.
 pub(super) fn describes_trees(node: &Node, attribute: &str) -> bool {
     const PREFIXES: [&str; 6] = ["nodes_", "target_", "class_", "leaf_", "tree_", "membership_"];
-    let is_ensemble = node.op.domain() == ML && node.op.name().starts_with("TreeEnsemble");
+    let is_ensemble = matches!(
+        node.op.id(),
+        Op::TreeEnsemble | Op::TreeEnsembleClassifier | Op::TreeEnsembleRegressor
+    );
     is_ensemble && PREFIXES.iter().any(|prefix| attribute.starts_with(prefix))
 }
 
@@ -15,9 +17,9 @@ pub(super) fn describes_trees(node: &Node, attribute: &str) -> bool {
 ///
 /// In each tree the branches come first, and the children of node `k` are `2k + 1` and `2k + 2`.
 pub(super) fn balance(node: &mut Node) {
-    match node.op.name() {
-        "TreeEnsembleClassifier" => balance_with_leaves_as_nodes(node, "class"),
-        "TreeEnsembleRegressor" => balance_with_leaves_as_nodes(node, "target"),
+    match node.op.id() {
+        Op::TreeEnsembleClassifier => balance_with_leaves_as_nodes(node, "class"),
+        Op::TreeEnsembleRegressor => balance_with_leaves_as_nodes(node, "target"),
         _ => balance_with_leaves_apart(node),
     }
 }
@@ -40,7 +42,8 @@ fn balance_with_leaves_as_nodes(node: &mut Node, prefix: &str) {
     trees += (ids.len() - trees) % 2;
 
     let [mut tree_ids, mut node_ids, mut if_true, mut if_false] = [const { Vec::new() }; 4];
-    let (mut modes, mut leaves) = (Vec::new(), Vec::new());
+    let mut modes = Vec::new();
+    let mut leaves = Vec::new();
     for (tree, branches) in (0..).zip(shares((ids.len() - trees) / 2, trees)) {
         for id in 0..=2 * branches {
             let is_branch = id < branches;
@@ -68,7 +71,8 @@ fn balance_with_leaves_as_nodes(node: &mut Node, prefix: &str) {
 
 /// TreeEnsemble, whose nodes are all branches and are numbered through all trees.
 fn balance_with_leaves_apart(node: &mut Node) {
-    let (all_branches, leaves) = (len(node, "nodes_featureids"), len(node, "leaf_targetids"));
+    let all_branches = len(node, "nodes_featureids");
+    let leaves = len(node, "leaf_targetids");
     let mut next_leaf = (0..leaves as i64).cycle();
     let mut roots = Vec::new();
     // For the true side and the false side.

@@ -7,6 +7,12 @@ use itertools::Itertools;
 
 const SWEEPS: usize = 6;
 
+/// Which neighbours a row is sorted by.
+enum Side {
+    Above,
+    Below,
+}
+
 pub(super) struct Layers {
     /// Vertices from left to right. Those past the last box are parts of lanes.
     pub rows: Vec<Vec<usize>>,
@@ -42,7 +48,7 @@ impl Layers {
             layers.position.push(layers.rows[row].len());
             layers.rows[row].push(vertex);
         }
-        layers.untangle();
+        layers.reduce_crossings();
         layers
     }
 
@@ -51,7 +57,8 @@ impl Layers {
     }
 
     fn extend_lane(&mut self, owner: usize) {
-        let (vertex, length) = (self.row_of.len(), self.lanes[owner].len());
+        let vertex = self.row_of.len();
+        let length = self.lanes[owner].len();
         self.row_of.push(self.row_of[owner] + length);
         self.above.push(Vec::new());
         self.below.push(Vec::new());
@@ -65,15 +72,22 @@ impl Layers {
     }
 
     /// Sorts each row by the mean position of its neighbours, upwards and downwards in turn.
-    fn untangle(&mut self) {
+    fn reduce_crossings(&mut self) {
         for _ in 0..SWEEPS {
-            (0..self.rows.len()).rev().for_each(|row| self.sort_row(row, false));
-            (0..self.rows.len()).for_each(|row| self.sort_row(row, true));
+            for row in (0..self.rows.len()).rev() {
+                self.sort_row(row, Side::Below);
+            }
+            for row in 0..self.rows.len() {
+                self.sort_row(row, Side::Above);
+            }
         }
     }
 
-    fn sort_row(&mut self, row: usize, by_above: bool) {
-        let neighbours = if by_above { &self.above } else { &self.below };
+    fn sort_row(&mut self, row: usize, by: Side) {
+        let neighbours = match by {
+            Side::Above => &self.above,
+            Side::Below => &self.below,
+        };
         let centre = |vertex: usize| {
             // A lane follows itself, or each box that it feeds would bend it.
             let continues = |other: &&usize| !self.is_box(vertex) && !self.is_box(**other);
@@ -91,7 +105,8 @@ impl Layers {
             .unzip();
         movable.sort_by(|a, b| a.0.total_cmp(&b.0));
         for (place, (_, vertex)) in places.into_iter().zip(movable) {
-            (self.rows[row][place], self.position[vertex]) = (vertex, place);
+            self.rows[row][place] = vertex;
+            self.position[vertex] = place;
         }
     }
 }
@@ -108,7 +123,9 @@ pub(super) fn lane_length(boxes: usize, edges: &[(usize, usize)]) -> usize {
 fn rank(boxes: usize, edges: &[(usize, usize)]) -> Vec<usize> {
     let edges = edges.iter().copied().sorted_unstable().collect_vec();
     let mut rows = vec![0; boxes];
-    edges.iter().for_each(|&(from, to)| rows[to] = rows[to].max(rows[from] + 1));
+    for &(from, to) in &edges {
+        rows[to] = rows[to].max(rows[from] + 1);
+    }
     for leaving in edges.chunk_by(|a, b| a.0 == b.0).rev() {
         rows[leaving[0].0] = leaving.iter().map(|&(_, to)| rows[to] - 1).min().unwrap_or(0);
     }

@@ -41,9 +41,14 @@ pub(super) fn place(layers: &Layers, widths: &[f64]) -> Vec<f64> {
         column.right.iter().map(|&(other, gap)| middles[other] - gap).fold(f64::MAX, f64::min)
     };
     // Halfway between everything pushed to the left and everything pushed to the right.
-    let (mut leftmost, mut rightmost) = (vec![0.0; columns.len()], vec![0.0; columns.len()]);
-    order.iter().for_each(|&at| leftmost[at] = lowest(&columns[at], &leftmost).max(0.0));
-    order.iter().rev().for_each(|&at| rightmost[at] = highest(&columns[at], &rightmost).min(0.0));
+    let mut leftmost = vec![0.0; columns.len()];
+    for &at in &order {
+        leftmost[at] = lowest(&columns[at], &leftmost).max(0.0);
+    }
+    let mut rightmost = vec![0.0; columns.len()];
+    for &at in order.iter().rev() {
+        rightmost[at] = highest(&columns[at], &rightmost).min(0.0);
+    }
     let mut middles = leftmost.iter().zip(rightmost).map(|(a, b)| (a + b) / 2.0).collect_vec();
     for &at in (0..ROUNDS).flat_map(|_| order.iter().rev().chain(&order)) {
         let column = &columns[at];
@@ -82,7 +87,8 @@ fn tie(layers: &Layers) -> Vec<usize> {
             .flat_map(|&lower| layers.above[lower].iter().map(move |&upper| (upper, lower)));
         let mut tied = BTreeMap::new();
         for (upper, lower) in edges.clone().filter(is_lane).chain(edges.filter(is_chain)) {
-            let (top, bottom) = (layers.position[upper], layers.position[lower]);
+            let top = layers.position[upper];
+            let bottom = layers.position[lower];
             let is_clear =
                 tied.range(..=top).next_back().is_none_or(|(&t, &b)| t < top && b < bottom)
                     && tied.range(top..).next().is_none_or(|(_, &b)| b > bottom);
@@ -95,6 +101,8 @@ fn tie(layers: &Layers) -> Vec<usize> {
     column_of
 }
 
+/// A topological order, breadth first. Columns are moved in this order, so another one, such as
+/// the depth-first one of `petgraph`, would give another picture.
 fn left_to_right(columns: &[Column]) -> Vec<usize> {
     let mut waiting = columns.iter().map(|column| column.left.len()).collect_vec();
     let mut order = waiting.iter().positions(|&count| count == 0).collect_vec();
@@ -102,7 +110,9 @@ fn left_to_right(columns: &[Column]) -> Vec<usize> {
     while let Some(&index) = order.get(next) {
         for &(other, _) in &columns[index].right {
             waiting[other] -= 1;
-            order.extend((waiting[other] == 0).then_some(other));
+            if waiting[other] == 0 {
+                order.push(other);
+            }
         }
         next += 1;
     }

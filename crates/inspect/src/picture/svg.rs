@@ -4,10 +4,14 @@ use std::fmt::{self, Write};
 
 use itertools::Itertools;
 
-use super::layers::Layers;
+use super::diagram::{Diagram, Outline, Shape};
+use super::layers::{self, Layers};
 use super::placement::place;
-use super::{Diagram, Outline, Shape};
 use crate::text::{markup, printable};
+
+const MOST_BOXES: usize = 20_000;
+/// In rows passed, over all long arrows.
+const LONGEST_LANES: usize = 2_000_000;
 
 /// The advance of a character of an 11-pixel monospaced font.
 const CHARACTER: f64 = 6.7;
@@ -31,11 +35,20 @@ struct Layout<'a> {
     labels: Vec<Vec<&'a str>>,
 }
 
-pub(super) fn draw(diagram: &Diagram) -> String {
-    let mut svg = String::new();
-    // Writing to a string cannot fail.
-    let _ = Layout::new(diagram).write(&mut svg);
-    svg
+impl Diagram {
+    /// Whether it is small enough to be laid out in seconds, and to be opened in a browser.
+    pub fn fits_svg(&self) -> bool {
+        self.boxes() <= MOST_BOXES
+            && layers::lane_length(self.boxes(), &self.edges()) <= LONGEST_LANES
+    }
+
+    /// The picture as a self-contained SVG element.
+    pub fn svg(&self) -> String {
+        let mut svg = String::new();
+        // Writing to a string cannot fail.
+        let _ = Layout::new(self).write(&mut svg);
+        svg
+    }
 }
 
 fn text_width(text: &str) -> f64 {
@@ -68,7 +81,9 @@ impl<'a> Layout<'a> {
         let mut x = place(&layers, &widths);
         let edges = x.iter().zip(&widths).flat_map(|(x, width)| [x - width / 2.0, x + width / 2.0]);
         let (left, right) = edges.minmax().into_option().unwrap_or_default();
-        x.iter_mut().for_each(|x| *x += MARGIN - left);
+        for x in &mut x {
+            *x += MARGIN - left;
+        }
 
         let mut top = MARGIN + if legend.is_empty() { 0.0 } else { LINE + ROW_GAP };
         let band = |row: &Vec<usize>| {
@@ -98,7 +113,8 @@ impl<'a> Layout<'a> {
     }
 
     fn write(&self, svg: &mut String) -> fmt::Result {
-        let (width, height) = (self.width, self.bands.last().map_or(0.0, |band| band.1) + MARGIN);
+        let width = self.width;
+        let height = self.bands.last().map_or(0.0, |band| band.1) + MARGIN;
         writeln!(
             svg,
             "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"{width:.0}\" height=\"{height:.0}\" \
@@ -135,16 +151,17 @@ impl<'a> Layout<'a> {
         (upper, from): (usize, f64),
         (lower, to): (usize, f64),
     ) -> fmt::Result {
-        let (top, bottom) = (self.bands[self.layers.row_of[upper]].1, self.span(lower).0);
+        let top = self.bands[self.layers.row_of[upper]].1;
+        let bottom = self.span(lower).0;
         let middle = (top + bottom) / 2.0;
-        match (from - to).abs() < 0.5 {
-            true => Ok(()),
-            false => write!(
-                svg,
-                "V{top:.0}C{from:.0} {middle:.0} {to:.0} {middle:.0} {to:.0} {:.0}",
-                bottom - 4.0
-            ),
+        if (from - to).abs() < 0.5 {
+            return Ok(());
         }
+        write!(
+            svg,
+            "V{top:.0}C{from:.0} {middle:.0} {to:.0} {middle:.0} {to:.0} {:.0}",
+            bottom - 4.0
+        )
     }
 
     /// Where a path from `upper` to `lower` starts.
@@ -178,13 +195,14 @@ impl<'a> Layout<'a> {
             )?;
             return head(svg, side, top + PADDING, "6 -3v6");
         }
-        let (owner, lower) = (from.min(to), from.max(to));
+        let owner = from.min(to);
+        let lower = from.max(to);
         let lane = &self.layers.lanes[owner];
         let upper = lane[self.layers.row_of[lower] - self.layers.row_of[owner] - 1];
         // An arrow that leads back up runs beside any that leads down.
         let aside = if from > to && upper == owner { 2.0 * PADDING } else { 0.0 };
-        let (start, end) =
-            (self.start(upper, lower) + aside, self.port(lower, self.x[upper]) + aside);
+        let start = self.start(upper, lower) + aside;
+        let end = self.port(lower, self.x[upper]) + aside;
         write!(svg, "<path d=\"M{start:.0} {:.0}", self.span(upper).1)?;
         self.bend(svg, (upper, start), (lower, end))?;
         let dashes = if from > to { " stroke-dasharray=\"4 3\"" } else { "" };
@@ -192,14 +210,15 @@ impl<'a> Layout<'a> {
         if from < to {
             return head(svg, end, self.span(lower).0, "-3 -5h6");
         }
-        let origin =
-            lane.get(1).filter(|_| upper != owner).map_or(start, |&next| self.start(owner, next));
+        let origin = if upper == owner { start } else { self.start(owner, lane[1]) };
         head(svg, origin, self.span(owner).1, "-3 6h6")
     }
 
     fn shape(&self, svg: &mut String, index: usize) -> fmt::Result {
         let shape = &self.diagram.shapes[index];
-        let ((width, height), x, top) = (size(shape), self.x[index], self.span(index).0);
+        let (width, height) = size(shape);
+        let x = self.x[index];
+        let (top, _) = self.span(index);
         let (radius, stroke, more) = match shape.outline {
             Outline::Plain => (3.0, INK, ""),
             Outline::Round => (LINE, INK, ""),

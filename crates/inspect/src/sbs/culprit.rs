@@ -1,4 +1,4 @@
-//! Picks the node to blame.
+//! Finds the node that causes the error.
 
 use graphlathe_ir::{Graph, NodeId, ValueId};
 use itertools::Itertools;
@@ -9,7 +9,7 @@ use crate::table::figure;
 
 /// For each row, whether its error reaches an output that misses: through values that miss too, or
 /// that were not compared.
-pub(super) fn lasting(graph: &Graph, values: &[ValueId], rows: &[Row]) -> Vec<bool> {
+pub(super) fn reaches_outputs(graph: &Graph, values: &[ValueId], rows: &[Row]) -> Vec<bool> {
     let row_of: FxHashMap<ValueId, usize> = values.iter().copied().zip(0..).collect();
     let misses =
         |value: ValueId| row_of.get(&value).is_none_or(|&row| rows[row].status != Status::Ok);
@@ -22,25 +22,27 @@ pub(super) fn lasting(graph: &Graph, values: &[ValueId], rows: &[Row]) -> Vec<bo
     let mut lasts = vec![false; rows.len()];
     for value in graph.needed_for(goals, is_cut).into_iter().flat_map(|node| graph[node].results())
     {
-        row_of.get(&value).into_iter().for_each(|&row| lasts[row] = misses(value));
+        if let Some(&row) = row_of.get(&value) {
+            lasts[row] = misses(value);
+        }
     }
     lasts
 }
 
 /// The row that explains the most, and how. An overflow comes before an earlier inaccuracy, since
-/// it would wreck the result even on exact operands.
-pub(super) fn blame(rows: &[Row]) -> Option<(usize, Fault)> {
-    let first = |status: Status, lasting: bool| {
-        rows.iter().position(|row| row.status == status && (row.lasts || !lasting))
+/// it would ruin the result even on exact operands.
+pub(super) fn find_cause(rows: &[Row]) -> Option<(usize, Fault)> {
+    let first = |status: Status, must_reach_outputs: bool| {
+        rows.iter().position(|row| row.status == status && (row.lasts || !must_reach_outputs))
     };
-    let own_fault = |lasting: bool| {
+    let own_fault = |must_reach_outputs: bool| {
         [
             (Status::Overflow, Fault::Overflow),
             (Status::Shape, Fault::Shape),
             (Status::Own, Fault::Error),
         ]
         .into_iter()
-        .filter_map(|(status, fault)| Some((first(status, lasting)?, fault)))
+        .filter_map(|(status, fault)| Some((first(status, must_reach_outputs)?, fault)))
         .min_by_key(|&(row, fault)| (fault != Fault::Overflow, row))
     };
     let largest = || {
@@ -51,9 +53,7 @@ pub(super) fn blame(rows: &[Row]) -> Option<(usize, Fault)> {
     };
     // NaN can come from operands that are within the tolerance, as from a row that is all -inf.
     let not_finite = || {
-        let first = rows
-            .iter()
-            .position(|row| row.lasts && row.b.nan + row.b.inf > row.a.nan + row.a.inf)?;
+        let first = rows.iter().position(|row| row.lasts && row.has_new_non_finite())?;
         Some((first, Fault::Overflow))
     };
     own_fault(true).or_else(not_finite).or_else(largest).or_else(|| own_fault(false))
@@ -69,7 +69,9 @@ pub(super) fn explain(
 ) -> String {
     let row = &rows[index];
     let figure = |x: Option<f64>| x.map(figure).unwrap_or_default();
-    let (inf, nan, peak) = (row.b.inf, row.b.nan, figure(row.a.peak()));
+    let inf = row.b.inf;
+    let nan = row.b.nan;
+    let peak = figure(row.a.peak());
     let what = match (fault, row.status, row.own_rel_error) {
         (Fault::Overflow, Status::Overflow, _) => format!(
             "it overflows: {inf} elements are infinite and {nan} NaN, where A's result reaches {peak}"

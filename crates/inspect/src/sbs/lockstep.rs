@@ -1,5 +1,6 @@
 //! Steps the two models along together, and holds only the values that are still to be compared.
 
+use graphlathe_check::measure::{Criterion, Deviation, Masks};
 use graphlathe_check::segments::{Run, Schedule, Values};
 use graphlathe_check::{Checker, Tolerances};
 use graphlathe_ir::evaluate::{EvalError, Evaluator, Feeds};
@@ -8,12 +9,12 @@ use itertools::Itertools;
 use rayon::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::deviation::{Criterion, Deviation, Masks};
 use crate::Error;
 use crate::matching::{Matching, Sketch};
 use crate::table::figure;
 
-pub(super) struct Bench<'a> {
+/// The two models, and what they are run with.
+pub(super) struct Lockstep<'a> {
     pub evaluator: &'a dyn Evaluator,
     pub a: &'a Model,
     pub b: &'a Model,
@@ -54,8 +55,8 @@ struct Reference<'a> {
 impl Reference<'_> {
     fn take(&mut self, value: ValueId) -> Result<Option<Tensor>, Error> {
         let Some(node) = self.graph.producer(value) else { return Ok(self.run.known(value)) };
-        while let Some(segment) =
-            (self.reached <= self.positions[&node]).then(|| self.run.next_segment()).flatten()
+        while self.reached <= self.positions[&node]
+            && let Some(segment) = self.run.next_segment()
         {
             let is_claimed = |value| self.claims.contains_key(&value);
             self.ready.extend(self.run.advance(segment.end, &Values::default(), &is_claimed)?);
@@ -67,14 +68,14 @@ impl Reference<'_> {
     }
 }
 
-impl Bench<'_> {
+impl Lockstep<'_> {
     /// Runs each model once, remembering a little of each value.
     pub fn match_by_values(
         &self,
         matching: &mut Matching<'_>,
         tolerance: f64,
     ) -> Result<(), Error> {
-        let doubts = matching.has_doubts();
+        let doubts = matching.has_doubtful_names();
         let is_open =
             |value| matching.of(value).is_none() || (doubts && !matching.b.is_interface(value));
         let of_b = self.sketches(self.b, &is_open)?;
@@ -106,8 +107,8 @@ impl Bench<'_> {
             .flat_map(|&node| graph[node].results())
             .collect_vec();
         let schedule = Schedule::new(graph, goals.into_iter().filter(|&value| wanted(value)));
-        let (mut run, mut sketches) =
-            (Run::new(self.evaluator, model, &schedule, self.feeds), Vec::new());
+        let mut run = Run::new(self.evaluator, model, &schedule, self.feeds);
+        let mut sketches = Vec::new();
         while let Some(segment) = run.next_segment() {
             let values = run.advance(segment.end, &Values::default(), &wanted)?;
             sketches.extend(
@@ -124,7 +125,7 @@ impl Bench<'_> {
         measured: &Measured,
         tolerance: f64,
     ) -> Vec<String> {
-        let (a, b) = (matching.a, matching.b);
+        let Matching { a, b, .. } = *matching;
         let seen = measured.values.iter().filter(|value| b.is_interface(value.value));
         let seen: FxHashSet<_> =
             seen.flat_map(|value| [&a[value.counterpart].name, &b[value.value].name]).collect();
@@ -178,13 +179,17 @@ impl Bench<'_> {
             ready: Values::default(),
             claims: counterparts.into_iter().counts().into_iter().collect(),
         };
-        let [mut free, mut isolated] =
-            [(); 2].map(|()| Run::new(self.evaluator, self.b, &schedule, self.feeds));
-        let (mut given, mut values) = (Values::default(), Vec::new());
+        let mut free = Run::new(self.evaluator, self.b, &schedule, self.feeds);
+        let mut isolated = Run::new(self.evaluator, self.b, &schedule, self.feeds);
+        // A's tensors, by the values of B.
+        let mut given = Values::default();
+        let mut values = Vec::new();
         while let Some(segment) = free.next_segment() {
             let pairs = pairs_of(&schedule.nodes()[segment.clone()]);
             for &(value, counterpart) in &pairs {
-                given.extend(reference.take(counterpart)?.map(|tensor| (value, tensor)));
+                if let Some(tensor) = reference.take(counterpart)? {
+                    given.insert(value, tensor);
+                }
             }
             let reset: Values = resets
                 .iter()
@@ -195,11 +200,14 @@ impl Bench<'_> {
             let own = isolated.advance(segment.end, &given, &is_watched)?;
             let measure = |&(value, counterpart): &(ValueId, ValueId)| {
                 // Behind a node that fails, only the run on A's values gives anything.
-                let (wanted, got) = (given.get(&value)?, whole.get(&value).or(own.get(&value))?);
+                let got = whole.get(&value).or(own.get(&value))?;
+                let wanted = given.get(&value)?;
                 let masks = if b.is_interface(value) { Masks::Count } else { Masks::AreEqual };
                 let against = |got: &Tensor| {
-                    (got.shape() == wanted.shape())
-                        .then(|| Deviation::between(wanted, got, criterion, masks))
+                    if got.shape() != wanted.shape() {
+                        return None;
+                    }
+                    Some(Deviation::between(wanted, got, criterion, masks))
                 };
                 let whole = against(got);
                 let own =

@@ -1,10 +1,9 @@
-//! Runs two models side by side, compares the values that they share, and finds where they part.
+//! Runs two models side by side, compares the values that they share, and finds where they diverge.
 //!
 //! The second model, B, is run twice. Once it runs freely, which gives each value's whole error.
 //! Once each node reads A's values, which gives the error that the node makes by itself.
 
 mod culprit;
-mod deviation;
 mod lockstep;
 mod replay;
 mod report;
@@ -15,11 +14,12 @@ use graphlathe_ir::evaluate::{Evaluator, Feeds};
 use graphlathe_ir::{Graph, Model, NodeId, ValueId};
 use itertools::Itertools;
 
+use crate::Pattern;
+use crate::error::{Error, SideBySideError};
 use crate::matching::Matching;
-use crate::{Error, Pattern};
-pub use deviation::Criterion;
-pub(crate) use deviation::{Deviation, FP16_MAX, MASKED, Masks};
+pub use graphlathe_check::measure::Criterion;
 pub use replay::{Case, Choice};
+pub(crate) use report::FP16_MAX;
 pub use report::{Culprit, Fault, Report, Row, Status};
 
 /// How two models are compared.
@@ -50,29 +50,27 @@ pub struct SideBySide {
 /// Compares `b` with the reference `a`, whose values may also be weights that were recorded elsewhere.
 pub fn compare(
     evaluator: &dyn Evaluator,
-    (a, b): (&Model, &Model),
+    a: &Model,
+    b: &Model,
     feeds: &Feeds,
     options: &Options,
 ) -> Result<SideBySide, Error> {
     let feeds = under_both_names(&a.graph, &b.graph, feeds);
-    let (a, b) =
-        (steppable(a, Some((evaluator, &feeds)))?, steppable(b, Some((evaluator, &feeds)))?);
+    let a = steppable(a, Some((evaluator, &feeds)))?;
+    let b = steppable(b, Some((evaluator, &feeds)))?;
     let mut matching = Matching::new(&a.graph, &b.graph);
-    let bench = lockstep::Bench { evaluator, a: &a, b: &b, feeds: &feeds };
-    if matching.has_doubts()
-        || matching
-            .unmatched()
-            .any(|value| b.graph[value].ty.dtype().is_some_and(|dtype| dtype.is_float()))
-    {
-        bench.match_by_values(&mut matching, options.likeness)?;
+    let runs = lockstep::Lockstep { evaluator, a: &a, b: &b, feeds: &feeds };
+    let is_float = |value: ValueId| b.graph[value].ty.dtype().is_some_and(|dtype| dtype.is_float());
+    if matching.has_doubtful_names() || matching.unmatched().any(is_float) {
+        runs.match_by_values(&mut matching, options.likeness)?;
     }
     if !matching.names_hold {
         matching.guess_the_rest();
     }
     let measured =
-        bench.measure(&matching, &resets(&matching, &options.reset)?, options.criterion)?;
+        runs.measure(&matching, &resets(&matching, &options.reset)?, options.criterion)?;
     let pairs = measured.values.iter().map(|value| (value.value, value.counterpart)).collect_vec();
-    let other_outputs = bench.check_other_outputs(&matching, &measured, options.likeness);
+    let other_outputs = runs.check_other_outputs(&matching, &measured, options.likeness);
     let (report, culprit) = verdict::conclude(
         &matching,
         measured,
@@ -97,16 +95,20 @@ fn under_both_names(a: &Graph, b: &Graph, feeds: &Feeds) -> Feeds {
             .filter(|name| !is_shared(name.clone()))
             .collect_vec()
     };
-    let (of_a, of_b) = (missing(a, b), missing(b, a));
-    let aliases = of_a
-        .iter()
-        .zip(&of_b)
-        .flat_map(|(a, b)| [(a, b), (b, a)])
-        .filter(|_| of_a.len() == of_b.len());
-    let aliased = aliases.filter_map(|(name, alias)| {
-        Some((alias.clone(), feeds.iter().find(|feed| feed.0 == *name)?.1.clone()))
-    });
-    feeds.iter().cloned().chain(aliased).collect()
+    let only_in_a = missing(a, b);
+    let only_in_b = missing(b, a);
+    let mut all = feeds.clone();
+    if only_in_a.len() != only_in_b.len() {
+        return all;
+    }
+    for (in_a, in_b) in only_in_a.iter().zip(&only_in_b) {
+        for (name, alias) in [(in_a, in_b), (in_b, in_a)] {
+            if let Some((_, tensor)) = feeds.iter().find(|(fed, _)| fed == name) {
+                all.push((alias.clone(), tensor.clone()));
+            }
+        }
+    }
+    all
 }
 
 fn resets(matching: &Matching<'_>, patterns: &[Pattern]) -> Result<Vec<ValueId>, Error> {
@@ -119,9 +121,7 @@ fn resets(matching: &Matching<'_>, patterns: &[Pattern]) -> Result<Vec<ValueId>,
             .filter(|&value| matching.of(value).is_some())
             .collect_vec();
         if results.is_empty() {
-            return Err(Error::Refused(format!(
-                "{pattern} names no value or node that both models have, so nothing can be reset"
-            )));
+            return Err(SideBySideError::NothingToReset { pattern: pattern.clone() }.into());
         }
         values.extend(results);
     }

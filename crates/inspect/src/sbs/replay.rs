@@ -7,7 +7,8 @@ use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
 use super::SideBySide;
-use crate::{Error, Pattern};
+use crate::Pattern;
+use crate::error::{Error, SideBySideError};
 
 /// The cases whose values one run of A fetches, which bounds the memory that they take.
 const CASES_PER_RUN: usize = 32;
@@ -54,9 +55,7 @@ impl SideBySide {
                 .filter_map(|value| row_of.get(value))
                 .collect_vec();
             if named.is_empty() {
-                return Err(Error::Refused(format!(
-                    "{pattern} names no node that was compared, so nothing can be replayed"
-                )));
+                return Err(SideBySideError::NothingToReplay { pattern: pattern.clone() }.into());
             }
             rows.extend(named);
         }
@@ -73,19 +72,15 @@ impl SideBySide {
         let counterparts: FxHashMap<ValueId, ValueId> = self.pairs.iter().copied().collect();
         let b = &self.b.graph;
         let fed = |value: ValueId| {
-            Some(
-                &self
-                    .feeds
-                    .iter()
-                    .find(|feed| feed.0 == b[value].name && b.producer(value).is_none())?
-                    .1,
-            )
+            if b.producer(value).is_some() {
+                return None;
+            }
+            self.feeds.iter().find(|(name, _)| *name == b[value].name).map(|(_, tensor)| tensor)
         };
         for rows in rows.chunks(CASES_PER_RUN) {
             let piece = |&row: &usize| {
-                let (goal, is_given) = (self.pairs[row].0, |value| {
-                    counterparts.contains_key(&value) || fed(value).is_some()
-                });
+                let (goal, _) = self.pairs[row];
+                let is_given = |value| counterparts.contains_key(&value) || fed(value).is_some();
                 Piece::new(&self.b, &b.needed_for([goal], is_given), is_given, |value| {
                     value == goal
                 })
@@ -98,7 +93,7 @@ impl SideBySide {
             let tensor = |value: ValueId| {
                 let tensor = fed(value).or_else(|| values.get(counterparts.get(&value)?));
                 tensor.cloned().ok_or_else(|| {
-                    Error::Refused(format!("A gave no value for {:?} this time", b[value].name))
+                    Error::from(SideBySideError::NotRepeated { value: b[value].name.clone() })
                 })
             };
             for (piece, &row) in pieces.into_iter().zip(rows) {
@@ -106,10 +101,8 @@ impl SideBySide {
                     .named_inputs()
                     .map(|(name, value)| Ok((name.clone(), tensor(value)?)))
                     .collect::<Result<_, Error>>()?;
-                let (inputs, expected) = (
-                    graphlathe_check::fitted(&piece.model.graph, &inputs),
-                    tensor(self.pairs[row].0)?,
-                );
+                let inputs = graphlathe_check::fitted(&piece.model.graph, &inputs);
+                let expected = tensor(self.pairs[row].0)?;
                 let model = with_shapes_of(piece.model, &inputs)?;
                 let name = model.graph[model.graph.outputs()[0].value()].name.clone();
                 take(Case { row, model, inputs, expected: (name, expected) })?;

@@ -2,12 +2,15 @@
 
 use std::fmt;
 
+use graphlathe_check::measure::Criterion;
 use graphlathe_ir::Name;
 
-use super::deviation::Criterion;
 use crate::matching::Evidence;
 use crate::table::{Table, figure};
 use crate::text::printable;
+
+/// The largest finite fp16.
+pub(crate) const FP16_MAX: f64 = 65504.0;
 
 /// The outcome of a side-by-side run.
 #[derive(Clone, Debug, serde::Serialize)]
@@ -46,7 +49,7 @@ pub struct Culprit {
     pub row: Option<usize>,
 }
 
-/// Why a node is blamed.
+/// What is wrong with a node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Fault {
@@ -134,19 +137,19 @@ impl Elements {
     }
 }
 
-impl fmt::Display for Criterion {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Criterion::Tolerance(tolerance) => write!(f, "a relative L2 error of {tolerance}"),
-            Criterion::Elementwise { atol, rtol } => write!(f, "atol {atol} and rtol {rtol}"),
-        }
+impl Row {
+    /// Whether B has more NaN or infinite elements than A.
+    pub(crate) fn has_new_non_finite(&self) -> bool {
+        self.b.nan + self.b.inf > self.a.nan + self.a.inf
     }
 }
 
 impl fmt::Display for Culprit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {:?}", self.op, self.node)?;
-        self.line.iter().try_for_each(|line| write!(f, " ({})", printable(line)))?;
+        if let Some(line) = &self.line {
+            write!(f, " ({})", printable(line))?;
+        }
         write!(f, ": {}", printable(&self.why))
     }
 }
@@ -172,12 +175,13 @@ impl Report {
 
     /// The conclusion, as labels and sentences.
     pub fn summary(&self) -> Vec<(&'static str, String)> {
-        let (compared, unmatched) = (self.values.len(), self.unmatched);
+        let compared = self.values.len();
+        let unmatched = self.unmatched;
         let outputs = self.values.iter().filter(|row| row.is_output);
         let worst =
             outputs.filter(|row| self.outputs_agree || row.status != Status::Ok).max_by(|a, b| {
-                let badness = |row: &Row| row.b.nan + row.b.inf;
-                badness(a).cmp(&badness(b)).then(
+                let non_finite = |row: &Row| row.b.nan + row.b.inf;
+                non_finite(a).cmp(&non_finite(b)).then(
                     a.rel_error.unwrap_or(f64::MAX).total_cmp(&b.rel_error.unwrap_or(f64::MAX)),
                 )
             });

@@ -1,39 +1,48 @@
 //! From measurements to a report.
 
+use graphlathe_check::measure::{Criterion, Deviation, Extent};
 use graphlathe_ir::evaluate::EvalError;
 use graphlathe_ir::{DType, Graph, NodeId, ValueId};
 use itertools::Itertools;
 use rustc_hash::FxHashSet;
 
-use super::culprit::{blame, explain, lasting};
-use super::deviation::{Criterion, Deviation, FP16_MAX};
+use super::culprit::{explain, find_cause, reaches_outputs};
 use super::lockstep::{Measured, Measurement};
-use super::report::{Culprit, Elements, Fault, Report, Row, Status};
-use crate::Error;
+use super::report::{Culprit, Elements, FP16_MAX, Fault, Report, Row, Status};
+use crate::error::{Error, SideBySideError};
 use crate::matching::Matching;
 
 /// The report, and the culprit's node. `other_outputs` says what is wrong with outputs that have no row.
 pub(super) fn conclude(
     matching: &Matching<'_>,
-    Measured { values, failures: [of_a, of_b] }: Measured,
+    measured: Measured,
     other_outputs: Vec<String>,
     criterion: Criterion,
     evaluator: String,
 ) -> Result<(Report, Option<NodeId>), Error> {
-    let (a, b) = (matching.a, matching.b);
+    let Matching { a, b, .. } = *matching;
+    let Measured { values, failures: [of_a, of_b] } = measured;
+    if values.is_empty() {
+        if let Some((node, error)) = of_a.first() {
+            let failure = SideBySideError::ReferenceFails {
+                node: a.describe(*node),
+                error: error.to_string(),
+            };
+            return Err(failure.into());
+        }
+        let has_matches = b.outputs().iter().any(|port| matching.of(port.value()).is_some());
+        if of_b.is_empty() && !has_matches {
+            return Err(SideBySideError::NothingInCommon.into());
+        }
+    }
     let failure = |side: &str, graph: &Graph, (node, error): &(NodeId, EvalError)| {
         format!("in {side}, {}: {error}", graph.describe(*node))
     };
     let mut notes = of_a.iter().map(|failed| failure("A", a, failed)).collect_vec();
-    let has_matches = b.outputs().iter().any(|port| matching.of(port.value()).is_some());
-    if values.is_empty() && (!of_a.is_empty() || (of_b.is_empty() && !has_matches)) {
-        let cause = notes.first().map_or("the two have no value in common", String::as_str);
-        return Err(Error::Refused(format!("nothing could be compared: {cause}")));
-    }
     notes.extend(of_b.iter().map(|failed| failure("B", b, failed)));
-    let (mut rows, values) =
-        (rows(matching, &values, criterion), values.iter().map(|value| value.value).collect_vec());
-    for (index, lasts) in lasting(b, &values, &rows).into_iter().enumerate() {
+    let mut rows = rows(matching, &values, criterion);
+    let values = values.iter().map(|value| value.value).collect_vec();
+    for (index, lasts) in reaches_outputs(b, &values, &rows).into_iter().enumerate() {
         rows[index].lasts = lasts;
     }
     let outputs_agree = other_outputs.is_empty()
@@ -45,22 +54,19 @@ pub(super) fn conclude(
     {
         notes.push(format!("{op} {node:?} is the first with -inf where A has a finite mask value, which gives NaN only if a whole row is masked"));
     }
-    let blamed = blame(&rows).and_then(|(row, fault)| {
-        Some((b.producer(values[row])?, fault, explain(b, &values, &rows, row, fault), Some(row)))
-    });
     // A failure that A shares, such as a custom operator, is no difference between them.
-    let failed = of_b.first().filter(|_| of_a.is_empty());
-    let blamed =
-        failed.map(|(node, error)| (*node, Fault::Failure, error.to_string(), None)).or(blamed);
-    let node = blamed.as_ref().map(|blamed| blamed.0);
-    let culprit = blamed.map(|(node, fault, why, row)| Culprit {
-        node: b.label(node).clone(),
-        op: b[node].op.to_string(),
-        fault,
-        why,
-        line: b.origin(node).line,
-        row,
-    });
+    let (node, culprit) = if let Some((node, error)) = of_b.first()
+        && of_a.is_empty()
+    {
+        (Some(*node), Some(culprit(b, *node, Fault::Failure, error.to_string(), None)))
+    } else if let Some((row, fault)) = find_cause(&rows)
+        && let Some(node) = b.producer(values[row])
+    {
+        let why = explain(b, &values, &rows, row, fault);
+        (Some(node), Some(culprit(b, node, fault, why, Some(row))))
+    } else {
+        (None, None)
+    };
     let unmatched = matching.unmatched().count();
     Ok((
         Report { evaluator, criterion, outputs_agree, culprit, unmatched, notes, values: rows },
@@ -68,59 +74,78 @@ pub(super) fn conclude(
     ))
 }
 
-fn rows(matching: &Matching<'_>, values: &[Measurement], criterion: Criterion) -> Vec<Row> {
-    let firsts = [
-        values.iter().position(|value| value.whole.is_none()),
-        values.iter().position(|value| value.whole.is_none_or(|whole| whole.misses(criterion))),
-    ];
-    // Values that cannot hold A's elements, so that their readers have no fair trial.
-    let is_unfit = |value: &&Measurement| {
-        let reference = value.whole.unwrap_or_default().extents[0];
-        matching.b[value.value].ty.dtype() == Some(DType::F16)
-            && value.own.is_some_and(|own| own.non_finite > 0)
-            && reference.max.max(-reference.min) > FP16_MAX
-    };
-    let unfit = values.iter().filter(is_unfit).map(|value| value.value).collect();
-    let row = |(index, value)| {
-        row(matching, value, criterion, firsts.map(|first| first == Some(index)), &unfit)
-    };
-    values.iter().enumerate().filter_map(row).collect()
+fn culprit(graph: &Graph, node: NodeId, fault: Fault, why: String, row: Option<usize>) -> Culprit {
+    Culprit {
+        node: graph.label(node).clone(),
+        op: graph[node].op.to_string(),
+        fault,
+        why,
+        line: graph.origin(node).line,
+        row,
+    }
 }
 
-fn row(
-    matching: &Matching<'_>,
-    measured: &Measurement,
+/// What the status of one value depends on, beyond its own measurement.
+struct Overview {
     criterion: Criterion,
-    is_first: [bool; 2],
-    unfit: &FxHashSet<ValueId>,
-) -> Option<Row> {
-    let Measurement { value, counterpart, shapes, whole, own, is_reset } = measured;
-    let (b, node) = (matching.b, matching.b.producer(*value)?);
-    let side = |index: usize, graph: &Graph, value: ValueId| {
-        let extent = whole.unwrap_or_default().extents[index];
-        Elements {
-            name: graph[value].name.clone(),
-            ty: format!(
-                "{}{:?}",
-                graph[value].ty.dtype().map_or("", |dtype| dtype.name()),
-                shapes[index]
-            ),
-            min: Some(extent.min).filter(|x| x.is_finite()),
-            max: Some(extent.max).filter(|x| x.is_finite()),
-            nan: extent.nan,
-            inf: extent.inf,
-        }
+    /// The first value that has another shape.
+    first_other_shape: Option<ValueId>,
+    /// The first value that has another shape or misses the criterion.
+    first_miss: Option<ValueId>,
+    /// The fp16 values that overflow even if they are given A's elements. Their readers never get
+    /// A's operands, so their errors count as inherited.
+    too_narrow: FxHashSet<ValueId>,
+}
+
+fn rows(matching: &Matching<'_>, values: &[Measurement], criterion: Criterion) -> Vec<Row> {
+    let misses = |value: &&Measurement| value.whole.is_none_or(|whole| whole.misses(criterion));
+    let is_too_narrow = |value: &&Measurement| {
+        let reference = value.whole.unwrap_or_default().wanted;
+        matching.b[value.value].ty.dtype() == Some(DType::F16)
+            && value.own.is_some_and(|own| own.non_finite() > 0)
+            && reference.max.max(-reference.min) > FP16_MAX
     };
-    let [first_shape, first_miss] = is_first;
+    let overview = Overview {
+        criterion,
+        first_other_shape: values
+            .iter()
+            .find(|value| value.whole.is_none())
+            .map(|first| first.value),
+        first_miss: values.iter().find(misses).map(|first| first.value),
+        too_narrow: values.iter().filter(is_too_narrow).map(|value| value.value).collect(),
+    };
+    values.iter().filter_map(|value| row(matching, value, &overview)).collect()
+}
+
+fn elements(graph: &Graph, value: ValueId, shape: &[usize], extent: Extent) -> Elements {
+    let dtype = graph[value].ty.dtype().map_or("", |dtype| dtype.name());
+    Elements {
+        name: graph[value].name.clone(),
+        ty: format!("{dtype}{shape:?}"),
+        min: if extent.has_finite() { Some(extent.min) } else { None },
+        max: if extent.has_finite() { Some(extent.max) } else { None },
+        nan: extent.nan,
+        inf: extent.inf,
+    }
+}
+
+fn row(matching: &Matching<'_>, measured: &Measurement, overview: &Overview) -> Option<Row> {
+    let Measurement { value, counterpart, shapes: [shape_in_a, shape_in_b], whole, own, is_reset } =
+        measured;
+    let Overview { criterion, first_other_shape, first_miss, ref too_narrow } = *overview;
+    let b = matching.b;
+    let node = b.producer(*value)?;
     let status = match (whole, own) {
-        (None, None) if first_shape => Status::Shape,
+        (None, None) if first_other_shape == Some(*value) => Status::Shape,
         (None, _) => Status::Inherited,
         (Some(whole), _) if !whole.misses(criterion) => Status::Ok,
-        _ if b[node].operands().any(|operand| unfit.contains(&operand)) => Status::Inherited,
-        (Some(whole), Some(own)) if whole.non_finite > 0 && own.non_finite > 0 => Status::Overflow,
+        _ if b[node].operands().any(|operand| too_narrow.contains(&operand)) => Status::Inherited,
+        (Some(whole), Some(own)) if whole.non_finite() > 0 && own.non_finite() > 0 => {
+            Status::Overflow
+        }
         (_, Some(own)) if own.misses(criterion) => Status::Own,
         // With no run on A's operands to go by, the first value that misses has nothing to inherit from.
-        (Some(_), None) if first_miss => Status::Own,
+        (Some(_), None) if first_miss == Some(*value) => Status::Own,
         _ => Status::Inherited,
     };
     let [whole_error, own_error] =
@@ -133,8 +158,8 @@ fn row(
         rel_error: whole_error.as_ref().map(Deviation::relative),
         own_abs_error: own_error.map(|own| own.largest),
         own_rel_error: own_error.as_ref().map(Deviation::relative),
-        b: side(1, b, *value),
-        a: side(0, matching.a, *counterpart),
+        b: elements(b, *value, shape_in_b, whole.unwrap_or_default().got),
+        a: elements(matching.a, *counterpart, shape_in_a, whole.unwrap_or_default().wanted),
         matched_by: matching.evidence(*value),
         lasts: false,
         is_output: b.is_interface(*value),

@@ -148,6 +148,11 @@ impl Stats {
         }
     }
 
+    /// Whether the multiply-adds are a formula, which fixing the inputs' axes would turn into a number.
+    pub fn depends_on_axes(&self) -> bool {
+        self.multiply_adds_formula.parse::<i64>().is_err()
+    }
+
     /// A table of weights, in the columns that fit a terminal.
     pub fn weight_table(weights: &[&WeightStats]) -> Table {
         let same = ["type", "min", "max", "mean", "std"].map(|column| (column, column));
@@ -180,7 +185,7 @@ impl WeightStats {
     }
 
     /// Whether fp16 would change it by more than ordinary rounding does.
-    pub fn suffers(&self) -> bool {
+    pub fn is_harmed_by_fp16(&self) -> bool {
         self.fp16.is_some_and(|effect| effect.overflow > 0 || effect.error > 1e-3)
     }
 }
@@ -189,7 +194,8 @@ impl WeightStats {
 impl fmt::Display for Stats {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let is_notable = |weight: &&WeightStats| {
-            weight.suffers() || weight.elements > if weight.fp16.is_some() { 1 } else { 64 }
+            let most_to_omit = if weight.fp16.is_some() { 1 } else { 64 };
+            weight.is_harmed_by_fp16() || weight.elements > most_to_omit
         };
         writeln!(
             f,
@@ -206,18 +212,21 @@ impl fmt::Display for Stats {
             ByteCount(self.bytes as u64)
         )?;
         let formula = &self.multiply_adds_formula;
-        match (self.multiply_adds.map(|count| figure(count as f64)), formula.parse::<i64>()) {
-            (Some(count), Ok(_)) => write!(f, "multiply-adds  {count}")?,
-            (Some(count), _) => write!(
-                f,
-                "multiply-adds  {formula}, or {count} with each axis at 1 (set them with --dim)"
-            )?,
-            (None, _) => write!(f, "multiply-adds  {formula} (set the axes with --dim)")?,
+        match self.multiply_adds.map(|count| figure(count as f64)) {
+            Some(count) if !self.depends_on_axes() => write!(f, "multiply-adds  {count}")?,
+            Some(count) => write!(f, "multiply-adds  {formula}, or {count} with each axis at 1")?,
+            None => write!(f, "multiply-adds  {formula}")?,
         }
         if self.uncounted > 0 {
             write!(f, "; without {} products whose shapes are not known", self.uncounted)?;
         }
-        match self.weights.iter().filter(|weight| weight.suffers()).collect_vec().as_slice() {
+        match self
+            .weights
+            .iter()
+            .filter(|weight| weight.is_harmed_by_fp16())
+            .collect_vec()
+            .as_slice()
+        {
             [] => writeln!(f, "\nfp16           no weight would overflow or lose more than 0.1%"),
             harmed => writeln!(
                 f,

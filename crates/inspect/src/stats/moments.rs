@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
+use graphlathe_check::measure::Squares;
 use graphlathe_ir::{DType, Tensor};
-use rayon::prelude::*;
 
 const SMALLEST_NORMAL_FP16: f64 = 6.103515625e-5;
 /// Few enough elements for their f64 copies to stay in the cache.
@@ -52,11 +52,13 @@ impl Moments {
     }
 
     pub fn of_slice(elements: &[f64]) -> Moments {
-        let (mut all, mut sum) = (Moments::NONE, 0.0);
+        let mut all = Moments::NONE;
+        let mut sum = 0.0;
         for &x in elements.iter().filter(|x| x.is_finite()) {
-            (all.count, sum) = (all.count + 1, sum + x);
-            (all.min, all.max) =
-                (if x < all.min { x } else { all.min }, if x > all.max { x } else { all.max });
+            all.count += 1;
+            sum += x;
+            all.min = if x < all.min { x } else { all.min };
+            all.max = if x > all.max { x } else { all.max };
         }
         let mean = sum / all.count.max(1) as f64;
         let squares = elements.iter().filter(|x| x.is_finite()).map(|x| (x - mean).powi(2)).sum();
@@ -69,7 +71,8 @@ impl Moments {
 
     fn merge(self, other: Moments) -> Moments {
         let count = self.count + other.count;
-        let (shift, share) = (other.mean - self.mean, other.count as f64 / count.max(1) as f64);
+        let shift = other.mean - self.mean;
+        let share = other.count as f64 / count.max(1) as f64;
         Moments {
             count,
             non_finite: self.non_finite + other.non_finite,
@@ -84,36 +87,37 @@ impl Moments {
 impl Fp16Effect {
     /// `None` unless the tensor is f32 or bf16.
     pub(crate) fn on(tensor: &Tensor) -> Option<Fp16Effect> {
-        let wide = tensor
-            .converted(DType::F32)
-            .filter(|_| tensor.dtype() == DType::BF16)
-            .unwrap_or(tensor.clone());
+        let wide = match tensor.dtype() {
+            DType::BF16 => tensor.converted(DType::F32)?,
+            _ => tensor.clone(),
+        };
         let rounded = wide.converted(DType::F16)?.converted(DType::F32)?;
         let of_block = |block: Range<usize>| {
-            let (mut effect, mut squares) = (Fp16Effect::default(), 0.0);
+            let mut counts = Fp16Effect::default();
+            let mut squares = Squares::default();
             let pairs = wide.read_f64s(block.clone())?.into_iter().zip(rounded.read_f64s(block)?);
             for (x, rounded) in pairs.filter(|(x, _)| x.is_finite()) {
                 if rounded.is_infinite() {
-                    effect.overflow += 1;
+                    counts.overflow += 1;
                     continue;
                 }
-                effect.vanish += usize::from(rounded == 0.0 && x != 0.0);
-                effect.subnormal +=
+                counts.vanish += usize::from(rounded == 0.0 && x != 0.0);
+                counts.subnormal +=
                     usize::from(rounded != 0.0 && rounded.abs() < SMALLEST_NORMAL_FP16);
-                (effect.error, squares) = (effect.error + (rounded - x).powi(2), squares + x * x);
+                squares.add_pair(x, rounded);
             }
-            Some((effect, squares))
+            Some((counts, squares))
         };
-        let parts = scan(tensor, of_block)?;
-        let count = |of: fn(&Fp16Effect) -> usize| parts.iter().map(|part| of(&part.0)).sum();
-        let (errors, squares) =
-            parts.iter().fold((0.0, 0.0), |sums, part| (sums.0 + part.0.error, sums.1 + part.1));
-        Some(Fp16Effect {
-            overflow: count(|effect| effect.overflow),
-            vanish: count(|effect| effect.vanish),
-            subnormal: count(|effect| effect.subnormal),
-            error: if squares > 0.0 { (errors / squares).sqrt() } else { 0.0 },
-        })
+        let mut effect = Fp16Effect::default();
+        let mut all_squares = Squares::default();
+        for (counts, squares) in scan(tensor, of_block)? {
+            effect.overflow += counts.overflow;
+            effect.vanish += counts.vanish;
+            effect.subnormal += counts.subnormal;
+            all_squares += squares;
+        }
+        effect.error = all_squares.relative();
+        Some(effect)
     }
 }
 
@@ -125,11 +129,8 @@ fn scan<T: Send>(
     let of_chunk = |chunk: Range<usize>| {
         let blocks =
             chunk.clone().step_by(BLOCK).map(|start| of_block(start..chunk.end.min(start + BLOCK)));
-        let results: Option<Vec<T>> = blocks.collect();
-        tensor.release(chunk);
-        results
+        blocks.collect::<Option<Vec<T>>>()
     };
-    let chunks: Option<Vec<_>> =
-        tensor.chunks().collect::<Vec<_>>().into_par_iter().map(of_chunk).collect();
+    let chunks: Option<Vec<_>> = tensor.map_chunks(of_chunk).into_iter().collect();
     Some(chunks?.into_iter().flatten().collect())
 }

@@ -3,22 +3,24 @@
 use std::collections::BTreeMap;
 
 use graphlathe_ir::infer::is_fresh;
-use graphlathe_ir::{BlockId, Dim, Graph, NodeId};
+use graphlathe_ir::{BlockId, Dim, Graph, NodeId, Op};
 use itertools::Itertools;
 
-use crate::Category;
+use crate::products::{is_any_attention, is_matmul, is_product};
 
 /// The products of some nodes; `None` for a node whose shapes are not known well enough.
 pub(super) type Work = Vec<(NodeId, Option<Dim>)>;
 
 /// A count with every named axis taken as 1, unless that is too short for the node, as for an unpadded convolution.
 pub(super) fn at_unit_sizes(count: &Dim) -> Option<i64> {
-    count
-        .fixed()
-        .or_else(|| count.substitute(&|_| Some(Dim::Fixed(1))).fixed().filter(|&count| count > 0))
+    if let Some(count) = count.fixed() {
+        return Some(count);
+    }
+    let count = count.substitute(&|_| Some(Dim::Fixed(1))).fixed()?;
+    if count > 0 { Some(count) } else { None }
 }
 
-/// An If counts as its dearer branch, and the body of a loop counts once.
+/// An If counts as its more expensive branch, and the body of a loop counts once.
 pub(super) fn work(graph: &Graph, block: BlockId) -> Work {
     let mut all = Work::new();
     for node in graph.nodes(block) {
@@ -30,10 +32,8 @@ pub(super) fn work(graph: &Graph, block: BlockId) -> Work {
         };
         let bodies = graph[node].blocks().map(|body| work(graph, body));
         all.extend(bodies.max_by(|a, b| total(a).total_cmp(&total(b))).into_iter().flatten());
-        let op = &graph[node].op;
-        if matches!(Category::of(op), Category::Product | Category::Attention)
-            && !op.name().contains("Rotary")
-        {
+        let op = graph[node].op.id();
+        if is_product(op) || is_any_attention(op) {
             all.push((node, multiply_adds(graph, node).filter(is_in_terms_of_inputs)));
         }
     }
@@ -56,50 +56,51 @@ fn multiply_adds(graph: &Graph, id: NodeId) -> Option<Dim> {
     let past = |input: usize| from_back(input, 1).cloned().unwrap_or(Dim::Fixed(0));
     // Scores cost the queries' elements for each key, and the weighted sum the result's.
     let attention = |queries: Dim, keys: Dim| Some((queries + &results()?) * &keys);
-    match (node.op.domain(), node.op.name()) {
-        (_, "Gemm" | "FusedGemm" | "FusedMatMul") => {
+    match node.op.id() {
+        Op::Gemm | Op::MsFusedGemm | Op::MsFusedMatMul => {
             Some(results()? * from_back(0, usize::from(node.flag("transA")))?)
         }
-        (_, name) if name.contains("MatMul") => Some(results()? * from_back(0, 0)?),
-        (_, "Conv" | "ConvInteger" | "DeformConv" | "FusedConv") => {
+        op if is_matmul(op) => Some(results()? * from_back(0, 0)?),
+        Op::Conv | Op::ConvInteger | Op::DeformConv | Op::MsFusedConv => {
             Some(results()? * &per_filter(1)?)
         }
-        (_, "QLinearConv") => Some(results()? * &per_filter(3)?),
-        (_, "ConvTranspose") => Some(elements(0)? * &per_filter(1)?),
-        (_, "GRU" | "LSTM" | "RNN") => {
+        Op::QLinearConv | Op::MsQLinearConv => Some(results()? * &per_filter(3)?),
+        Op::ConvTranspose => Some(elements(0)? * &per_filter(1)?),
+        op if op.is_recurrent() => {
             Some(Dim::product(shape(0)?.get(..2)?) * &(elements(1)? + &elements(2)?))
         }
-        ("", "Attention") => attention(elements(0)?, past(4) + from_back(1, 1)?),
-        (_, "MultiHeadAttention") => attention(elements(0)?, past(6) + from_back(1, 1)?),
-        (_, "Attention") => {
+        Op::Attention => attention(elements(0)?, past(4) + from_back(1, 1)?),
+        Op::MsMultiHeadAttention => attention(elements(0)?, past(6) + from_back(1, 1)?),
+        Op::MsAttention => {
             let projections = Dim::product(shape(0)?.get(..2)?) * &elements(1)?;
             Some(projections + &attention(results()?, past(4) + from_back(0, 1)?)?)
         }
-        (_, "Einsum") => {
-            let equation = node.string("equation")?.replace(' ', "");
-            let terms = equation.split("->").next()?.split(',').collect_vec();
-            // The product of the sizes of all letters, and of the axes that dots stand for.
-            let mut sizes = BTreeMap::<(char, usize), Dim>::new();
-            for (input, term) in terms.iter().enumerate() {
-                let (before, after) = term.split_once("...").unwrap_or((term, ""));
-                let dims = shape(input)?;
-                let dots = (0..dims.len().checked_sub(before.len() + after.len())?)
-                    .rev()
-                    .map(|back| ('.', back));
-                let letter = |letter: char| (letter, 0);
-                for (axis, dim) in before
-                    .chars()
-                    .map(letter)
-                    .chain(dots)
-                    .chain(after.chars().map(letter))
-                    .zip(dims)
-                {
-                    let size = sizes.entry(axis).or_insert(Dim::Fixed(1));
-                    *size = size.broadcast(dim)?;
-                }
-            }
-            [Dim::Fixed(0), Dim::product(sizes.values())].get(terms.len() - 1).cloned()
+        Op::Einsum => of_einsum(graph, id),
+        _ => None,
+    }
+}
+
+/// The product of the sizes of all letters, and of the axes that dots stand for. With more than two
+/// operands the count depends on the order of the products, and is not known.
+fn of_einsum(graph: &Graph, node: NodeId) -> Option<Dim> {
+    let equation = graph[node].string("equation")?.replace(' ', "");
+    let terms = equation.split("->").next()?.split(',').collect_vec();
+    let mut sizes = BTreeMap::<(char, usize), Dim>::new();
+    for (input, term) in terms.iter().enumerate() {
+        let (before, after) = term.split_once("...").unwrap_or((term, ""));
+        let dims = graph[graph[node].input(input)?].ty.shape()?;
+        let dotted = dims.len().checked_sub(before.len() + after.len())?;
+        let dots = (0..dotted).rev().map(|from_back| ('.', from_back));
+        let letter = |letter: char| (letter, 0);
+        let axes = before.chars().map(letter).chain(dots).chain(after.chars().map(letter));
+        for (axis, dim) in axes.zip(dims) {
+            let size = sizes.entry(axis).or_insert(Dim::Fixed(1));
+            *size = size.broadcast(dim)?;
         }
+    }
+    match terms.len() {
+        1 => Some(Dim::Fixed(0)),
+        2 => Some(Dim::product(sizes.values())),
         _ => None,
     }
 }

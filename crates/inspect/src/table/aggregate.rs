@@ -7,7 +7,7 @@ use regex::Regex;
 use serde_json::Value;
 
 use super::{Table, flatten};
-use crate::Error;
+use crate::error::{Error, TableError};
 
 /// The table with one row for each report.
 const REPORTS: &str = "reports";
@@ -30,15 +30,13 @@ impl Aggregate {
     pub fn add_json(&mut self, file: &str, text: &str) -> Result<(), Error> {
         let values =
             serde_json::Deserializer::from_str(text.trim_start_matches('\u{feff}')).into_iter();
-        let values: Vec<Value> = values
-            .try_collect()
-            .map_err(|error| Error::Refused(format!("it is not JSON: {error}")))?;
+        let values: Vec<Value> = values.try_collect().map_err(TableError::Json)?;
         if values.is_empty() {
-            return Err(Error::Refused("it is empty".into()));
+            return Err(TableError::Empty.into());
         }
-        values
-            .into_iter()
-            .for_each(|value| self.add(REPORTS, &[("file".into(), file.into())], value));
+        for value in values {
+            self.add(REPORTS, &[("file".into(), file.into())], value);
+        }
         Ok(())
     }
 
@@ -56,9 +54,13 @@ impl Aggregate {
     /// Each row starts with the cells `lead`.
     fn add(&mut self, table: &str, lead: &[(String, Value)], value: Value) {
         if let Value::Array(items) = value {
-            return items.into_iter().for_each(|item| self.add(table, lead, item));
+            for item in items {
+                self.add(table, lead, item);
+            }
+            return;
         }
-        let (mut cells, mut lists) = (lead.to_vec(), Vec::new());
+        let mut cells = lead.to_vec();
+        let mut lists = Vec::new();
         flatten(String::new(), value, &mut cells, &mut |key, items| lists.push((key, items)));
         for (key, _) in
             cells[lead.len()..].iter_mut().filter(|(key, _)| lead.iter().any(|own| own.0 == *key))
@@ -102,8 +104,8 @@ impl Aggregate {
     pub fn table(&self, name: Option<&str>) -> Result<Table, Error> {
         let name = name.unwrap_or(REPORTS);
         self.tables().into_iter().find(|table| table.name == name).ok_or_else(|| {
-            let names = self.tables.iter().map(|table| &table.name).collect_vec();
-            Error::Refused(format!("the reports have no table {name:?}; they have {names:?}"))
+            let tables = self.tables.iter().map(|table| table.name.clone()).collect();
+            TableError::NoSuchTable { name: name.into(), tables }.into()
         })
     }
 }
@@ -122,7 +124,7 @@ fn is_formatted_number(text: &str) -> bool {
 
 impl Table {
     /// Fails if a column holds numbers that cannot all be read, and so would be left out as text.
-    fn check_numbers(&self, column: &str) -> Result<(), Error> {
+    fn check_numbers(&self, column: &str) -> Result<(), TableError> {
         let cells = (0..self.rows.len()).map(|row| self.cell(row, column));
         let (numbers, others): (Vec<_>, Vec<_>) =
             cells.filter(|cell| !cell.is_null()).partition(|cell| cell.is_number());
@@ -132,17 +134,19 @@ impl Table {
             .collect_vec();
         // A name or a hash can look like a number, so the majority decides.
         let is_of_numbers = 2 * (numbers.len() + formatted.len()) >= numbers.len() + others.len();
-        let problem = match (formatted.first(), others.first()) {
-            _ if !is_of_numbers => return Ok(()),
-            (Some(cell), _) => format!(
-                "has {cell}, whose separators or unit could be misread; write numbers as 1200 or 1.2"
-            ),
-            (None, Some(cell)) => format!("has {cell} among its numbers; mend that"),
-            (None, None) => return Ok(()),
-        };
-        Err(Error::Refused(format!(
-            "the column {column:?} {problem}, or leave it out with --columns"
-        )))
+        if !is_of_numbers {
+            return Ok(());
+        }
+        if let Some(cell) = formatted.first() {
+            return Err(TableError::AmbiguousNumber {
+                column: column.into(),
+                cell: cell.to_string(),
+            });
+        }
+        if let Some(cell) = others.first() {
+            return Err(TableError::NotANumber { column: column.into(), cell: cell.to_string() });
+        }
+        Ok(())
     }
 
     /// The columns that [`Table::grouped`] leaves out, since they hold no numbers.
@@ -156,14 +160,15 @@ impl Table {
     }
 
     fn unknown(&self, column: &str) -> Error {
-        Error::Refused(format!("there is no column {column:?}; there are {:?}", self.columns))
+        TableError::NoSuchColumn { name: column.into(), columns: self.columns.clone() }.into()
     }
 
     /// Only the columns that these name, exactly or as regular expressions, and in that order.
     pub fn with_columns(&self, patterns: &[String]) -> Result<Table, Error> {
         let mut columns = Vec::new();
         for pattern in patterns {
-            let regex = Regex::new(pattern).ok().filter(|_| !self.positions.contains_key(pattern));
+            let is_exact = self.positions.contains_key(pattern);
+            let regex = if is_exact { None } else { Regex::new(pattern).ok() };
             let named = self.columns.iter().filter(|&column| {
                 column == pattern || regex.as_ref().is_some_and(|regex| regex.is_match(column))
             });
@@ -183,10 +188,9 @@ impl Table {
         let mut others = self.columns.iter().filter(|column| !keys.contains(column));
         others.try_for_each(|column| self.check_numbers(column))?;
         // 1 and 1.0 are one key.
-        let plain = |cell: &Value| {
-            cell.as_f64()
-                .filter(|x| x.fract() == 0.0 && x.abs() < 1e15)
-                .map_or(cell.clone(), |x| (x as i64).into())
+        let plain = |cell: &Value| match cell.as_f64() {
+            Some(x) if x.fract() == 0.0 && x.abs() < 1e15 => Value::from(x as i64),
+            _ => cell.clone(),
         };
         let key_of = |row: usize| keys.iter().map(|key| plain(self.cell(row, key))).collect_vec();
         let groups = (0..self.rows.len()).into_group_map_by(|&row| key_of(row));
@@ -195,8 +199,8 @@ impl Table {
             .iter()
             .enumerate()
             .filter(|(position, column)| self.is_numeric(*position) && !keys.contains(column));
-        let (numeric, mut table) =
-            (numeric.map(|(_, column)| column).collect_vec(), Table::named(&self.name));
+        let numeric = numeric.map(|(_, column)| column).collect_vec();
+        let mut table = Table::named(&self.name);
         for (key, rows) in groups.into_iter().sorted_by_key(|(_, rows)| rows[0]) {
             let mut cells = keys.iter().cloned().zip(key).collect_vec();
             cells.push(("rows".into(), rows.len().into()));

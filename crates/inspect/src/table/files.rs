@@ -7,7 +7,7 @@ use rust_xlsxwriter::{DocProperties, ExcelDateTime, Format, Workbook, XlsxError}
 use serde_json::Value;
 
 use super::Table;
-use crate::Error;
+use crate::error::{Error, TableError};
 use crate::text::printable;
 
 /// What a sheet of Excel holds.
@@ -55,29 +55,28 @@ impl Table {
 
     /// Reads text with a header, and commas between its fields.
     pub fn read_csv(name: &str, text: &str) -> Result<Table, Error> {
-        let refuse = |message: String| Error::Refused(message);
         let mut reader = csv::ReaderBuilder::new()
             .flexible(true)
             .trim(csv::Trim::All)
             .from_reader(text.as_bytes());
-        let header = reader.headers().map_err(|error| refuse(error.to_string()))?.clone();
+        let header = reader.headers().map_err(TableError::Csv)?.clone();
         if header.iter().any(|column| column.contains([';', '\t', '|']))
             || header.as_slice().starts_with("sep=")
         {
-            return Err(refuse("its fields are not separated by commas, so its numbers may have decimal commas; save it with commas between fields".into()));
+            return Err(TableError::NotCommaSeparated.into());
         }
         if let Some(twice) = header.iter().filter(|column| !column.is_empty()).duplicates().next() {
-            return Err(refuse(format!("it has two columns called {twice:?}")));
+            return Err(TableError::DuplicateColumn { column: twice.into() }.into());
         }
         let mut table = Table::named(name);
         for record in reader.records() {
-            let record = record.map_err(|error| refuse(error.to_string()))?;
+            let record = record.map_err(TableError::Csv)?;
             let fields = record.iter().enumerate().filter(|(_, field)| !field.is_empty());
             if let Some((_, field)) =
                 fields.clone().find(|&(position, _)| header.get(position).is_none_or(str::is_empty))
             {
                 let line = record.position().map_or(0, |position| position.line());
-                return Err(refuse(format!("{field:?} in line {line} is under no column's name")));
+                return Err(TableError::FieldWithoutColumn { field: field.into(), line }.into());
             }
             let cell = |field: &str| match field {
                 "" | "NaN" | "nan" => Value::Null,
@@ -100,13 +99,11 @@ pub fn write_workbook(tables: &[Table]) -> Result<Vec<u8>, Error> {
         .iter()
         .find(|table| table.rows.len() >= MOST_ROWS || table.columns.len() > MOST_COLUMNS)
     {
-        return Err(Error::Refused(format!(
-            "the table {:?} is too large for a sheet; write it as CSV",
-            table.name
-        )));
+        return Err(TableError::TooLargeForSheet { name: table.name.clone() }.into());
     }
     let write = || -> Result<Vec<u8>, XlsxError> {
-        let (mut workbook, bold) = (Workbook::new(), Format::new().set_bold());
+        let mut workbook = Workbook::new();
+        let bold = Format::new().set_bold();
         // A fixed date, so that the same tables give the same bytes.
         workbook.set_properties(
             &DocProperties::new().set_creation_datetime(&ExcelDateTime::from_ymd(2000, 1, 1)?),
@@ -140,7 +137,7 @@ pub fn write_workbook(tables: &[Table]) -> Result<Vec<u8>, Error> {
         }
         workbook.save_to_buffer()
     };
-    write().map_err(|error| Error::Refused(error.to_string()))
+    write().map_err(|error| TableError::Workbook(error).into())
 }
 
 /// Short, distinct and of the characters that Excel allows.

@@ -165,6 +165,9 @@ impl fmt::Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         /// One long name must not push every other row's columns off the screen.
         const WIDEST: usize = 72;
+        if self.rows.is_empty() {
+            return Ok(());
+        }
         let header = self.columns.iter().map(|column| printable(column).into_owned()).collect_vec();
         let lines = std::iter::once(header)
             .chain(self.rows().map(|row| row.map(shown).collect()))
@@ -174,7 +177,7 @@ impl fmt::Display for Table {
             (width.min(WIDEST), self.is_numeric(position))
         };
         let formats = (0..self.columns.len()).map(format).collect_vec();
-        lines.iter().filter(|_| !self.rows.is_empty()).try_for_each(|line| {
+        lines.iter().try_for_each(|line| {
             let padded = |(text, &(width, is_numeric)): (&String, _)| {
                 if is_numeric { format!("{text:>width$}") } else { format!("{text:width$}") }
             };
