@@ -1,4 +1,4 @@
-//! Holds changed models against the originals over many steps, each pipeline with its own state.
+//! Compares changed models with the originals over many steps, each pipeline with its own state.
 
 use std::ops::Range;
 
@@ -70,7 +70,9 @@ impl Device for Checked<'_> {
             Error::Evaluation { error, .. } | Error::Runtime(error) => error,
             other => EvalError::Run(other.to_string()),
         })?;
-        self.fed[stage].extend(self.steps[stage].is_multiple_of(self.stride).then_some(feeds));
+        if self.steps[stage].is_multiple_of(self.stride) {
+            self.fed[stage].push(feeds);
+        }
         self.steps[stage] += 1;
         let tensor = |datum| match datum {
             Datum::Tensor(tensor) => Ok(tensor),
@@ -88,11 +90,17 @@ impl<'a> ClosedLoop<'a> {
         models: &[Model],
         (sequence, generated): (&'a [Feeds], bool),
     ) -> Result<ClosedLoop<'a>, Error> {
-        let (reference, fed) = Default::default();
-        let mut this =
-            ClosedLoop { evaluator, pipeline, initial, sequence, generated, reference, fed };
-        let (reference, fed) = this.run(models, "the original pipeline")?;
-        this.reference = reference;
+        let mut this = ClosedLoop {
+            evaluator,
+            pipeline,
+            initial,
+            sequence,
+            generated,
+            reference: Vec::new(),
+            fed: Vec::new(),
+        };
+        let Trace { outputs, fed } = this.run(models, "the original pipeline")?;
+        this.reference = outputs;
         this.fed = fed.into_iter().map(|batches| Recorded { batches, generated }).collect();
         Ok(this)
     }
@@ -107,12 +115,13 @@ impl<'a> ClosedLoop<'a> {
         let keys = self.pipeline.outputs.iter().map(|&id| self.pipeline.output_key(id).into());
         let keys: Vec<Name> = keys.collect();
         let mut tally = Tally::new(&keys, &keys, tolerances, false)?;
-        let (outputs, _) = self.run(models, "the converted pipeline")?;
+        let outputs = self.run(models, "the converted pipeline")?.outputs;
         let window = |steps: &[Vec<Tensor>]| -> Result<Vec<Datum>, Error> {
             Ok(stack(steps).map_err(Error::Runtime)?.into_iter().map(Datum::Tensor).collect())
         };
         for steps in windows(outputs.len()) {
-            let (wanted, got) = (&self.reference[steps.clone()], &outputs[steps.clone()]);
+            let wanted = &self.reference[steps.clone()];
+            let got = &outputs[steps.clone()];
             tally.add(steps.start, &window(wanted)?, &window(got)?)?;
         }
         let has_halves = |graph: &Graph| {
@@ -144,12 +153,17 @@ impl<'a> ClosedLoop<'a> {
         let failed = |error| Error::Evaluation { model: role, error };
         let mut stepper = Stepper::new(self.pipeline, device, self.initial).map_err(failed)?;
         let outputs: Result<_, _> = self.sequence.iter().map(|feeds| stepper.step(feeds)).collect();
-        Ok((outputs.map_err(failed)?, stepper.into_device().fed))
+        Ok(Trace { outputs: outputs.map_err(failed)?, fed: stepper.into_device().fed })
     }
 }
 
-/// The outputs of each step, and the feeds of each model.
-type Trace = (Vec<Vec<Tensor>>, Vec<Vec<Feeds>>);
+/// One run of a pipeline.
+struct Trace {
+    /// The pipeline's outputs on each step.
+    outputs: Vec<Vec<Tensor>>,
+    /// What each model was fed.
+    fed: Vec<Vec<Feeds>>,
+}
 
 /// The last one overlaps the one before, so that it is whole.
 fn windows(steps: usize) -> impl Iterator<Item = Range<usize>> {
@@ -179,10 +193,12 @@ pub fn generate_sequence(
         let is_discrete = examples.iter().all(is_whole);
         for (feeds, example) in sequence.iter_mut().zip(examples.iter().cycle()) {
             let normal = |_| (0..12).map(|_| random.f64()).sum::<f64>() - 6.0;
-            let drawn = (0..example.len()).map(normal);
-            let drawn =
-                (!is_discrete).then(|| Tensor::from_f64s(example.dtype(), example.shape(), drawn));
-            feeds.push((key.clone(), drawn.flatten().unwrap_or_else(|| example.clone())));
+            let drawn = if is_discrete {
+                None
+            } else {
+                Tensor::from_f64s(example.dtype(), example.shape(), (0..example.len()).map(normal))
+            };
+            feeds.push((key.clone(), drawn.unwrap_or_else(|| example.clone())));
         }
     }
     Ok(sequence)
@@ -193,7 +209,9 @@ fn examples(graph: &Graph, position: usize, ty: graphlathe_ir::Type) -> Result<V
     let name = fed_inputs(graph).nth(position);
     let mut alone = graph.clone();
     alone.retain_inputs(Graph::MAIN, |_, input| Some(&input.name) == name.as_ref());
-    alone[Graph::MAIN].inputs_mut().iter_mut().for_each(|port| port.declared = ty.clone());
+    for port in alone[Graph::MAIN].inputs_mut() {
+        port.declared = ty.clone();
+    }
     let batches: Vec<Feeds> =
         generate_inputs(&alone)?.batches().try_collect().map_err(Error::Runtime)?;
     Ok(batches.into_iter().flatten().map(|(_, tensor)| tensor).collect())

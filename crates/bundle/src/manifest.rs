@@ -185,8 +185,8 @@ impl Manifest {
         let Some(model) = models.and_then(|models| models.values_mut().nth(position)) else {
             return;
         };
-        let (written, known) =
-            (&mut model["parameters"], &mut self.known.models[position].parameters);
+        let written = &mut model["parameters"];
+        let known = &mut self.known.models[position].parameters;
         for (key, field, text) in [
             ("model_path", &mut known.model_path, path.into()),
             ("md5sum", &mut known.md5sum, sums.md5),
@@ -195,7 +195,9 @@ impl Manifest {
             written[key] = text.as_str().into();
             *field = Some(text);
         }
-        if let Some((noted, opset)) = written.get_mut("opset_version").zip(opset) {
+        if let Some(noted) = written.get_mut("opset_version")
+            && let Some(opset) = opset
+        {
             *noted = opset.into();
         }
     }
@@ -232,17 +234,19 @@ fn check_versions(tree: &Value) -> Result<(), String> {
             "it has LEAPP config version {config:?}, and this graphlathe knows 1.x"
         ));
     }
-    match tree[ADDITIONS]["version"].as_u64().filter(|&version| version != ADDITIONS_VERSION) {
+    match tree[ADDITIONS]["version"].as_u64() {
+        None | Some(ADDITIONS_VERSION) => Ok(()),
         Some(version) => Err(format!(
             "its graphlathe section has version {version}, and this graphlathe knows {ADDITIONS_VERSION}"
         )),
-        None => Ok(()),
     }
 }
 
 fn grouped(pairs: impl Iterator<Item = (String, String)>) -> Lists {
     let mut lists = Lists::new();
-    pairs.for_each(|(key, item)| lists.entry(key).or_default().push(item));
+    for (key, item) in pairs {
+        lists.entry(key).or_default().push(item);
+    }
     lists
 }
 

@@ -3,81 +3,99 @@
 use std::collections::{BTreeSet, HashMap};
 
 use itertools::Itertools;
+use petgraph::Direction::{Incoming, Outgoing};
+use petgraph::graph::{DiGraph, NodeIndex};
+use petgraph::visit::EdgeRef;
 
 use crate::{Problems, Stage, Wiring};
 
-/// One model has to run before another.
+/// A node for each model, in the given order. An edge leads to a model that has to run later.
+type Constraints<'a> = DiGraph<&'a Stage, Wire<'a>>;
+
+/// Why one model has to run before another.
 #[derive(Clone, Copy)]
-struct Constraint<'a> {
-    before: usize,
-    after: usize,
-    wire: &'a (String, String),
+struct Wire<'a> {
+    from: &'a str,
+    to: &'a str,
     feedback: bool,
 }
 
 /// Keeps the given order as far as the wires allow. A model runs after those that feed it, and
 /// before those that feed back to it: LEAPP would otherwise deliver that value in the same step.
 pub fn in_running_order(stages: Vec<Stage>, wiring: &Wiring) -> Result<Vec<Stage>, Problems> {
-    let constraints = constraints(&stages, wiring);
-    let mut waiting = vec![0; stages.len()];
-    constraints.iter().for_each(|constraint| waiting[constraint.after] += 1);
-    let followers = constraints.iter().map(|each| (each.before, each.after)).into_group_map();
-    let mut ready: BTreeSet<_> = waiting.iter().positions(|&count| count == 0).collect();
+    let graph = constraints(&stages, wiring);
+    // `petgraph::algo::toposort` would not keep the given order, so the earliest ready model is taken here.
+    let mut waiting: HashMap<NodeIndex, usize> =
+        graph.raw_edges().iter().map(|edge| edge.target()).counts();
+    let mut ready: BTreeSet<_> = graph.externals(Incoming).collect();
     let mut order = Vec::new();
     while let Some(stage) = ready.pop_first() {
-        order.push(stages[stage].clone());
-        for &follower in followers.get(&stage).into_iter().flatten() {
-            waiting[follower] -= 1;
-            ready.extend((waiting[follower] == 0).then_some(follower));
+        order.push(graph[stage].clone());
+        for follower in graph.neighbors_directed(stage, Outgoing) {
+            let count = waiting.entry(follower).or_default();
+            *count -= 1;
+            if *count == 0 {
+                waiting.remove(&follower);
+                ready.insert(follower);
+            }
         }
     }
-    match waiting.iter().position(|&count| count > 0) {
+    match waiting.keys().min() {
         None => Ok(order),
-        Some(stuck) => Err(describe(&cycle(stuck, &constraints, &waiting)).into()),
+        Some(&stuck) => Err(describe(&cycle(&graph, stuck, &waiting)).into()),
     }
 }
 
 /// A wire to an unknown model is left for [`Pipeline::new`](crate::Pipeline::new) to report.
-fn constraints<'a>(stages: &[Stage], wiring: &'a Wiring) -> Vec<Constraint<'a>> {
-    let positions: HashMap<_, _> =
-        stages.iter().map(|stage| stage.name.as_str()).zip(0..).collect();
-    let stage = |key: &str| positions.get(key.split_once('/')?.0).copied();
-    let constraint = |wire: &'a (String, String), feedback: bool| {
-        let (from, to) = (stage(&wire.0)?, stage(&wire.1)?);
-        let (before, after) = if feedback { (to, from) } else { (from, to) };
-        (!feedback || from != to).then_some(Constraint { before, after, wire, feedback })
-    };
-    let data = wiring.data.iter().filter_map(|wire| constraint(wire, false));
-    data.chain(wiring.feedback.iter().filter_map(|wire| constraint(wire, true))).collect()
+fn constraints<'a>(stages: &'a [Stage], wiring: &'a Wiring) -> Constraints<'a> {
+    let mut graph = Constraints::new();
+    let by_name: HashMap<_, _> =
+        stages.iter().map(|stage| (stage.name.as_str(), graph.add_node(stage))).collect();
+    let stage_of = |key: &str| by_name.get(key.split_once('/')?.0).copied();
+    for (wires, feedback) in [(&wiring.data, false), (&wiring.feedback, true)] {
+        for (from, to) in wires {
+            let (Some(source), Some(target)) = (stage_of(from), stage_of(to)) else { continue };
+            let wire = Wire { from, to, feedback };
+            if !feedback {
+                graph.add_edge(source, target, wire);
+            } else if source != target {
+                graph.add_edge(target, source, wire);
+            }
+        }
+    }
+    graph
 }
 
 /// Goes back from a model that still waits, through others that do, until one comes up again.
 fn cycle<'a>(
-    start: usize,
-    constraints: &[Constraint<'a>],
-    waiting: &[usize],
-) -> Vec<Constraint<'a>> {
-    let unmet = constraints.iter().filter(|each| waiting[each.before] > 0);
-    let cause: HashMap<_, _> = unmet.map(|each| (each.after, *each)).collect();
-    let (mut path, mut seen, mut stage) = (Vec::new(), HashMap::new(), start);
-    while !seen.contains_key(&stage) {
-        seen.insert(stage, path.len());
-        path.push(cause[&stage]);
-        stage = cause[&stage].before;
+    graph: &Constraints<'a>,
+    start: NodeIndex,
+    waiting: &HashMap<NodeIndex, usize>,
+) -> Vec<Wire<'a>> {
+    let mut path = Vec::new();
+    let mut position_in_path = HashMap::new();
+    let mut stage = start;
+    while !position_in_path.contains_key(&stage) {
+        position_in_path.insert(stage, path.len());
+        let mut causes = graph.edges_directed(stage, Incoming);
+        let Some(cause) = causes.find(|edge| waiting.contains_key(&edge.source())) else { break };
+        path.push(*cause.weight());
+        stage = cause.source();
     }
-    path.split_off(seen[&stage]).into_iter().rev().collect()
+    path.split_off(position_in_path[&stage]).into_iter().rev().collect()
 }
 
-fn describe(cycle: &[Constraint<'_>]) -> String {
-    let wire = |each: &Constraint<'_>| {
-        let kind = if each.feedback { " (feedback)" } else { "" };
-        format!("{:?} -> {:?}{kind}", each.wire.0, each.wire.1)
+fn describe(cycle: &[Wire<'_>]) -> String {
+    let wire = |Wire { from, to, feedback }: &Wire<'_>| {
+        let kind = if *feedback { " (feedback)" } else { "" };
+        format!("{from:?} -> {to:?}{kind}")
     };
     let wires = cycle.iter().map(wire).join(", ");
-    match cycle.iter().any(|each| each.feedback) {
-        true => format!(
+    if cycle.iter().any(|wire| wire.feedback) {
+        format!(
             "no order of the models suits {wires}: feedback must lead to the same model or an earlier one"
-        ),
-        false => format!("these connections form a cycle: {wires}; make one of them feedback"),
+        )
+    } else {
+        format!("these connections form a cycle: {wires}; make one of them feedback")
     }
 }

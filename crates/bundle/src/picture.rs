@@ -23,7 +23,8 @@ impl Pipeline {
             diagram.connect(input, models[id.stage], "");
         }
         for link in &self.links {
-            let (from, to) = (self.output(link.from), self.input(link.to));
+            let from = self.output(link.from);
+            let to = self.input(link.to);
             let when = if link.feedback { ", next step" } else { "" };
             let label = format!("{} → {}: {}{when}", from.name, to.name, to.ty());
             diagram.connect(models[link.from.stage], models[link.to.stage], label);

@@ -158,7 +158,9 @@ impl Pipeline {
         let mut problems: Vec<_> = stages.iter().flat_map(Stage::problems).collect();
         let repeated = stages.iter().map(|stage| &stage.name).duplicates();
         problems.extend(repeated.map(|name| format!("two models are named {name:?}")));
-        problems.extend(stages.is_empty().then(|| "there are no models".into()));
+        if stages.is_empty() {
+            problems.push("there are no models".into());
+        }
         Problems::check(problems)?;
 
         let mut problems = Vec::new();
@@ -167,8 +169,11 @@ impl Pipeline {
         let mut links = Vec::new();
         for (wires, feedback) in [(&wiring.data, false), (&wiring.feedback, true)] {
             for (from, to) in wires {
-                let ends = (outs.find(from, &mut problems), ins.find(to, &mut problems));
-                links.extend(ends.0.zip(ends.1).map(|(from, to)| Link { from, to, feedback }));
+                let from = outs.find(from, &mut problems);
+                let to = ins.find(to, &mut problems);
+                if let (Some(from), Some(to)) = (from, to) {
+                    links.push(Link { from, to, feedback });
+                }
             }
         }
         let inputs = wiring.inputs.iter().filter_map(|key| ins.find(key, &mut problems)).collect();
@@ -209,20 +214,26 @@ impl Pipeline {
     /// LEAPP hands a value on as soon as it is made, whatever the kind of wire. So it is the order
     /// of the models that decides whether it arrives in this step or the next.
     fn link_problems(&self, link: &Link) -> Vec<String> {
-        let (from, to) = (self.output_key(link.from), self.input_key(link.to));
-        let (given, taken) = (self.output(link.from).ty(), self.input(link.to).ty());
-        let mismatch =
-            (given != taken).then(|| format!("{from:?} is {given}, but {to:?} is {taken}"));
-        let misorder = match (link.feedback, link.from.stage < link.to.stage) {
-            (false, false) => Some(format!(
-                "{to:?} would get {from:?} a step late, since models run in the file's order"
-            )),
-            (true, true) => Some(format!(
+        let from = self.output_key(link.from);
+        let to = self.input_key(link.to);
+        let given = self.output(link.from).ty();
+        let taken = self.input(link.to).ty();
+        let mut problems = Vec::new();
+        if given != taken {
+            problems.push(format!("{from:?} is {given}, but {to:?} is {taken}"));
+        }
+        let leads_forward = link.from.stage < link.to.stage;
+        if link.feedback && leads_forward {
+            problems.push(format!(
                 "{to:?} would get the feedback {from:?} a step early, since models run in the file's order"
-            )),
-            _ => None,
-        };
-        mismatch.into_iter().chain(misorder).collect()
+            ));
+        }
+        if !link.feedback && !leads_forward {
+            problems.push(format!(
+                "{to:?} would get {from:?} a step late, since models run in the file's order"
+            ));
+        }
+        problems
     }
 
     /// The models, in the order in which they run.

@@ -61,12 +61,17 @@ pub fn check(pipeline: &Pipeline, values: &Feeds) -> Result<(), Problems> {
     let stages = pipeline.stages().iter();
     let ports = stages.flat_map(|stage| stage.inputs.iter().map(|port| (stage.key(port), port)));
     let ports: HashMap<_, _> = ports.collect();
-    let misfit = |(key, value): &(Name, Tensor)| {
-        let (given, taken) = (value.ty(), ports.get(key.as_str())?.ty());
-        (given != taken)
-            .then(|| format!("the initial value of {key:?} is {given}, but the port is {taken}"))
-    };
-    Problems::check(values.iter().filter_map(misfit).collect())
+    let mut problems = Vec::new();
+    for (key, value) in values {
+        let Some(port) = ports.get(key.as_str()) else { continue };
+        let given = value.ty();
+        let taken = port.ty();
+        if given != taken {
+            problems
+                .push(format!("the initial value of {key:?} is {given}, but the port is {taken}"));
+        }
+    }
+    Problems::check(problems)
 }
 
 /// What a state starts from if it has no initial value.

@@ -82,7 +82,8 @@ impl<'a, D: Device> Stepper<'a, D> {
         if tensor.shape() == shape {
             return Ok(tensor);
         }
-        let (key, given) = (self.pipeline.output_key(id), tensor.shape());
+        let key = self.pipeline.output_key(id);
+        let given = tensor.shape();
         Err(EvalError::Run(format!("{key:?} has the shape {given:?}, but is listed as {shape:?}")))
     }
 
@@ -93,17 +94,19 @@ impl<'a, D: Device> Stepper<'a, D> {
 }
 
 fn expect_count(owner: &str, what: &str, found: usize, expected: usize) -> Result<(), EvalError> {
-    match found == expected {
-        true => Ok(()),
-        false => Err(EvalError::Run(format!("{owner:?} has {found} {what}, not {expected}"))),
+    if found != expected {
+        return Err(EvalError::Run(format!("{owner:?} has {found} {what}, not {expected}")));
     }
+    Ok(())
 }
 
 /// For each output, its values on all `steps` along a new first axis.
 pub fn stack(steps: &[Vec<Tensor>]) -> Result<Vec<Tensor>, EvalError> {
     let column = |(index, first): (usize, &Tensor)| {
         let mut bytes = Vec::with_capacity(steps.len() * first.byte_len());
-        steps.iter().for_each(|step| bytes.extend_from_slice(&step[index].bytes()));
+        for step in steps {
+            bytes.extend_from_slice(&step[index].bytes());
+        }
         Tensor::from_bytes(first.dtype(), &[&[steps.len()], first.shape()].concat(), bytes.into())
             .map_err(|error| EvalError::Run(error.to_string()))
     };

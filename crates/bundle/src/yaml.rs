@@ -14,13 +14,17 @@ const MAX_EXPANDED: usize = 64 << 20;
 const VALUE_SIZE: usize = 64;
 
 pub fn parse(text: &str) -> Result<Value, Error> {
-    let open = |depth: usize, byte: u8| match byte {
-        b'[' | b'{' => (depth < MAX_OPEN_BRACKETS).then_some(depth + 1),
-        b']' | b'}' => Some(depth.saturating_sub(1)),
-        _ => Some(depth),
-    };
-    let too_deep = || Error::custom("its brackets nest deeper than the limit of 128");
-    text.bytes().try_fold(0, open).ok_or_else(too_deep)?;
+    let mut depth = 0usize;
+    for byte in text.bytes() {
+        match byte {
+            b'[' | b'{' => depth += 1,
+            b']' | b'}' => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+        if depth > MAX_OPEN_BRACKETS {
+            return Err(Error::custom("its brackets nest deeper than the limit of 128"));
+        }
+    }
     Budget(&Cell::new(MAX_EXPANDED)).deserialize(Deserializer::from_str(text))?;
     let mut tree = yaml_serde::from_str(text)?;
     merge(&mut tree)?;
