@@ -84,19 +84,33 @@ fn the_verifier_knows_circles_operators() {
     assert!(message(written(&broken)).contains("attribute \"padding\" is required"));
 }
 
-/// A random transpose and slice, as the arguments of [`Tensor::strided`].
-fn view(random: &mut Rng, shape: &[usize]) -> (Vec<usize>, usize, Vec<isize>) {
-    let mut axes: Vec<_> = (0..shape.len()).collect();
-    random.shuffle(&mut axes);
-    let (mut sizes, mut offset, mut strides) = (Vec::new(), 0, Vec::new());
-    for axis in axes {
-        let (start, step) = (random.usize(..shape[axis]) / 2, random.usize(1..=2));
-        let stride: usize = shape[axis + 1..].iter().product();
-        sizes.push((shape[axis] - start).div_ceil(step));
-        strides.push((stride * step) as isize);
-        offset += start * stride;
+/// A transpose and a slice, as the arguments of [`Tensor::strided`].
+#[derive(Default)]
+struct View {
+    sizes: Vec<usize>,
+    offset: usize,
+    strides: Vec<isize>,
+}
+
+impl View {
+    fn random(random: &mut Rng, shape: &[usize]) -> View {
+        let mut axes: Vec<_> = (0..shape.len()).collect();
+        random.shuffle(&mut axes);
+        let mut view = View::default();
+        for axis in axes {
+            let start = random.usize(..shape[axis]) / 2;
+            let step = random.usize(1..=2);
+            let stride: usize = shape[axis + 1..].iter().product();
+            view.sizes.push((shape[axis] - start).div_ceil(step));
+            view.strides.push((stride * step) as isize);
+            view.offset += start * stride;
+        }
+        view
     }
-    (sizes, offset, strides)
+
+    fn of(&self, tensor: &Tensor) -> Option<Tensor> {
+        tensor.strided(&self.sizes, self.offset, &self.strides)
+    }
 }
 
 #[test]
@@ -109,11 +123,11 @@ fn a_view_of_a_recipe_is_a_recipe() {
         for _ in 0..random.usize(1..=3) {
             let axis = random.usize(..shape.len());
             let factors: Vec<_> = (0..shape[axis]).map(|_| random.i8(..).into()).collect();
-            let (sizes, offset, strides) = view(random, &shape);
+            let view = View::random(random, &shape);
             let next = match random.u8(..3) {
                 0 => recipe.scaled(&factors, shape[axis + 1..].iter().product()),
                 1 => recipe.converted(DType::BF16).and_then(|half| half.converted(DType::F32)),
-                _ => recipe.strided(&sizes, offset, &strides),
+                _ => view.of(&recipe),
             };
             recipe = next.unwrap();
             shape = recipe.shape().to_vec();
@@ -125,9 +139,9 @@ fn a_view_of_a_recipe_is_a_recipe() {
             recipe = recipe.reshaped(&shape).unwrap();
         }
         let held = Tensor::new(&shape, recipe.to_vec::<f32>().unwrap());
-        let (sizes, offset, strides) = view(random, &shape);
-        match recipe.strided(&sizes, offset, &strides) {
-            Some(deferred) => assert!(Some(deferred) == held.strided(&sizes, offset, &strides)),
+        let view = View::random(random, &shape);
+        match view.of(&recipe) {
+            Some(deferred) => assert!(Some(deferred) == view.of(&held)),
             None => assert!(regroups),
         }
     }

@@ -1,11 +1,14 @@
 //! The tables of the flatbuffer. A field is named by its slot in Circle's schema.
 
 use flatbuffers::{FlatBufferBuilder, Push, TableFinishedWIPOffset, WIPOffset};
-use graphlathe_ir::{Graph, Names, Node, NodeId, Port, Quantization, Source, Tensor, ValueId};
+use graphlathe_ir::{
+    Graph, Names, Node, NodeId, Port, Quantization, Source, Tensor, Type, ValueId, ValueTable,
+};
 use itertools::Itertools;
 
 use crate::builtins::{self, Field};
-use crate::{DOMAIN, Error};
+use crate::error::Error;
+use crate::opcode::Opcode;
 
 /// What runtimes expect in `Model.version`.
 const SCHEMA_VERSION: u32 = 3;
@@ -14,7 +17,16 @@ const LARGE_OPCODE: i32 = 127;
 /// The signature that runtimes call if none is named.
 const SIGNATURE: &str = "serving_default";
 
+/// The index that stands for an optional input or result that is left out.
+const NO_TENSOR: i32 = -1;
+
 type Table = WIPOffset<TableFinishedWIPOffset>;
+
+/// A finished flatbuffer, and the weights that it refers to.
+pub struct Flatbuffer {
+    pub bytes: Vec<u8>,
+    pub buffers: Vec<Buffer>,
+}
 
 /// A weight that the flatbuffer refers to, by a field that is still to be filled in.
 pub struct Buffer {
@@ -46,29 +58,31 @@ struct Writer<'a> {
     names: Names,
     builder: FlatBufferBuilder<'a>,
     /// For each value, the index of its tensor.
-    indices: Vec<i32>,
+    indices: ValueTable<i32>,
     buffer_tables: Vec<Table>,
     buffers: Vec<Buffer>,
     vector_limit: usize,
 }
 
 /// The flatbuffer of a graph, and its weights. Those of up to `vector_limit` bytes are vectors.
-pub fn build(graph: &Graph, vector_limit: usize) -> Result<(Vec<u8>, Vec<Buffer>), Error> {
+pub fn build(graph: &Graph, vector_limit: usize) -> Result<Flatbuffer, Error> {
     let mut writer = Writer {
         graph,
         names: Names::unique(graph),
         builder: FlatBufferBuilder::new(),
-        indices: vec![-1; graph.value_capacity()],
+        indices: ValueTable::filled(NO_TENSOR),
         buffer_tables: Vec::new(),
         buffers: Vec::new(),
         vector_limit,
     };
     let model = writer.model()?;
     writer.builder.finish(model, Some("CIR0"));
-    let flatbuffer = writer.builder.finished_data().to_vec();
-    // The builder counts from the end.
-    writer.buffers.iter_mut().for_each(|buffer| buffer.field = flatbuffer.len() - buffer.field);
-    Ok((flatbuffer, writer.buffers))
+    let bytes = writer.builder.finished_data().to_vec();
+    // The builder counts positions from the end.
+    for buffer in &mut writer.buffers {
+        buffer.field = bytes.len() - buffer.field;
+    }
+    Ok(Flatbuffer { bytes, buffers: writer.buffers })
 }
 
 fn slot(index: usize) -> flatbuffers::VOffsetT {
@@ -103,11 +117,12 @@ impl Writer<'_> {
         // Buffer 0 is the empty one, of every tensor that is not a weight.
         let empty = self.table(&[]);
         self.buffer_tables.push(empty);
-        let opcodes = graph.nodes(Graph::MAIN).map(|node| graph[node].op.name()).unique();
-        let opcodes = opcodes.collect_vec();
+        let opcodes = graph.nodes(Graph::MAIN).filter_map(|node| Opcode::of(&graph[node]));
+        let opcodes = opcodes.unique().collect_vec();
         let subgraph = self.subgraph(&opcodes)?;
-        let codes = opcodes.iter().map(|name| self.operator_code(name)).collect_vec();
-        let (buffers, signature) = (std::mem::take(&mut self.buffer_tables), self.signature());
+        let codes = opcodes.iter().map(|&opcode| self.operator_code(opcode)).collect_vec();
+        let buffers = std::mem::take(&mut self.buffer_tables);
+        let signature = self.signature();
         let slots = [
             Slot::Int(SCHEMA_VERSION as i32),
             self.vector(&codes),
@@ -121,16 +136,17 @@ impl Writer<'_> {
         Ok(self.table(&slots))
     }
 
-    fn subgraph(&mut self, opcodes: &[&str]) -> Result<Table, Error> {
+    fn subgraph(&mut self, opcodes: &[Opcode]) -> Result<Table, Error> {
         let graph = self.graph;
         let used = graph
             .nodes(Graph::MAIN)
             .flat_map(|node| graph[node].operands().chain(graph[node].results()));
-        let (inputs, outputs) = (graph.inputs().iter(), graph.outputs().iter());
+        let inputs = graph.inputs().iter();
+        let outputs = graph.outputs().iter();
         let values = inputs.map(Port::value).chain(used).chain(outputs.map(Port::value));
         let mut tensors = Vec::new();
         for value in values.unique() {
-            self.indices[value.index()] = tensors.len() as i32;
+            self.indices[value] = tensors.len() as i32;
             tensors.push(self.tensor(value)?);
         }
         let operators = graph.nodes(Graph::MAIN).map(|node| self.operator(node, opcodes));
@@ -146,22 +162,22 @@ impl Writer<'_> {
     }
 
     fn tensor_indices(&mut self, values: impl Iterator<Item = Option<ValueId>>) -> Slot {
-        let indices = values.map(|value| value.map_or(-1, |value| self.indices[value.index()]));
+        let indices = values.map(|value| value.map_or(NO_TENSOR, |value| self.indices[value]));
         self.vector(&indices.collect_vec())
     }
 
     fn tensor(&mut self, value: ValueId) -> Result<Table, Error> {
-        let (ty, name) = (&self.graph[value].ty, self.names[value].clone());
-        let size = |size: usize| i32::try_from(size).ok();
-        let shape: Option<Vec<_>> =
-            ty.fixed_shape().and_then(|shape| shape.into_iter().map(size).collect());
+        let ty = &self.graph[value].ty;
+        let name = self.names[value].clone();
+        let unwritable =
+            || Error { subject: format!("the value {name:?}"), reason: format!("it is {ty}") };
+        let shape = shape_in_i32(ty).ok_or_else(unwritable)?;
+        let code = ty.dtype().and_then(builtins::tensor_type).ok_or_else(unwritable)?;
         let weight = self.graph.constant(value);
-        let has_data = weight.is_some() || self.graph[value].source() != Source::Constant;
-        let code = ty.dtype().and_then(builtins::tensor_type).filter(|_| has_data);
-        let (shape, code) = shape.zip(code).ok_or_else(|| Error {
-            subject: format!("the value {name:?}"),
-            reason: format!("it is {ty}"),
-        })?;
+        let is_sparse = weight.is_none() && self.graph[value].source() == Source::Constant;
+        if is_sparse {
+            return Err(unwritable());
+        }
         let quantization = ty.as_tensor().and_then(|tensor| tensor.quantization.as_deref());
         let slots = [
             self.vector(&shape),
@@ -172,7 +188,7 @@ impl Writer<'_> {
             Slot::Absent,
             Slot::Absent,
             Slot::Absent,
-            // An empty shape is that of a scalar, not an unknown one.
+            // `has_rank`: an empty shape is that of a scalar, not an unknown one.
             Slot::Byte(1),
         ];
         Ok(self.table(&slots))
@@ -195,6 +211,7 @@ impl Writer<'_> {
     fn buffer(&mut self, tensor: Tensor) -> i32 {
         let is_vector = tensor.byte_len() <= self.vector_limit;
         let start = self.builder.start_table();
+        // The slots are `data`, `offset` and `size`. The one that is pushed last is filled in later.
         if is_vector {
             self.builder.push_slot_always(slot(0), 0u32);
         } else {
@@ -207,48 +224,60 @@ impl Writer<'_> {
         self.buffers.len() as i32
     }
 
-    fn operator(&mut self, id: NodeId, opcodes: &[&str]) -> Result<Table, Error> {
-        let (graph, node) = (self.graph, &self.graph[id]);
+    fn operator(&mut self, id: NodeId, opcodes: &[Opcode]) -> Result<Table, Error> {
+        let graph = self.graph;
+        let node = &graph[id];
         let error = |reason: &str| Error { subject: graph.describe(id), reason: reason.into() };
-        let name = node.op.name();
-        let is_builtin = node.op.domain() == DOMAIN && builtins::opcode(name).is_some();
-        let index = opcodes.iter().position(|opcode| *opcode == name).filter(|_| is_builtin);
+        let opcode = Opcode::of(node);
+        let Some(index) = opcodes.iter().position(|&listed| Some(listed) == opcode) else {
+            return Err(error("it is not one of Circle's operators"));
+        };
         let mut slots = vec![
-            Slot::Int(index.ok_or_else(|| error("it is not one of Circle's operators"))? as i32),
+            Slot::Int(index as i32),
             self.tensor_indices(node.inputs().iter().copied()),
             self.tensor_indices(node.outputs().iter().copied()),
         ];
-        if let Some((tag, fields)) = builtins::options(name) {
-            let options: Option<Vec<_>> = fields.iter().map(|&field| option(node, field)).collect();
+        if let Some(table) = builtins::options(opcodes[index]) {
+            let options: Option<Vec<_>> =
+                table.fields.iter().map(|&field| option(node, field)).collect();
             let options =
                 options.ok_or_else(|| error("an attribute is missing or out of range"))?;
-            slots.extend([Slot::Byte(tag), self.table(&options).into()]);
+            slots.extend([Slot::Byte(table.tag), self.table(&options).into()]);
         }
         Ok(self.table(&slots))
     }
 
-    fn operator_code(&mut self, name: &str) -> Table {
-        let code = builtins::opcode(name).unwrap_or(LARGE_OPCODE);
-        let old = Slot::Byte(code.min(LARGE_OPCODE) as u8);
-        self.table(&[old, Slot::Absent, Slot::Int(builtins::version(name)), Slot::Int(code)])
+    fn operator_code(&mut self, opcode: Opcode) -> Table {
+        let code = opcode as i32;
+        let old_code = Slot::Byte(code.min(LARGE_OPCODE) as u8);
+        self.table(&[old_code, Slot::Absent, Slot::Int(builtins::version(opcode)), Slot::Int(code)])
     }
 
     /// Lets a caller give inputs and take outputs by their names.
     fn signature(&mut self) -> Table {
-        let [inputs, outputs] = [self.graph.inputs(), self.graph.outputs()].map(|ports| {
-            let entry = |value: ValueId| {
-                let name = self.names[value].clone();
-                let slots = [self.string(&name), Slot::Int(self.indices[value.index()])];
-                self.table(&slots)
-            };
-            let entries = ports.iter().map(Port::value).unique().map(entry).collect_vec();
-            self.vector(&entries)
-        });
+        let inputs = self.named_tensors(self.graph.inputs());
+        let outputs = self.named_tensors(self.graph.outputs());
         let key = self.string(SIGNATURE);
         self.table(&[inputs, outputs, key])
     }
+
+    /// The name and the index of the tensor of each port.
+    fn named_tensors(&mut self, ports: &[Port]) -> Slot {
+        let mut entries = Vec::new();
+        for value in ports.iter().map(Port::value).unique() {
+            let name = self.names[value].clone();
+            let slots = [self.string(&name), Slot::Int(self.indices[value])];
+            entries.push(self.table(&slots));
+        }
+        self.vector(&entries)
+    }
 }
 
+fn shape_in_i32(ty: &Type) -> Option<Vec<i32>> {
+    ty.fixed_shape()?.into_iter().map(|size| size.try_into().ok()).collect()
+}
+
+/// `None` if the attribute is missing or does not fit the field.
 fn option(node: &Node, field: Field) -> Option<Slot> {
     Some(match field {
         Field::Int(name) => Slot::Int(node.int(name)?.try_into().ok()?),

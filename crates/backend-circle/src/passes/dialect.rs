@@ -1,58 +1,42 @@
-//! Circle's operators, as far as the passes make them, and their shapes.
+//! Circle's operators as a dialect of the IR: their schemas, and the shapes of their results.
 
 use std::sync::Once;
 
 use graphlathe_ir::infer::{Outcome, Site, Stop};
-use graphlathe_ir::{Dim, Graph, NodeId, Operator, ValueId, dialect};
+use graphlathe_ir::{Dim, Node, dialect};
 use itertools::{Itertools, izip};
 
-use super::emit::count;
+use super::axes::{broadcast, element_count};
+use crate::opcode::{DOMAIN, Opcode, SAME};
 
-/// The domain of Circle's operators, which have the names of its opcodes.
-pub const DOMAIN: &str = "circle";
+/// The inputs whose elements decide the shape of the result, by their names in `operators.tsv`.
+const ARGUMENTS: [&str; 11] =
+    ["axes", "axis", "begin", "end", "k", "order", "pads", "repeats", "shape", "size", "strides"];
 
 /// Registers the dialect, unless that has been done. Call it before reading a legalized model.
 pub fn register() {
     static REGISTERED: Once = Once::new();
     // It fails only if the caller has taken the domain, and then the verifier rejects our nodes.
-    REGISTERED.call_once(|| drop(dialect::register(DOMAIN, include_str!("operators.tsv"), shapes)));
+    REGISTERED.call_once(|| drop(dialect::register(DOMAIN, include_str!("operators.tsv"), infer)));
 }
 
-pub(super) fn op(name: &str) -> Operator {
-    Operator::resolve(DOMAIN, name, 1)
-}
-
-/// The name of one of Circle's operators, and `""` for any other.
-pub(super) fn name(graph: &Graph, node: NodeId) -> &'static str {
-    let schema = graph[node].op.schema().filter(|schema| schema.dialect.domain == DOMAIN);
-    schema.map_or("", |schema| schema.name)
-}
-
-/// The node that makes `value`, if that is Circle's operator `op`.
-pub(super) fn made_by(graph: &Graph, value: ValueId, op: &str) -> Option<NodeId> {
-    graph.producer(value).filter(|&node| name(graph, node) == op)
-}
-
-fn shapes(site: &mut Site<'_>) -> Outcome {
-    if site.schema.name == "CAST" {
+fn infer(site: &mut Site<'_>) -> Outcome {
+    let opcode = Opcode::of(site.node).ok_or(Stop::Unknown)?;
+    if opcode == Opcode::CAST {
         site.set_dtype(0, site.node.dtype("to"));
     }
-    let shape = shape(site)?.into_iter().map(Dim::Fixed).collect_vec();
+    let shape = shape(site, opcode)?.into_iter().map(Dim::Fixed).collect_vec();
     for output in 0..site.output_count() {
         site.set_shape(output, shape.clone())?;
         // How a result is quantized is a choice, which its operands do not imply.
-        let declared = site.node.output(output).map(|value| &site.graph[value].ty);
-        if let Some(ty) = declared.filter(|ty| ty.leaf().is_some_and(|t| t.quantization.is_some()))
+        if let Some(value) = site.node.output(output)
+            && let declared = &site.graph[value].ty
+            && declared.leaf().is_some_and(|tensor| tensor.quantization.is_some())
         {
-            site.set_type(output, ty.with_shape(Some(shape.clone().into())));
+            site.set_type(output, declared.with_shape(Some(shape.clone().into())));
         }
     }
     Ok(())
-}
-
-fn invalid(site: &Site<'_>) -> Stop {
-    let types = (0..site.input_count()).map(|input| site.ty(input)).join(", ");
-    Stop::Invalid(format!("its attributes and its operands ({types}) do not fit together"))
 }
 
 fn fixed(dims: &[Dim]) -> Outcome<Vec<i64>> {
@@ -60,121 +44,169 @@ fn fixed(dims: &[Dim]) -> Outcome<Vec<i64>> {
 }
 
 /// The shape that all results of a node have.
-fn shape(site: &Site<'_>) -> Outcome<Vec<i64>> {
-    let operands: Vec<_> =
+fn shape(site: &Site<'_>, opcode: Opcode) -> Outcome<Vec<i64>> {
+    let shapes: Vec<_> =
         (0..site.input_count()).map(|input| fixed(site.shape(input)?)).try_collect()?;
-    let formals = site.schema.inputs.iter().enumerate();
-    let arguments = formals.filter(|(_, formal)| ARGUMENTS.contains(&formal.name));
-    let arguments: Vec<_> =
-        arguments.map(|(input, _)| fixed(&site.vector(input)?)).try_collect()?;
-    let [operands, arguments] =
-        [&operands, &arguments].map(|lists| lists.iter().map(Vec::as_slice).collect_vec());
-    result(site, &operands, &arguments).ok_or_else(|| invalid(site))
+    let mut arguments = Vec::new();
+    for (input, formal) in site.schema.inputs.iter().enumerate() {
+        if ARGUMENTS.contains(&formal.name) {
+            arguments.push(fixed(&site.vector(input)?)?);
+        }
+    }
+    let shapes = shapes.iter().map(Vec::as_slice).collect_vec();
+    let arguments = arguments.iter().map(Vec::as_slice).collect_vec();
+    result_shape(site, opcode, &shapes, &arguments).ok_or_else(|| {
+        let types = (0..site.input_count()).map(|input| site.ty(input)).join(", ");
+        Stop::Invalid(format!("its attributes and its operands ({types}) do not fit together"))
+    })
 }
 
-/// The inputs whose elements decide the shape of the result.
-const ARGUMENTS: [&str; 11] =
-    ["axes", "axis", "begin", "end", "k", "order", "pads", "repeats", "shape", "size", "strides"];
-
-fn result(site: &Site<'_>, operands: &[&[i64]], arguments: &[&[i64]]) -> Option<Vec<i64>> {
-    let index = |axis: i64, shape: &[i64]| usize::try_from(axis).ok().filter(|&n| n < shape.len());
-    let spliced = |shape: &[i64], axis: i64, sizes: &[i64]| {
-        let axis = index(axis, shape)?;
-        Some([&shape[..axis], sizes, &shape[axis + 1..]].concat())
-    };
-    let size = |shape: &[i64], axis: i64| Some(shape[index(axis, shape)?]);
+/// From the `shapes` of all inputs and the elements of the [`ARGUMENTS`]; `None` if they do not fit.
+fn result_shape(
+    site: &Site<'_>,
+    opcode: Opcode,
+    shapes: &[&[i64]],
+    arguments: &[&[i64]],
+) -> Option<Vec<i64>> {
+    use Opcode::*;
     let node = site.node;
-    match (site.schema.name, operands, arguments) {
-        ("CONV_2D", [x @ [.., own], [channels, height, width, inputs], _], _) => {
-            slide(site, x, &[*height, *width], *channels).filter(|_| own == inputs)
+    match (opcode, shapes, arguments) {
+        (CONV_2D, [x @ [.., inputs], [outputs, height, width, taken], _], _) if inputs == taken => {
+            after_window(node, x, &[*height, *width], *outputs)
         }
-        ("DEPTHWISE_CONV_2D", [x @ [.., own], [1, height, width, channels], _], _) => {
-            let fits = own.checked_mul(node.int("multiplier")?) == Some(*channels);
-            slide(site, x, &[*height, *width], *channels).filter(|_| fits)
+        (DEPTHWISE_CONV_2D, [x @ [.., inputs], [1, height, width, outputs], _], _)
+            if inputs.checked_mul(node.int("multiplier")?) == Some(*outputs) =>
+        {
+            after_window(node, x, &[*height, *width], *outputs)
         }
-        ("AVERAGE_POOL_2D" | "MAX_POOL_2D", [x], _) => {
-            slide(site, x, node.ints("kernel")?, *x.last()?)
+        (AVERAGE_POOL_2D | MAX_POOL_2D, [x], _) => {
+            after_window(node, x, node.ints("kernel")?, *x.last()?)
         }
-        ("FULLY_CONNECTED", [[rows, own], [columns, inputs], _], _) => {
-            (own == inputs).then(|| vec![*rows, *columns])
+        (FULLY_CONNECTED, [[rows, inputs], [columns, taken], _], _) if inputs == taken => {
+            Some(vec![*rows, *columns])
         }
-        ("BATCH_MATMUL", [[left @ .., a, b], [right @ .., c, d]], _) => {
-            let (rows, own) = if node.flag("adjoint_lhs") { (*b, a) } else { (*a, b) };
-            let (inner, columns) = if node.flag("adjoint_rhs") { (d, *c) } else { (c, *d) };
-            let batch = broadcast(&[left, right]).filter(|_| own == inner)?;
-            Some([batch, vec![rows, columns]].concat())
+        (BATCH_MATMUL, [[left_batch @ .., a, b], [right_batch @ .., c, d]], _) => {
+            let matrix = product_shape(node, [*a, *b], [*c, *d])?;
+            Some([&broadcast(&[left_batch, right_batch])?, &matrix[..]].concat())
         }
-        ("RESIZE_BILINEAR", [[batch, _, _, channels], _], [[height, width]]) => {
+        (RESIZE_BILINEAR, [[batch, _, _, channels], _], [[height, width]]) => {
             Some(vec![*batch, *height, *width, *channels])
         }
-        ("DEPTH_TO_SPACE", [[batch, height, width, channels]], _) => {
+        (DEPTH_TO_SPACE, [[batch, height, width, channels]], _) => {
             let block = node.int("block_size").filter(|block| (1..=*channels).contains(block))?;
             Some(vec![*batch, height * block, width * block, channels / block / block])
         }
-        ("MEAN" | "REDUCE_MAX" | "REDUCE_PROD" | "SUM", [x, _], [axes]) => {
-            let kept = node.flag("keep_dims").then_some(1);
-            let left = |(axis, &size)| if axes.contains(&axis) { kept } else { Some(size) };
-            Some((0..).zip(*x).filter_map(left).collect())
+        (MEAN | REDUCE_MAX | REDUCE_PROD | SUM, [x, _], [axes]) => {
+            Some(reduced_shape(x, axes, node.flag("keep_dims")))
         }
-        ("ARG_MAX" | "ARG_MIN", [x, _], [[axis]]) => spliced(x, *axis, &[]),
-        ("TOPK_V2", [x, _], [k]) => spliced(x, x.len() as i64 - 1, k),
-        ("RESHAPE", [x, _], [to]) => {
-            let wanted = to.iter().try_fold(1, |count: i64, &size| count.checked_mul(size));
-            (wanted == Some(count(x))).then(|| to.to_vec())
+        (ARG_MAX | ARG_MIN, [x, _], [[axis]]) => replace_axis(x, *axis, &[]),
+        (TOPK_V2, [x, _], [k]) => replace_axis(x, x.len() as i64 - 1, k),
+        (RESHAPE, [x, _], [to]) => {
+            let wanted = to.iter().copied().try_fold(1, i64::checked_mul)?;
+            if wanted == element_count(x) { Some(to.to_vec()) } else { None }
         }
-        ("BROADCAST_TO", [x, _], [to]) => broadcast(&[x, to]).filter(|shape| shape == to),
-        ("TRANSPOSE", [x, _], [order]) => order.iter().map(|&axis| size(x, axis)).collect(),
-        ("TILE", [x, _], [repeats]) => {
-            izip!(*x, *repeats).map(|(a, b)| a.checked_mul(*b)).collect()
+        (BROADCAST_TO, [x, _], [to]) => broadcast(&[x, to]).filter(|shape| shape == to),
+        (TRANSPOSE, [x, _], [order]) => order.iter().map(|&axis| size_at(x, axis)).collect(),
+        (TILE, [x, _], [repeats]) => izip!(*x, *repeats).map(|(a, b)| a.checked_mul(*b)).collect(),
+        (PAD | PADV2, [x, ..], [pads]) => {
+            let padded = x.iter().zip(pads.chunks_exact(2));
+            Some(padded.map(|(size, pair)| size + pair[0] + pair[1]).collect())
         }
-        ("PAD" | "PADV2", [x, ..], [pads]) => {
-            let padded = |(size, (before, after)): (&i64, (&i64, &i64))| size + before + after;
-            Some(x.iter().zip(pads.iter().tuples()).map(padded).collect())
-        }
-        ("CONCATENATION", [first, ..], _) => {
+        (CONCATENATION, [first, ..], _) => {
             let axis = node.int("axis")?;
-            let total = operands.iter().map(|part| size(part, axis)).sum::<Option<i64>>()?;
-            spliced(first, axis, &[total])
+            let total = shapes.iter().map(|part| size_at(part, axis)).sum::<Option<i64>>()?;
+            replace_axis(first, axis, &[total])
         }
-        ("SPLIT", [_, x], [[axis]]) => {
-            spliced(x, *axis, &[size(x, *axis)?.checked_div(node.int("num_splits")?)?])
+        (SPLIT, [_, x], [[axis]]) => {
+            let part = size_at(x, *axis)?.checked_div(node.int("num_splits")?)?;
+            replace_axis(x, *axis, &[part])
         }
-        ("STRIDED_SLICE", _, [begins, ends, strides]) => {
-            let length = |(begin, end, &stride): (&i64, &i64, &i64)| {
-                (stride > 0).then(|| (end - begin + stride - 1) / stride)
-            };
-            izip!(*begins, *ends, *strides).map(length).collect()
-        }
-        ("GATHER", [x, indices], _) => spliced(x, node.int("axis")?, indices),
-        _ if site.schema.inputs.len() == 1 && site.schema.attribute("strides").is_none() => {
-            operands.first().map(|x| x.to_vec())
-        }
-        _ if site.schema.inputs.iter().any(|formal| formal.name == "b") => broadcast(operands),
-        _ => None,
+        (STRIDED_SLICE, _, [begins, ends, strides]) => izip!(*begins, *ends, *strides)
+            .map(|(begin, end, &stride)| steps_within(end - begin, stride))
+            .collect(),
+        (GATHER, [x, indices], _) => replace_axis(x, node.int("axis")?, indices),
+        _ => elementwise_shape(site.schema, shapes),
     }
 }
 
+/// `None` for an operator that is not elementwise.
+fn elementwise_shape(schema: &dialect::Schema, shapes: &[&[i64]]) -> Option<Vec<i64>> {
+    let is_unary = schema.inputs.len() == 1 && schema.attribute("strides").is_none();
+    let is_binary = schema.inputs.iter().any(|formal| formal.name == "b");
+    if is_unary {
+        shapes.first().map(|x| x.to_vec())
+    } else if is_binary {
+        broadcast(shapes)
+    } else {
+        None
+    }
+}
+
+fn size_at(shape: &[i64], axis: i64) -> Option<i64> {
+    shape.get(usize::try_from(axis).ok()?).copied()
+}
+
+/// `shape` with `sizes` in place of one axis.
+fn replace_axis(shape: &[i64], axis: i64, sizes: &[i64]) -> Option<Vec<i64>> {
+    let axis = usize::try_from(axis).ok()?;
+    let after = shape.get(axis + 1..)?;
+    Some([&shape[..axis], sizes, after].concat())
+}
+
+/// How many of the positions `0, stride, 2 * stride, ...` lie before `end`.
+fn steps_within(end: i64, stride: i64) -> Option<i64> {
+    if stride > 0 { Some((end + stride - 1) / stride) } else { None }
+}
+
+fn reduced_shape(shape: &[i64], axes: &[i64], keeps_axes: bool) -> Vec<i64> {
+    let mut reduced = Vec::new();
+    for (axis, &size) in (0..).zip(shape) {
+        if !axes.contains(&axis) {
+            reduced.push(size);
+        } else if keeps_axes {
+            reduced.push(1);
+        }
+    }
+    reduced
+}
+
+/// The shape of the product of two matrices, each of which the node may transpose first.
+fn product_shape(node: &Node, mut left: [i64; 2], mut right: [i64; 2]) -> Option<[i64; 2]> {
+    if node.flag("adjoint_lhs") {
+        left.reverse();
+    }
+    if node.flag("adjoint_rhs") {
+        right.reverse();
+    }
+    if left[1] == right[0] { Some([left[0], right[1]]) } else { None }
+}
+
 /// The shape of an image after a sliding window.
-fn slide(site: &Site<'_>, image: &[i64], kernel: &[i64], channels: i64) -> Option<Vec<i64>> {
+fn after_window(node: &Node, image: &[i64], kernel: &[i64], channels: i64) -> Option<Vec<i64>> {
     let &[batch, height, width, _] = image else { return None };
     let positions = |axis: usize, size: i64| {
-        let stride = *site.node.ints("strides")?.get(axis).filter(|&&stride| stride > 0)?;
-        let dilation = site.node.ints("dilations").map_or(Some(&1), |all| all.get(axis))?;
-        let reach = match site.node.string("padding")? {
-            "SAME" => 0,
-            _ => (kernel.get(axis)? - 1).checked_mul(*dilation)?,
+        let stride = *node.ints("strides")?.get(axis)?;
+        let dilation = match node.ints("dilations") {
+            Some(dilations) => *dilations.get(axis)?,
+            None => 1,
         };
-        (size > reach).then(|| (size - reach - 1) / stride + 1)
+        let reach = match node.string("padding")? {
+            SAME => 0,
+            _ => (kernel.get(axis)? - 1).checked_mul(dilation)?,
+        };
+        if stride > 0 && size > reach { Some((size - reach - 1) / stride + 1) } else { None }
     };
     Some(vec![batch, positions(0, height)?, positions(1, width)?, channels])
 }
 
-/// The shape to which all of `shapes` broadcast.
-pub(super) fn broadcast(shapes: &[&[i64]]) -> Option<Vec<i64>> {
-    let rank = shapes.iter().map(|shape| shape.len()).max()?;
-    let size = |from_end: usize| {
-        let sizes = shapes.iter().filter_map(|shape| shape.iter().rev().nth(from_end).copied());
-        Some(sizes.filter(|&size| size != 1).dedup().at_most_one().ok()?.unwrap_or(1))
-    };
-    (0..rank).rev().map(size).collect()
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_table_has_a_row_for_each_opcode_and_no_other() {
+        let rows = include_str!("operators.tsv").lines().filter_map(|row| row.split('\t').next());
+        let opcodes = Opcode::ALL.iter().map(|opcode| opcode.name());
+        assert_eq!(rows.sorted().collect_vec(), opcodes.sorted().collect_vec());
+    }
 }

@@ -1,10 +1,10 @@
-//! Activations that the operator before them applies, and reshapes that selection has left in a row.
+//! Fuses activations into the operators before them, and merges reshapes that follow each other.
 
-use graphlathe_ir::{Graph, NodeId, Op, ValueId, attrs};
-use graphlathe_rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, matches};
+use graphlathe_ir::{Graph, Node, NodeId, Op, ValueId, attrs};
+use graphlathe_rewrite::{Declined, Matching, OrDecline, Patch, Rewrite, Rule, matches};
 
-use super::dialect::{self, made_by};
-use super::emit::is_f32;
+use super::matchers::is_f32;
+use crate::opcode::{NO_ACTIVATION, Opcode};
 
 pub const RULES: &[Rule] = &[
     Rule { name: "fuse-activation", roots: &[Op::Other], rewrite: activation },
@@ -15,55 +15,62 @@ pub const RULES: &[Rule] = &[
 const MAX_DEPTH: usize = 4;
 
 fn activation(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
-    let ([x], name) = (patch.operands(node)?, dialect::name(patch, node));
-    matches(matches!(name, "RELU" | "RELU6"))?;
-    matches(is_f32(patch, x) && can_take(patch, x, MAX_DEPTH))?;
-    let y = activated(patch, x, name)?;
+    let [x] = patch.operands(node)?;
+    let Some(activation @ (Opcode::RELU | Opcode::RELU6)) = Opcode::of(&patch[node]) else {
+        return Err(Declined::NoMatch);
+    };
+    matches(is_f32(patch, x) && can_fuse_into(patch, x, MAX_DEPTH))?;
+    let y = fuse_into(patch, x, activation)?;
     patch.finish(y)
 }
 
-/// The operands through which an activation passes, if `node` only moves them.
-fn carried(graph: &Graph, node: NodeId) -> Option<Vec<ValueId>> {
-    match dialect::name(graph, node) {
-        "DEPTH_TO_SPACE" | "RESHAPE" | "STRIDED_SLICE" | "TRANSPOSE" => {
-            Some(vec![graph[node].input(0)?])
+/// The operands whose elements `node` moves, if that is all that it does.
+fn moved_operands(node: &Node) -> Option<Vec<ValueId>> {
+    match Opcode::of(node)? {
+        Opcode::DEPTH_TO_SPACE | Opcode::RESHAPE | Opcode::STRIDED_SLICE | Opcode::TRANSPOSE => {
+            Some(vec![node.input(0)?])
         }
-        "CONCATENATION" => Some(graph[node].operands().collect()),
+        Opcode::CONCATENATION => Some(node.operands().collect()),
         _ => None,
     }
 }
 
 /// Whether all of `value` comes from operators that have no activation yet, and goes nowhere else.
-fn can_take(graph: &Graph, value: ValueId, depth: usize) -> bool {
-    let Some(node) = graph.producer(value).filter(|_| graph.only_consumer(value).is_some()) else {
+fn can_fuse_into(graph: &Graph, value: ValueId, depth: usize) -> bool {
+    let Some(node) = graph.producer(value) else { return false };
+    if graph.only_consumer(value).is_none() {
         return false;
-    };
-    match carried(graph, node) {
-        Some(parts) => depth > 0 && parts.into_iter().all(|x| can_take(graph, x, depth - 1)),
-        None => graph[node].string("activation") == Some("NONE"),
+    }
+    match moved_operands(&graph[node]) {
+        Some(parts) => depth > 0 && parts.into_iter().all(|x| can_fuse_into(graph, x, depth - 1)),
+        None => graph[node].string("activation") == Some(NO_ACTIVATION),
     }
 }
 
-fn activated(patch: &mut Patch<'_>, value: ValueId, name: &str) -> Rewrite<ValueId> {
+/// Computes `value` anew, with `activation` applied by the operators that it comes from.
+fn fuse_into(patch: &mut Patch<'_>, value: ValueId, activation: Opcode) -> Rewrite<ValueId> {
     let node = patch.producer(value).or_no_match()?;
     patch.absorb(node);
-    let Some(parts) = carried(patch, node) else {
-        return Ok(patch.emit_like(node, &[], attrs![activation = name]));
+    let Some(parts) = moved_operands(&patch[node]) else {
+        return Ok(patch.emit_like(node, &[], attrs![activation = activation.name()]));
     };
-    let parts = parts.into_iter().enumerate();
-    let parts = parts.map(|(index, part)| Ok((index, activated(patch, part, name)?)));
-    let parts = parts.collect::<Rewrite<Vec<_>>>()?;
-    Ok(patch.emit_like(node, &parts, Vec::new()))
+    let mut operands = Vec::new();
+    for (index, part) in parts.into_iter().enumerate() {
+        operands.push((index, fuse_into(patch, part, activation)?));
+    }
+    Ok(patch.emit_like(node, &operands, Vec::new()))
 }
 
 fn merge_reshapes(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
-    matches(dialect::name(patch, node) == "RESHAPE")?;
-    let ([x], result) = (patch.operands(node)?, patch.result(node)?);
+    matches(Opcode::of(&patch[node]) == Some(Opcode::RESHAPE))?;
+    let [x] = patch.operands(node)?;
+    let result = patch.result(node)?;
     // An output needs a node of its own.
     if patch[x].ty == patch[result].ty && !patch.is_output(result) {
         return patch.finish(x);
     }
-    let [source] = patch.operands(made_by(patch, x, "RESHAPE").or_no_match()?)?;
+    let inner = Opcode::RESHAPE.producing(patch, x).or_no_match()?;
+    let [source] = patch.operands(inner)?;
     let merged = patch.emit_like(node, &[(0, source)], Vec::new());
     patch.finish(merged)
 }

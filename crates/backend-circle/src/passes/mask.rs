@@ -3,17 +3,19 @@
 
 use graphlathe_ir::{DType, Graph, Model, NodeId, Op, Tensor, Use, name, op};
 use graphlathe_passes::decompose::spell_out;
+use graphlathe_passes::sanitize::dead_code::remove_dead;
 use graphlathe_rewrite::engine::{self, Need};
 use graphlathe_rewrite::{Context, Error, Legality, Rule};
 use itertools::Itertools;
 use rustc_hash::FxHashSet;
 
-use super::emit::leading_to;
-use super::infinities::{carries, tested};
+use super::infinities::{carries_mask, compared_with};
+use super::matchers::leading_to;
 
 /// Its exponential is 0 in f32.
 pub const DEFAULT: f32 = -120.0;
-/// Exporters mask with minus infinity or the lowest number of a type, and that of f16 is the highest.
+/// An element masks if it is at most this, the lowest f16. Exporters use minus infinity or the lowest
+/// number of some type.
 const MASKED: f64 = -65504.0;
 
 const RULE: &str = "finite-mask";
@@ -27,22 +29,8 @@ pub fn run(model: &mut Model, context: &mut Context<'_>, value: f32) -> Result<(
     engine::apply(graph, context, &[ATTENTION], Need::Essential);
     let mut changed = FxHashSet::default();
     for node in leading_to_softmax(graph) {
-        let fill = graph[node].tensor("value").and_then(|fill| finite(fill, value));
-        if let Some(fill) = fill {
-            graph[node].set_attribute("value", fill);
+        if replace_masks(graph, node, value) {
             changed.insert(node);
-        }
-        for (index, operand) in graph[node].inputs().to_vec().into_iter().enumerate() {
-            let Some((old, mask)) = operand.and_then(|x| Some((x, graph.constant(x)?))) else {
-                continue;
-            };
-            if let Some(mask) = finite(&mask, value) {
-                // The constant may have other uses, which keep it as it is.
-                let name = name!("{}/finite", graph[old].name);
-                let new = graph.add_constant(graph[node].block(), name, mask);
-                graph.set_use(Use::by_node(node, index), new);
-                changed.insert(node);
-            }
         }
     }
     context.count(RULE, changed.len());
@@ -50,18 +38,43 @@ pub fn run(model: &mut Model, context: &mut Context<'_>, value: f32) -> Result<(
     if changed.is_empty() {
         context.note("finite-mask found no mask before a Softmax");
     }
-    graphlathe_passes::sanitize::dead_code::remove_dead(graph);
+    remove_dead(graph);
     Ok(())
+}
+
+/// Puts `value` in the masks among a node's constants, and says whether there were any.
+fn replace_masks(graph: &mut Graph, node: NodeId, value: f32) -> bool {
+    let mut changed = false;
+    if let Some(fill) = graph[node].tensor("value")
+        && let Some(fill) = finite_mask(fill, value)
+    {
+        graph[node].set_attribute("value", fill);
+        changed = true;
+    }
+    for index in 0..graph[node].inputs().len() {
+        if let Some(old) = graph[node].input(index)
+            && let Some(mask) = graph.constant(old)
+            && let Some(mask) = finite_mask(&mask, value)
+        {
+            // The constant may have other uses, which keep it as it is.
+            let name = name!("{}/finite", graph[old].name);
+            let new = graph.add_constant(graph[node].block(), name, mask);
+            graph.set_use(Use::by_node(node, index), new);
+            changed = true;
+        }
+    }
+    changed
 }
 
 /// A safe softmax looks for rows of minus infinity, which the `changed` nodes no longer give.
 fn drop_tests(graph: &mut Graph, legality: &Legality, changed: &FxHashSet<NodeId>) {
     for node in graph.walk() {
-        let Some(x) = tested(graph, node, f64::NEG_INFINITY).filter(|_| !graph[node].is_removed())
-        else {
-            continue;
-        };
-        if leading_to(graph, vec![x], carries).iter().any(|source| changed.contains(source)) {
+        if !graph[node].is_removed()
+            && let Some(x) = compared_with(graph, node, f64::NEG_INFINITY)
+            && leading_to(graph, vec![x], carries_mask)
+                .iter()
+                .any(|source| changed.contains(source))
+        {
             engine::once(graph, legality, node, RULE, |patch, _| {
                 let never = patch.number(Some(DType::Bool), 0.0);
                 let never = op!(patch, Expand(never, op!(patch, Shape(x))));
@@ -85,12 +98,17 @@ fn leading_to_softmax(graph: &Graph) -> Vec<NodeId> {
 }
 
 /// The tensor with `value` for each masked element, if it has any and the others are 0.
-fn finite(tensor: &Tensor, value: f32) -> Option<Tensor> {
+fn finite_mask(tensor: &Tensor, value: f32) -> Option<Tensor> {
     let is_mask = |chunk| {
         tensor.read_f64s(chunk).is_some_and(|all| all.iter().all(|&x| x == 0.0 || x <= MASKED))
     };
-    let elements =
-        (tensor.dtype().is_float() && tensor.chunks().all(is_mask)).then(|| tensor.to_f64s())??;
+    if !tensor.dtype().is_float() || !tensor.chunks().all(is_mask) {
+        return None;
+    }
+    let elements = tensor.to_f64s()?;
     let raised = elements.iter().map(|&x| if x == 0.0 { 0.0 } else { value.into() }).collect_vec();
-    (raised != elements).then(|| Tensor::from_f64s(tensor.dtype(), tensor.shape(), raised))?
+    if raised == elements {
+        return None;
+    }
+    Tensor::from_f64s(tensor.dtype(), tensor.shape(), raised)
 }

@@ -8,6 +8,7 @@
 #[macro_use]
 mod emit;
 
+mod axes;
 mod decompose;
 mod dialect;
 mod finish;
@@ -17,20 +18,21 @@ mod infinities;
 mod kernels;
 mod layout;
 mod mask;
+mod matchers;
 mod prepare;
 mod quantize;
-
 mod ranks;
 mod refusal;
 mod regroup;
 mod select;
 
 use graphlathe_ir::Model;
-use graphlathe_rewrite::engine::{self, Need};
+use graphlathe_rewrite::Context;
 use graphlathe_rewrite::manager::{Options, PassInfo};
-use graphlathe_rewrite::{Context, Rule};
+use itertools::Itertools;
 
-pub use dialect::{DOMAIN, register};
+pub use crate::opcode::DOMAIN;
+pub use dialect::register;
 pub use kernels::target;
 pub use refusal::Refusal;
 
@@ -65,7 +67,7 @@ pub fn passes() -> Vec<PassInfo> {
             prepare::run,
         )
         .essential(),
-        required(
+        PassInfo::of_essential_rules(
             "circle-decompose",
             "Spells out what Circle lacks, and puts its operators on images between transposes.",
             decompose::rules(),
@@ -75,18 +77,20 @@ pub fn passes() -> Vec<PassInfo> {
             "Changes the layout of whole regions, so that the transposes around them cancel.",
             layout::run,
         )
-        .with_rewrites(&[layout::REWRITE])
+        .with_rewrites(&[layout::RULE])
         .canonical(),
         PassInfo::of_rules(
             "circle-regroup",
             "Merges transposes that have a reshape between them.",
             regroup::RULES.to_vec(),
         ),
-        required(
+        PassInfo::of_essential_rules(
             "circle-fit",
             "Brings operators to the ranks and forms that Circle's kernels take.",
             fit::rules(),
-        ),
+        )
+        // The rules that it borrows are listed by the passes that they belong to.
+        .with_rewrites(&fit::RULES.iter().map(|rule| rule.name).collect_vec()),
         PassInfo::new(
             "circle-select",
             "Replaces standard operators by Circle's, or lists those that have no such form.",
@@ -113,16 +117,4 @@ pub fn passes() -> Vec<PassInfo> {
         )
         .essential(),
     ]
-}
-
-/// A pass of rules that no limit on rewrites may stop.
-fn required(name: &'static str, summary: &'static str, rules: Vec<Rule>) -> PassInfo {
-    let build = move |_: &Options| {
-        let rules = rules.clone();
-        Ok(move |model: &mut Model, context: &mut Context<'_>| {
-            engine::apply(&mut model.graph, context, &rules, Need::Essential);
-            Ok(())
-        })
-    };
-    PassInfo::with_options(name, summary, build).canonical().essential()
 }

@@ -1,14 +1,15 @@
 //! What must hold of a whole model before any rule is tried.
 
 use graphlathe_ir::infer::infer;
-use graphlathe_ir::{Dim, Graph, Model, Type};
+use graphlathe_ir::{Dim, Graph, Model, Name, Type};
 use graphlathe_passes::{halves, opset};
 use graphlathe_rewrite::{Context, Error, Legality};
 use itertools::Itertools;
 
 use super::kernels::{DTYPES, target};
+use super::refusal::Refusal;
 
-/// Some exporters list every weight as an input.
+/// How many inputs a note names. Some exporters list every weight as an input.
 const MAX_NAMED: usize = 10;
 
 pub fn run(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
@@ -21,7 +22,7 @@ pub fn run(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
         context.note("f16 and bf16 became f32, in the inputs and outputs too");
     }
     infer(model)?;
-    check_inputs(&model.graph)
+    Ok(check_inputs(&model.graph)?)
 }
 
 /// An input of a Circle model has no default.
@@ -45,30 +46,22 @@ fn freeze_defaults(model: &mut Model, context: &mut Context<'_>) {
     ));
 }
 
-fn check_inputs(graph: &Graph) -> Result<(), Error> {
-    let inputs = graph.inputs().iter().map(|port| (&graph[port.value()], &port.declared));
-    let listed = |is_wrong: fn(&Type) -> bool| {
-        let wrong = inputs.clone().filter(|(input, _)| is_wrong(&input.ty));
-        wrong.map(|(input, declared)| format!("{:?} is {declared}", input.name)).join(", ")
-    };
-    let foreign = listed(|ty| ty.dtype().is_none_or(|dtype| !DTYPES.contains(&dtype)));
-    if !foreign.is_empty() {
-        let types = DTYPES.iter().join(", ");
-        return Err(Error::Refused(format!(
-            "Circle's inputs are tensors of {types}, but {foreign}"
-        )));
+fn check_inputs(graph: &Graph) -> Result<(), Refusal> {
+    let inputs = inputs_where(graph, |ty| ty.dtype().is_none_or(|dtype| !DTYPES.contains(&dtype)));
+    if !inputs.is_empty() {
+        return Err(Refusal::InputTypes { inputs });
     }
-    let dynamic = listed(|ty| ty.fixed_shape().is_none());
-    if dynamic.is_empty() {
-        return Ok(());
+    let inputs = inputs_where(graph, |ty| ty.fixed_shape().is_none());
+    if !inputs.is_empty() {
+        let mut dims = graph.inputs().iter().flat_map(|port| port.declared.leaf_dims());
+        let dim = dims.find_map(Dim::as_symbol).map(Name::new);
+        return Err(Refusal::OpenShapes { inputs, dim });
     }
-    let dims = inputs.flat_map(|(_, declared)| declared.leaf_dims());
-    let example = dims
-        .filter_map(Dim::as_symbol)
-        .next()
-        .map_or("NAME".into(), |name| name.escape_debug().to_string());
-    Err(Error::Refused(format!(
-        "Circle needs fixed shapes, but {dynamic}; fix them with --input-shape NAME=1,3,224,224 \
-         or --dim {example}=1"
-    )))
+    Ok(())
+}
+
+/// The name and the declared type of each input whose inferred type `is_wrong`.
+fn inputs_where(graph: &Graph, is_wrong: fn(&Type) -> bool) -> Vec<(Name, Type)> {
+    let wrong = graph.inputs().iter().filter(|port| is_wrong(&graph[port.value()].ty));
+    wrong.map(|port| (graph[port.value()].name.clone(), port.declared.clone())).collect()
 }

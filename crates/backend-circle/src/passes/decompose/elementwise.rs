@@ -4,10 +4,10 @@ use std::f64::consts::LN_2;
 
 use graphlathe_ir::{DType, Node, NodeId, Op, ValueId, op};
 use graphlathe_passes::decompose::spell_out;
-use graphlathe_rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, matches};
+use graphlathe_rewrite::{Declined, Matching, OrDecline, Patch, Rewrite, Rule, matches};
 use itertools::Itertools;
 
-use crate::passes::emit::{is_f32, sizes};
+use crate::passes::matchers::{is_f32, result_sizes, sizes};
 
 pub const RULES: &[Rule] = &[
     Rule { name: "elementwise", roots: &[], rewrite: elementwise },
@@ -30,7 +30,8 @@ const ERF_POLYNOMIAL: [f64; 7] = [
 const ERF_LIMIT: f64 = 4.0;
 
 fn elementwise(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
-    let ([x], kind) = (patch.operands(id)?, patch[id].kind());
+    let [x] = patch.operands(id)?;
+    let kind = patch[id].kind();
     matches(kind.is_standard())?;
     let node = patch[id].clone();
     if kind == Op::Elu && node.float("alpha") != Some(1.0) {
@@ -50,7 +51,7 @@ fn elementwise(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
             op!(patch, Where(op!(patch, Greater(x, 0.0)), 1.0, negative))
         }
         _ if is_f32(patch, x) => function(patch, &node, x).or_no_match()?,
-        _ => return matches(false),
+        _ => return Err(Declined::NoMatch),
     };
     patch.finish(y)
 }
@@ -68,7 +69,7 @@ fn function(patch: &mut Patch<'_>, node: &Node, x: ValueId) -> Option<ValueId> {
             op!(patch, Add(op!(patch, Relu(x)), log1p(patch, small)))
         }
         Op::HardSigmoid => {
-            // Six times as large, it is a RELU6, which the Add takes in.
+            // Scaled by 6, the Clip is a RELU6, which fuses into the Add.
             let [alpha, beta] =
                 [number("alpha")?, number("beta")?].map(|x| f64::from(x as f32 * 6.0));
             let scaled = if alpha == 1.0 { x } else { op!(patch, Mul(x, alpha)) };
@@ -76,18 +77,18 @@ fn function(patch: &mut Patch<'_>, node: &Node, x: ValueId) -> Option<ValueId> {
         }
         Op::ThresholdedRelu => op!(patch, Where(op!(patch, Greater(x, number("alpha")?)), x, 0.0)),
         Op::Shrink => {
-            let (limit, bias) = (number("lambd")?, number("bias")?);
+            let limit = number("lambd")?;
+            let bias = number("bias")?;
             let high =
                 op!(patch, Where(op!(patch, Greater(x, limit)), op!(patch, Sub(x, bias)), 0.0));
             op!(patch, Where(op!(patch, Less(x, -limit)), op!(patch, Add(x, bias)), high))
         }
         Op::IsNaN => op!(patch, Not(op!(patch, Equal(x, x)))),
         Op::IsInf => {
-            let sides = [("detect_positive", f64::INFINITY), ("detect_negative", -f64::INFINITY)];
-            // Nothing equals NaN.
-            let sought = sides.map(|(side, end)| if node.flag(side) { end } else { f64::NAN });
-            let [above, below] = sought.map(|end| op!(patch, Equal(x, end)));
-            op!(patch, Or(above, below))
+            // A side that is not detected is compared with NaN, which nothing equals.
+            let above = if node.flag("detect_positive") { f64::INFINITY } else { f64::NAN };
+            let below = if node.flag("detect_negative") { f64::NEG_INFINITY } else { f64::NAN };
+            op!(patch, Or(op!(patch, Equal(x, above)), op!(patch, Equal(x, below))))
         }
         Op::Log1p => log1p(patch, x),
         Op::Expm1 => {
@@ -101,8 +102,8 @@ fn function(patch: &mut Patch<'_>, node: &Node, x: ValueId) -> Option<ValueId> {
         }
         Op::Sinh => op!(patch, Mul(op!(patch, Tanh(x)), op!(patch, Cosh(x)))),
         Op::Atanh => {
-            let falling = op!(patch, Neg(x));
-            op!(patch, Mul(op!(patch, Sub(log1p(patch, x), log1p(patch, falling))), 0.5))
+            let negated = op!(patch, Neg(x));
+            op!(patch, Mul(op!(patch, Sub(log1p(patch, x), log1p(patch, negated))), 0.5))
         }
         Op::Erf => erf(patch, x),
         _ => return None,
@@ -127,13 +128,16 @@ fn erf(patch: &mut Patch<'_>, x: ValueId) -> ValueId {
     op!(patch, Tanh(op!(patch, Mul(x, polynomial))))
 }
 
+/// The kernels take exactly two operands, and there is none for Sum or Mean.
 fn variadic(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
-    let (operands, kind) = (patch[node].operands().collect_vec(), patch[node].kind());
-    let (terms, op) =
-        (operands.len(), if matches!(kind, Op::Mean | Op::Sum) { Op::Add } else { kind });
-    matches(terms != 2 || op == Op::Add)?;
-    let pair = |a: ValueId, b: ValueId| patch.emit(op, vec![a.into(), b.into()], Vec::new());
-    let all = operands.into_iter().reduce(pair).or_no_match()?;
+    let kind = patch[node].kind();
+    let operands = patch[node].operands().collect_vec();
+    let terms = operands.len();
+    let adds = matches!(kind, Op::Mean | Op::Sum);
+    matches(adds || terms != 2)?;
+    let binary = if adds { Op::Add } else { kind };
+    let combine = |a: ValueId, b: ValueId| patch.emit(binary, vec![a.into(), b.into()], Vec::new());
+    let all = operands.into_iter().reduce(combine).or_no_match()?;
     let y = if kind == Op::Mean { op!(patch, Div(all, terms as f64)) } else { all };
     patch.finish(y)
 }
@@ -141,13 +145,14 @@ fn variadic(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
 fn power(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let [x, exponent] = patch.operands(node)?;
     matches(is_f32(patch, x))?;
-    let keeps_shape = sizes(patch, x)? == sizes(patch, patch.result(node)?)?;
-    let y = match patch.item(exponent).filter(|_| keeps_shape) {
+    let keeps_shape = sizes(patch, x)? == result_sizes(patch, node)?;
+    let known_exponent = if keeps_shape { patch.item(exponent) } else { None };
+    let y = match known_exponent {
         Some(2.0) => op!(patch, Mul(x, x)),
         Some(3.0) => op!(patch, Mul(op!(patch, Mul(x, x)), x)),
         Some(0.5) => op!(patch, Sqrt(x)),
         Some(-0.5) => op!(patch, Div(1.0, op!(patch, Sqrt(x)))),
-        _ if is_f32(patch, exponent) => return matches(false),
+        _ if is_f32(patch, exponent) => return Err(Declined::NoMatch),
         _ => op!(patch, Pow(x, patch.cast(exponent, patch.dtype(x)?))),
     };
     patch.finish(y)

@@ -3,10 +3,10 @@
 
 use graphlathe_ir::{DType, Graph, NodeId, Op, ValueId, op};
 use graphlathe_rewrite::bounds::BoundsTable;
-use graphlathe_rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, ensure, matches};
+use graphlathe_rewrite::{Declined, Matching, OrDecline, Patch, Rewrite, Rule, ensure, matches};
 
-use crate::passes::emit::sizes;
 use crate::passes::kernels::DTYPES;
+use crate::passes::matchers::{result_sizes, sizes};
 
 pub const RULES: &[Rule] = &[
     Rule {
@@ -26,7 +26,8 @@ pub const RULES: &[Rule] = &[
 
 /// Whether an integer value, times `factor`, provably fits.
 fn fits_i32(graph: &Graph, value: ValueId, factor: i64) -> bool {
-    let (own, factor) = (BoundsTable::nearby(graph, value), factor as f64);
+    let own = BoundsTable::nearby(graph, value);
+    let factor = factor as f64;
     own.low * factor >= i32::MIN.into() && own.high * factor <= i32::MAX.into()
 }
 
@@ -42,7 +43,7 @@ pub fn narrowed(patch: &mut Patch<'_>, x: ValueId) -> Rewrite<ValueId> {
     Ok(patch.cast(x, DType::I32))
 }
 
-/// For kernels that only LiteRT has in 64 bits.
+/// Computes in i32, where that provably fits, what only LiteRT has a kernel for in 64 bits.
 fn narrow(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let [x] = patch.operands(node)?;
     matches(patch.dtype(x)? == DType::I64)?;
@@ -55,7 +56,8 @@ fn narrow(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
 }
 
 fn arithmetic(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
-    let ([a], node) = (patch.operands(id)?, patch[id].clone());
+    let [a] = patch.operands(id)?;
+    let node = patch[id].clone();
     let dtype = patch.dtype(a)?;
     matches(dtype.is_integer() && DTYPES.contains(&dtype))?;
     let y = match (node.kind(), node.input(1)) {
@@ -69,25 +71,37 @@ fn arithmetic(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
         }
         (Op::Div, Some(b)) => {
             ensure(patch.rank(patch.result(id)?)? <= 4, "it has too many axes")?;
-            let (a, b) = (narrowed(patch, a)?, narrowed(patch, b)?);
-            // The kernel rounds down, and Div toward zero.
-            let floor = circle!(patch, FLOOR_DIV(a, b));
-            let inexact = op!(patch, Not(op!(patch, Equal(op!(patch, Mul(floor, b)), a))));
-            let too_low = op!(patch, And(inexact, op!(patch, Less(floor, 0.0))));
-            op!(patch, Add(floor, op!(patch, Cast(too_low; to = DType::I32))))
+            truncating_division(patch, a, b)?
         }
-        (Op::Pow, Some(exponent)) => {
-            let small = |exponent: &f64| exponent.fract() == 0.0 && (1.0..=16.0).contains(exponent);
-            let exponent = patch.item(exponent).filter(small);
-            let exponent = exponent.or_decline("no kernel raises integers to such a power")?;
-            (1..exponent as i64).fold(a, |power, _| op!(patch, Mul(power, a)))
-        }
-        _ => return matches(false),
+        (Op::Pow, Some(exponent)) => power_by_multiplying(patch, a, exponent)?,
+        _ => return Err(Declined::NoMatch),
     };
     let y = patch.cast(y, dtype);
     patch.finish(y)
 }
 
+/// The kernel rounds down, and Div toward zero.
+fn truncating_division(patch: &mut Patch<'_>, a: ValueId, b: ValueId) -> Rewrite<ValueId> {
+    let a = narrowed(patch, a)?;
+    let b = narrowed(patch, b)?;
+    let floor = circle!(patch, FLOOR_DIV(a, b));
+    let is_inexact = op!(patch, Not(op!(patch, Equal(op!(patch, Mul(floor, b)), a))));
+    let is_too_low = op!(patch, And(is_inexact, op!(patch, Less(floor, 0.0))));
+    Ok(op!(patch, Add(floor, op!(patch, Cast(is_too_low; to = DType::I32)))))
+}
+
+fn power_by_multiplying(patch: &mut Patch<'_>, x: ValueId, exponent: ValueId) -> Rewrite<ValueId> {
+    let is_small = |exponent: &f64| exponent.fract() == 0.0 && (1.0..=16.0).contains(exponent);
+    let exponent = patch.item(exponent).filter(is_small);
+    let exponent = exponent.or_decline("no kernel raises integers to such a power")?;
+    let mut power = x;
+    for _ in 1..exponent as i64 {
+        power = op!(patch, Mul(power, x));
+    }
+    Ok(power)
+}
+
+/// Only floats have a kernel for Where.
 fn select(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let [condition, a, b] = patch.operands(node)?;
     let y = match patch.dtype(a)? {
@@ -105,22 +119,25 @@ fn select(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
                 op!(patch, Where(condition, patch.cast(a, DType::I32), patch.cast(b, DType::I32)));
             patch.cast(wide, patch.dtype(a)?)
         }
-        _ => return matches(false),
+        _ => return Err(Declined::NoMatch),
     };
     patch.finish(y)
 }
 
+/// There is no BROADCAST_TO for i64, but ADD broadcasts.
 fn expand(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let [x] = patch.operands(node)?;
     matches(patch.dtype(x)? == DType::I64)?;
-    let (zero, to) = (patch.number(Some(DType::I32), 0.0), sizes(patch, patch.result(node)?)?);
+    let zero = patch.number(Some(DType::I32), 0.0);
+    let to = result_sizes(patch, node)?;
     let y = op!(patch, Add(x, op!(patch, Cast(op!(patch, Expand(zero, to)); to = DType::I64))));
     patch.finish(y)
 }
 
 /// onert casts no bytes, as an image has them, but it dequantizes them.
 fn cast_bytes(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
-    let ([x], to) = (patch.operands(node)?, patch[node].dtype("to").or_no_match()?);
+    let [x] = patch.operands(node)?;
+    let to = patch[node].dtype("to").or_no_match()?;
     matches(matches!(patch.dtype(x)?, DType::I8 | DType::U8))?;
     let one = patch.number(Some(DType::F32), 1.0);
     let mut y = op!(patch, DequantizeLinear(x, one));

@@ -4,8 +4,10 @@
 //! to the decompositions that all targets share.
 
 mod constants;
+mod conv_transpose;
 mod convolution;
 mod elementwise;
+mod grid_sample;
 mod indexing;
 mod integers;
 mod movement;
@@ -29,10 +31,12 @@ const UNROLL: Rule = Rule {
     roots: &[Op::GRU, Op::LSTM, Op::RNN],
     rewrite: |patch, node| decompose::unroll(patch, node, MAX_STEPS),
 };
-/// Where a rule here has declined one of these two, its reason is the one to report.
+/// The decompositions of all targets. They are not tried at MaxPool and Pow, so that the reason for
+/// which a rule here has declined one of those is the one that is reported.
 const SHARED: Rule = Rule {
     rewrite: |patch, node| {
-        matches(!matches!(patch[node].kind(), Op::MaxPool | Op::Pow))?;
+        let has_own_rule = matches!(patch[node].kind(), Op::MaxPool | Op::Pow);
+        matches(!has_own_rule)?;
         (decompose::RULE.rewrite)(patch, node)
     },
     ..decompose::RULE
@@ -43,8 +47,10 @@ pub fn rules() -> Vec<Rule> {
         constants::RULES,
         quantized::RULES,
         convolution::RULES,
+        conv_transpose::RULES,
         pooling::RULES,
         resampling::RULES,
+        grid_sample::RULES,
         products::RULES,
         norms::RULES,
         reductions::RULES,

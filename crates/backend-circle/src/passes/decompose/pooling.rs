@@ -4,9 +4,11 @@ use graphlathe_ir::{NodeId, Op, ValueId, op};
 use graphlathe_rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, ensure, matches};
 use itertools::Itertools;
 
-use super::resampling::blend;
+use super::resampling::{Term, weighted_sums};
 use super::window::{Image, Window, channels_last};
-use crate::passes::emit::{affordable, along, is_f32, on_last_axis, reshape, take};
+use crate::opcode::SAME;
+use crate::passes::emit::{check_table_size, constant_along, on_last_axis, reshape, take};
+use crate::passes::matchers::is_f32;
 
 pub const RULES: &[Rule] = &[
     Rule { name: "pool-to-nhwc", roots: &[Op::AveragePool, Op::MaxPool], rewrite: pool },
@@ -31,30 +33,40 @@ fn global(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
 }
 
 fn pool(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
-    let ([x], node) = (patch.operands(id)?, patch[id].clone());
+    let [x] = patch.operands(id)?;
+    let node = patch[id].clone();
     matches(patch.dtype(x)?.bits() <= 32)?;
     ensure(!patch.uses_result(id, 1), "no kernel gives the indices of the maxima")?;
     let windows = Window::all(patch, id, node.ints("kernel_shape").or_no_match()?)?;
-    windows.iter().try_for_each(|window| affordable(window.output * window.kernel))?;
+    for window in &windows {
+        check_table_size(window.output * window.kernel)?;
+    }
     let is_average = node.kind() == Op::AveragePool;
     let counts_padding = node.flag("count_include_pad");
+
     let has_kernel = windows.len() <= 2 && windows.iter().all(|window| window.dilation == 1);
-    let y = if has_kernel && is_f32(patch, x) {
+    if has_kernel && is_f32(patch, x) {
         let to = channels_last(patch, id)?;
-        on_last_axis(patch, x, 1, |patch, x| {
-            let y = match is_average {
-                true => average(patch, x, &windows, counts_padding)?,
-                false => maximum(patch, x, &windows)?,
+        let y = on_last_axis(patch, x, 1, |patch, x| {
+            let y = if is_average {
+                average(patch, x, &windows, counts_padding)?
+            } else {
+                maximum(patch, x, &windows)?
             };
             Ok(reshape(patch, y, &to))
-        })?
-    } else {
-        ensure(windows.iter().all(|window| window.kernel <= MAX_TAPS), "its window is too wide")?;
-        (2..).zip(windows).try_fold(x, |x, (axis, window)| match is_average {
-            true => average_along(patch, x, axis, window, counts_padding),
-            false => maximum_along(patch, x, axis, window),
-        })?
-    };
+        })?;
+        return patch.finish(y);
+    }
+
+    ensure(windows.iter().all(|window| window.kernel <= MAX_TAPS), "its window is too wide")?;
+    let mut y = x;
+    for (axis, window) in (2..).zip(windows) {
+        y = if is_average {
+            average_along(patch, y, axis, window, counts_padding)?
+        } else {
+            maximum_along(patch, y, axis, window)?
+        };
+    }
     patch.finish(y)
 }
 
@@ -80,11 +92,15 @@ fn average(
     let image = Image::new(patch, x, windows, !counts_padding, 0.0)?;
     let mut y = circle!(patch, AVERAGE_POOL_2D(image.value;
         padding = image.padding, strides = image.each(|w| w.stride), kernel = image.each(|w| w.kernel)));
-    for (axis, &window) in (3 - windows.len()..).zip(windows).filter(|_| image.padding == "VALID") {
+    if image.padding == SAME {
+        return Ok(y);
+    }
+    // It has divided by the whole window, so positions that count fewer elements are scaled up.
+    for (axis, &window) in (3 - windows.len()..).zip(windows) {
         let factor = |at| window.kernel as f64 / divisor(window, at, counts_padding).max(1.0);
         let factors = (0..window.output).map(factor).collect_vec();
         if factors.iter().any(|&factor| factor != 1.0) {
-            y = op!(patch, Mul(y, along(axis, 4, &factors)));
+            y = op!(patch, Mul(y, constant_along(axis, 4, &factors)));
         }
     }
     Ok(y)
@@ -97,12 +113,11 @@ fn average_along(
     window: Window,
     counts_padding: bool,
 ) -> Rewrite<ValueId> {
-    let mixture = |position: i64| {
+    let terms = |position: i64| {
         let share = divisor(window, position, counts_padding).recip();
-        let inside = window.taps(position).filter(|at| (0..window.input).contains(at));
-        inside.map(|at| (at, share)).collect()
+        window.taps_in_input(position).map(|at| Term { position: at, weight: share }).collect()
     };
-    blend(patch, x, axis, &(0..window.output).map(mixture).collect_vec())
+    weighted_sums(patch, x, axis, &(0..window.output).map(terms).collect_vec())
 }
 
 /// An element in the padding is replaced by one that is in the window and in the input.
@@ -112,12 +127,12 @@ fn maximum_along(
     axis: usize,
     window: Window,
 ) -> Rewrite<ValueId> {
-    let inside = |position: i64| {
-        let taps = window.taps(position).filter(|at| (0..window.input).contains(at));
-        Some(taps.cycle().take(window.kernel as usize).collect_vec()).filter(|all| !all.is_empty())
-    };
-    let places: Option<Vec<_>> = (0..window.output).map(inside).collect();
-    let places = places.or_decline("a window lies wholly in the padding")?;
+    let mut places = Vec::new();
+    for position in 0..window.output {
+        let own = window.taps_in_input(position).cycle().take(window.kernel as usize).collect_vec();
+        ensure(!own.is_empty(), "a window lies wholly in the padding")?;
+        places.push(own);
+    }
     let tap = |tap: usize| take(patch, x, axis, &places.iter().map(|all| all[tap]).collect_vec());
     let taps = (0..window.kernel as usize).map(tap).collect_vec();
     taps.into_iter().reduce(|a, b| op!(patch, Max(a, b))).or_no_match()

@@ -1,153 +1,232 @@
 //! Scatters, for which there is no kernel: each element of the result looks for its update.
 
-use graphlathe_ir::{DType, NodeId, Op, ValueId, attrs, op};
-use graphlathe_rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, ensure};
+use graphlathe_ir::{DType, Graph, Node, NodeId, Op, ValueId, attrs, op};
+use graphlathe_rewrite::{Matching, Patch, Rewrite, Rule, ensure};
 use itertools::Itertools;
 
-use super::indexing::{counted, ramp, rows};
-use crate::passes::emit::{
-    Run, affordable, axis_of, concat, count, int32s, reshape, sizes, slice, take,
-};
+use super::indexing::{Rows, as_rows, from_front_i32, ramp};
+use crate::passes::axes::{Run, element_count};
+use crate::passes::emit::{check_table_size, concat, int32s, reshape, slice, take};
+use crate::passes::matchers::{axis_of, sizes, sizes_of_rank};
 
 pub const RULES: &[Rule] =
     &[Rule { name: "scatter", roots: &[Op::ScatterElements, Op::ScatterND], rewrite: scatter }];
 
 fn scatter(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
-    let [x, indices, updates] = patch.operands(id)?;
+    let [x, _, updates] = patch.operands(id)?;
+    let shape = sizes(patch, x)?;
+    let update_shape = sizes(patch, updates)?;
     let replaces = patch[id].string("reduction") == Some("none");
-    let y = match (scatter_of_slice(patch, id)?, known_rows(patch, id, indices)?) {
-        (Some(y), _) => y,
-        (None, Some(known)) if replaces => {
-            let (table, _) = rows(patch, id)?;
-            let [length, width] = sizes(patch, table)?.into_iter().collect_array().or_no_match()?;
-            let updates = reshape(patch, updates, &[known.len() as i64, width]);
-            replaced(patch, table, updates, 0, length, known)?
-        }
-        _ => computed(patch, id)?,
+    let y = match constant_rows(patch, id)? {
+        Some(rows) if replaces => match Layers::matching(&shape, &update_shape, &rows) {
+            Some(layers) => assign_layers(patch, x, updates, layers)?,
+            None => {
+                let Rows { table, .. } = as_rows(patch, id)?;
+                let [_, width] = sizes_of_rank(patch, table)?;
+                let updates = reshape(patch, updates, &[rows.len() as i64, width]);
+                gather_updated(patch, table, updates, Layers { axis: 0, positions: rows })?
+            }
+        },
+        _ => scatter_by_comparing(patch, id, updates)?,
     };
-    let y = reshape(patch, y, &sizes(patch, x)?);
+    let y = reshape(patch, y, &shape);
     patch.finish(y)
 }
 
-/// `x`, whose `axis` has `length` layers, with those at `places` taken from `updates`.
-fn replaced(
+/// What [`as_rows`] would compute as the numbers of the rows, if the indices are constant.
+fn constant_rows(graph: &Graph, id: NodeId) -> Rewrite<Option<Vec<i64>>> {
+    let [x, indices] = graph.operands(id)?;
+    let Some(known) = graph.ints(indices) else { return Ok(None) };
+    let shape = sizes(graph, x)?;
+    let own = sizes(graph, indices)?;
+    let mut rows = Vec::new();
+    if graph[id].kind() == Op::ScatterND {
+        for coordinates in known.chunks(own[own.len() - 1] as usize) {
+            rows.push(row_at(coordinates, &shape)?);
+        }
+    } else {
+        let axis = axis_of(graph, id)?;
+        let places = own.iter().map(|&size| 0..size).multi_cartesian_product();
+        for (mut coordinates, index) in places.zip(known) {
+            coordinates[axis] = index;
+            rows.push(row_at(&coordinates, &shape)?);
+        }
+    }
+    Ok(Some(rows))
+}
+
+/// The number of the row at `coordinates` along the first axes of `shape`.
+fn row_at(coordinates: &[i64], shape: &[i64]) -> Rewrite<i64> {
+    let mut row = 0;
+    for (at, &size) in coordinates.iter().zip(shape) {
+        ensure((-size..size).contains(at), "an index is out of range")?;
+        row = row * size + at.rem_euclid(size);
+    }
+    Ok(row)
+}
+
+/// Whole layers of a tensor along one axis.
+struct Layers {
+    axis: usize,
+    positions: Vec<i64>,
+}
+
+impl Layers {
+    /// Those that the updates replace, if `rows` are exactly their rows, as in an assignment to a slice.
+    fn matching(shape: &[i64], update_shape: &[i64], rows: &[i64]) -> Option<Layers> {
+        if shape.len() != update_shape.len() {
+            return None;
+        }
+        let axis = (0..shape.len())
+            .filter(|&axis| update_shape[axis] != shape[axis])
+            .exactly_one()
+            .ok()?;
+        let size = shape[axis];
+        let row_width = element_count(update_shape) / rows.len() as i64;
+        // A row may span several of the last axes, but not this one.
+        let rows_per_layer = element_count(&shape[axis + 1..]) / row_width;
+        if rows_per_layer == 0 {
+            return None;
+        }
+        // Take the positions from the first block of layers, and check all rows against them.
+        let first_rows =
+            rows.iter().step_by(rows_per_layer as usize).take(update_shape[axis] as usize);
+        let positions = first_rows.map(|row| row / rows_per_layer).collect_vec();
+        let expected = (0..element_count(&shape[..axis])).cartesian_product(&positions).flat_map(
+            |(block, layer)| {
+                Run::of((block * size + layer) * rows_per_layer, rows_per_layer).positions()
+            },
+        );
+        let are_whole_layers =
+            expected.eq(rows.iter().copied()) && positions.iter().all(|&layer| layer < size);
+        if are_whole_layers { Some(Layers { axis, positions }) } else { None }
+    }
+}
+
+/// `x` with `layers` taken from `updates`. This form works in any layout.
+fn assign_layers(
     patch: &mut Patch<'_>,
     x: ValueId,
     updates: ValueId,
-    axis: usize,
-    length: i64,
-    places: Vec<i64>,
+    layers: Layers,
 ) -> Rewrite<ValueId> {
-    affordable(length)?;
-    let mut sources = (0..length).collect_vec();
-    (length..).zip(places).for_each(|(update, place)| sources[place as usize] = update);
-    let both = concat(patch, vec![x, updates], axis);
-    Ok(take(patch, both, axis, &sources))
+    let axis = layers.axis;
+    let start = layers.positions[0];
+    let end = start + sizes(patch, updates)?[axis];
+    let are_adjacent = layers.positions.iter().copied().eq(start..end);
+    if !are_adjacent {
+        return gather_updated(patch, x, updates, layers);
+    }
+    let size = sizes(patch, x)?[axis];
+    let mut parts = vec![updates];
+    if start > 0 {
+        parts.insert(0, slice(patch, x, axis, Run::of(0, start)));
+    }
+    if end < size {
+        parts.push(slice(patch, x, axis, Run::of(end, size - end)));
+    }
+    Ok(concat(patch, parts, axis))
 }
 
-/// The data and the indices of a scatter along the middle one of three axes.
-fn along_one_axis(patch: &mut Patch<'_>, id: NodeId) -> Rewrite<(ValueId, ValueId)> {
+/// `x` with `layers` taken from `updates`, by one Gather from the two together.
+fn gather_updated(
+    patch: &mut Patch<'_>,
+    x: ValueId,
+    updates: ValueId,
+    layers: Layers,
+) -> Rewrite<ValueId> {
+    let length = sizes(patch, x)?[layers.axis];
+    check_table_size(length)?;
+    let mut sources = (0..length).collect_vec();
+    for (update, position) in (length..).zip(layers.positions) {
+        sources[position as usize] = update;
+    }
+    let both = concat(patch, vec![x, updates], layers.axis);
+    Ok(take(patch, both, layers.axis, &sources))
+}
+
+/// The operands of a scatter along the middle one of three axes.
+struct AlongOneAxis {
+    data: ValueId,
+    indices: ValueId,
+}
+
+fn along_one_axis(patch: &mut Patch<'_>, id: NodeId) -> Rewrite<AlongOneAxis> {
     let [x, indices] = patch.operands(id)?;
-    let (shape, own) = (sizes(patch, x)?, sizes(patch, indices)?);
+    let shape = sizes(patch, x)?;
+    let own = sizes(patch, indices)?;
     if patch[id].kind() == Op::ScatterElements {
         let axis = axis_of(patch, id)?;
-        if own.len() == shape.len() && (0..own.len()).all(|n| n == axis || own[n] == shape[n]) {
-            let (outer, inner) = (count(&shape[..axis]), count(&shape[axis + 1..]));
-            let places = reshape(patch, indices, &[outer, own[axis], inner]);
-            let places = counted(patch, places, shape[axis]);
-            return Ok((reshape(patch, x, &[outer, shape[axis], inner]), places));
-        }
-    }
-    let (table, numbers) = rows(patch, id)?;
-    let table = reshape(patch, table, &[vec![1], sizes(patch, table)?].concat());
-    Ok((table, reshape(patch, numbers, &[1, -1, 1])))
-}
-
-/// Holds each position along the axis against each index.
-fn computed(patch: &mut Patch<'_>, id: NodeId) -> Rewrite<ValueId> {
-    let ([.., updates], (x, places)) = (patch.operands::<3>(id)?, along_one_axis(patch, id)?);
-    let [outer, length, inner] = sizes(patch, x)?.into_iter().collect_array().or_no_match()?;
-    let [_, changed, width] = sizes(patch, places)?.into_iter().collect_array().or_no_match()?;
-    let (places, positions) =
-        (reshape(patch, places, &[outer, 1, changed, width]), ramp(length, 1, 1, 4)?);
-    let hits = op!(patch, Equal(places, positions.clone()));
-    let (combine, reduce, neutral) = match patch[id].string("reduction") {
-        Some("add") => (Op::Add, Op::ReduceSum, 0.0),
-        Some("mul") => (Op::Mul, Op::ReduceProd, 1.0),
-        Some("max") => (Op::Max, Op::ReduceMax, f64::NEG_INFINITY),
-        Some("min") => (Op::Min, Op::ReduceMin, f64::INFINITY),
-        _ => {
-            let later = op!(patch, Add(ramp(changed, 1, 2, 4)?, int32s(&[length])));
-            let sources =
-                op!(patch, ReduceMax(op!(patch, Where(hits, later, positions)), [2]; keepdims = 0));
-            let updates = reshape(patch, updates, &[outer, changed, inner]);
-            let both = concat(patch, vec![x, updates], 1);
-            return Ok(match outer * width {
-                1 => op!(patch, Gather(both, reshape(patch, sources, &[length]); axis = 1)),
-                _ => op!(patch, GatherElements(both, sources; axis = 1)),
+        let covers_other_axes =
+            own.len() == shape.len() && (0..own.len()).all(|n| n == axis || own[n] == shape[n]);
+        if covers_other_axes {
+            let outer = element_count(&shape[..axis]);
+            let inner = element_count(&shape[axis + 1..]);
+            let indices = reshape(patch, indices, &[outer, own[axis], inner]);
+            let indices = from_front_i32(patch, indices, shape[axis]);
+            return Ok(AlongOneAxis {
+                data: reshape(patch, x, &[outer, shape[axis], inner]),
+                indices,
             });
         }
-    };
-    ensure(neutral.is_finite() || patch.dtype(x)? == DType::F32, "it takes extremes of integers")?;
-    let updates = reshape(patch, updates, &[outer, 1, changed, inner]);
-    let offered = op!(patch, Where(hits, updates, neutral));
-    let met = patch.emit(reduce, vec![offered.into(), [2].into()], attrs![keepdims = 0]);
-    Ok(patch.emit(combine, vec![x.into(), met.into()], Vec::new()))
+    }
+    let Rows { table, numbers } = as_rows(patch, id)?;
+    let data = reshape(patch, table, &[vec![1], sizes(patch, table)?].concat());
+    Ok(AlongOneAxis { data, indices: reshape(patch, numbers, &[1, -1, 1]) })
 }
 
-/// What [`rows`] will compute for a scatter, if its indices are constant.
-fn known_rows(patch: &Patch<'_>, id: NodeId, indices: ValueId) -> Rewrite<Option<Vec<i64>>> {
-    let ([x], Some(known)) = (patch.operands(id)?, patch.ints(indices)) else { return Ok(None) };
-    let (shape, own) = (sizes(patch, x)?, sizes(patch, indices)?);
-    let row = |coordinates: &[i64]| {
-        coordinates.iter().zip(&shape).try_fold(0, |row, (at, &size)| {
-            (-size..size).contains(at).then(|| row * size + at.rem_euclid(size))
-        })
-    };
-    let rows: Option<Vec<_>> = if patch[id].kind() == Op::ScatterND {
-        known.chunks(own[own.len() - 1] as usize).map(row).collect()
+/// How a scatter combines an element with its updates.
+struct Reduction {
+    binary: Op,
+    along_axis: Op,
+    neutral: f64,
+}
+
+impl Reduction {
+    /// `None` if the last update replaces the element.
+    fn of(node: &Node) -> Option<Reduction> {
+        let (binary, along_axis, neutral) = match node.string("reduction")? {
+            "add" => (Op::Add, Op::ReduceSum, 0.0),
+            "mul" => (Op::Mul, Op::ReduceProd, 1.0),
+            "max" => (Op::Max, Op::ReduceMax, f64::NEG_INFINITY),
+            "min" => (Op::Min, Op::ReduceMin, f64::INFINITY),
+            _ => return None,
+        };
+        Some(Reduction { binary, along_axis, neutral })
+    }
+}
+
+/// Compares each position along the axis with each index, which works for any scatter.
+fn scatter_by_comparing(patch: &mut Patch<'_>, id: NodeId, updates: ValueId) -> Rewrite<ValueId> {
+    let AlongOneAxis { data, indices } = along_one_axis(patch, id)?;
+    let [outer, length, inner] = sizes_of_rank(patch, data)?;
+    let [_, changed, width] = sizes_of_rank(patch, indices)?;
+    let indices = reshape(patch, indices, &[outer, 1, changed, width]);
+    let positions = ramp(length, 1, 1, 4)?;
+    // Its axis 1 runs over the positions, and its axis 2 over the updates.
+    let hits = op!(patch, Equal(indices, positions.clone()));
+
+    if let Some(Reduction { binary, along_axis, neutral }) = Reduction::of(&patch[id]) {
+        ensure(
+            neutral.is_finite() || patch.dtype(data)? == DType::F32,
+            "it takes extremes of integers",
+        )?;
+        let updates = reshape(patch, updates, &[outer, 1, changed, inner]);
+        let own_updates = op!(patch, Where(hits, updates, neutral));
+        let reduced =
+            patch.emit(along_axis, vec![own_updates.into(), [2].into()], attrs![keepdims = 0]);
+        return Ok(patch.emit(binary, vec![data.into(), reduced.into()], Vec::new()));
+    }
+
+    // The updates are put behind the data, so the highest position that applies is the one to read.
+    let update_positions = op!(patch, Add(ramp(changed, 1, 2, 4)?, int32s(&[length])));
+    let candidates = op!(patch, Where(hits, update_positions, positions));
+    let sources = op!(patch, ReduceMax(candidates, [2]; keepdims = 0));
+    let updates = reshape(patch, updates, &[outer, changed, inner]);
+    let both = concat(patch, vec![data, updates], 1);
+    if outer * width == 1 {
+        Ok(op!(patch, Gather(both, reshape(patch, sources, &[length]); axis = 1)))
     } else {
-        let axis = axis_of(patch, id)?;
-        let places = own.iter().map(|&size| 0..size).multi_cartesian_product();
-        let target = |(mut place, index): (Vec<i64>, i64)| {
-            place[axis] = index;
-            row(&place)
-        };
-        places.zip(known).map(target).collect()
-    };
-    rows.or_decline("an index is out of range").map(Some)
-}
-
-/// Updates that replace whole layers along one axis, as an assignment to a slice does. This form
-/// works in any layout.
-fn scatter_of_slice(patch: &mut Patch<'_>, id: NodeId) -> Rewrite<Option<ValueId>> {
-    let [x, indices, updates] = patch.operands(id)?;
-    let (shape, own) = (sizes(patch, x)?, sizes(patch, updates)?);
-    let differing = (0..shape.len()).filter(|&axis| own.get(axis) != Some(&shape[axis]));
-    let axis = differing.exactly_one().ok().filter(|_| own.len() == shape.len());
-    let axis = axis.filter(|_| patch[id].string("reduction") == Some("none"));
-    let Some((axis, known)) = axis.zip(known_rows(patch, id, indices)?) else { return Ok(None) };
-    // Rows may span several of the last axes, but not this one.
-    let (size, width) = (shape[axis], count(&own) / known.len() as i64);
-    let run = count(&shape[axis + 1..]) / width;
-    if run == 0 {
-        return Ok(None);
+        Ok(op!(patch, GatherElements(both, sources; axis = 1)))
     }
-    let layers = known.iter().step_by(run as usize).take(own[axis] as usize);
-    let layers = layers.map(|row| row / run).collect_vec();
-    let blocks = (0..count(&shape[..axis])).cartesian_product(&layers);
-    let whole =
-        blocks.flat_map(|(block, layer)| Run::of((block * size + layer) * run, run).positions());
-    if !whole.eq(known) || layers.iter().any(|&layer| layer >= size) {
-        return Ok(None);
-    }
-    let (start, end) = (layers[0], layers[0] + own[axis]);
-    if layers.iter().copied().eq(start..end) {
-        let mut kept = |from: i64, to: i64| {
-            (from < to).then(|| slice(patch, x, axis, Run::of(from, to - from)))
-        };
-        let parts = [kept(0, start), Some(updates), kept(end, size)];
-        return Ok(Some(concat(patch, parts.into_iter().flatten().collect(), axis)));
-    }
-    replaced(patch, x, updates, axis, size, layers).map(Some)
 }

@@ -1,10 +1,15 @@
 //! Sliding windows, and the one kind of padding that Circle's operators do by themselves.
 
-use graphlathe_ir::{Graph, NodeId, ValueId};
-use graphlathe_rewrite::{Matching, OrDecline, Patch, Rewrite};
-use itertools::Itertools;
+use graphlathe_ir::{Graph, Node, NodeId, ValueId};
+use graphlathe_rewrite::{Declined, Matching, OrDecline, Patch, Rewrite};
 
-use crate::passes::emit::{count, pad, reshape, sizes};
+use crate::opcode::{SAME, VALID};
+use crate::passes::axes::element_count;
+use crate::passes::emit::{pad, reshape};
+use crate::passes::matchers::{result_sizes, sizes};
+
+/// The bound on each number of a window, which keeps their products from overflowing.
+const MAX_SIZE: i64 = 1 << 20;
 
 /// A window along one axis.
 #[derive(Clone, Copy)]
@@ -19,40 +24,47 @@ pub struct Window {
 }
 
 impl Window {
-    /// The axis that makes a signal an image.
+    /// The window along the axis of size 1 that is added to an input with one spatial axis.
     const FLAT: Window =
         Window { input: 1, output: 1, kernel: 1, stride: 1, dilation: 1, pads: [0, 0] };
 
     /// One for each axis of a node's input behind its channels.
     pub fn all(graph: &Graph, id: NodeId, kernel: &[i64]) -> Rewrite<Vec<Window>> {
-        let ([x], node) = (graph.operands(id)?, &graph[id]);
-        let (from, to) = (sizes(graph, x)?, sizes(graph, graph.result(id)?)?);
+        let [x] = graph.operands(id)?;
+        let from = sizes(graph, x)?;
+        let to = result_sizes(graph, id)?;
+        let window = |axis: usize| Window::along(&graph[id], &from, &to, kernel, axis);
+        let windows = (0..kernel.len()).map(window).collect::<Option<_>>();
+        windows.or_decline("its window or its padding is out of range")
+    }
+
+    /// The window along a spatial `axis`, of a node that takes the shape `from` to the shape `to`.
+    fn along(node: &Node, from: &[i64], to: &[i64], kernel: &[i64], axis: usize) -> Option<Window> {
         let listed = |name: &str, index: usize, default: i64| {
             node.ints(name).and_then(|all| all.get(index).copied()).unwrap_or(default)
         };
-        let window = |axis: usize| {
-            let mut window = Window {
-                input: *from.get(axis + 2)?,
-                output: *to.get(axis + 2)?,
-                kernel: kernel[axis],
-                stride: listed("strides", axis, 1),
-                dilation: listed("dilations", axis, 1),
-                pads: [axis, axis + kernel.len()].map(|index| listed("pads", index, 0)),
-            };
-            let (all, half) = (window.overhang(), window.overhang() / 2);
-            match node.string("auto_pad")? {
-                "SAME_UPPER" => window.pads = [half, all - half],
-                "SAME_LOWER" => window.pads = [all - half, half],
-                "VALID" => window.pads = [0, 0],
-                _ => {}
-            }
-            let Window { kernel, stride, dilation, pads: [before, after], .. } = window;
-            let numbers =
-                [kernel - 1, stride.saturating_sub(1), dilation.saturating_sub(1), before, after];
-            numbers.iter().all(|number| (0..1 << 20).contains(number)).then_some(window)
+        let mut window = Window {
+            input: *from.get(axis + 2)?,
+            output: *to.get(axis + 2)?,
+            kernel: kernel[axis],
+            stride: listed("strides", axis, 1),
+            dilation: listed("dilations", axis, 1),
+            pads: [listed("pads", axis, 0), listed("pads", axis + kernel.len(), 0)],
         };
-        let windows = (0..kernel.len()).map(window).collect::<Option<_>>();
-        windows.or_decline("its window or its padding is out of range")
+        let all = window.overhang();
+        let half = all / 2;
+        match node.string("auto_pad")? {
+            "SAME_UPPER" => window.pads = [half, all - half],
+            "SAME_LOWER" => window.pads = [all - half, half],
+            "VALID" => window.pads = [0, 0],
+            _ => {}
+        }
+        if window.is_in_range() { Some(window) } else { None }
+    }
+
+    fn is_in_range(self) -> bool {
+        [self.kernel, self.stride, self.dilation].iter().all(|size| (1..=MAX_SIZE).contains(size))
+            && self.pads.iter().all(|pad| (0..MAX_SIZE).contains(pad))
     }
 
     /// From its first element to its last.
@@ -62,8 +74,8 @@ impl Window {
 
     /// By how much all its positions together are longer than the input.
     fn overhang(self) -> i64 {
-        ((self.output - 1).saturating_mul(self.stride).saturating_add(self.extent()) - self.input)
-            .max(0)
+        let covered = (self.output - 1).saturating_mul(self.stride).saturating_add(self.extent());
+        (covered - self.input).max(0)
     }
 
     /// The padding that some position reads.
@@ -81,11 +93,17 @@ impl Window {
         let start = position * self.stride - self.pads[0];
         (0..self.kernel).map(move |tap| start + tap * self.dilation)
     }
+
+    /// Those of [`Window::taps`] that are not in the padding.
+    pub fn taps_in_input(self, position: i64) -> impl Iterator<Item = i64> + Clone {
+        self.taps(position).filter(move |at| (0..self.input).contains(at))
+    }
 }
 
 /// An operand with its channels last, as the four axes that a kernel takes.
 pub struct Image {
     pub value: ValueId,
+    /// [`SAME`] or [`VALID`], for the kernel's attribute.
     pub padding: &'static str,
     windows: [Window; 2],
 }
@@ -101,18 +119,20 @@ impl Image {
         fill: f64,
     ) -> Rewrite<Image> {
         let shape = sizes(patch, x)?;
-        let batch = count(&shape[..shape.len() - 1 - windows.len()]);
+        let batch = element_count(&shape[..shape.len() - 1 - windows.len()]);
         let windows = match *windows {
-            [only] => Some([Window::FLAT, only]),
-            _ => windows.iter().copied().collect_array(),
+            [only] => [Window::FLAT, only],
+            [rows, columns] => [rows, columns],
+            _ => return Err(Declined::NoMatch),
         };
-        let windows @ [rows, columns] = windows.or_no_match()?;
+        let [rows, columns] = windows;
         let image = reshape(patch, x, &[batch, rows.input, columns.input, shape[shape.len() - 1]]);
         let pads = [[0, 0], rows.read_pads(), columns.read_pads(), [0, 0]];
-        if may_pad && pads != [[0, 0]; 4] && rows.is_same() && columns.is_same() {
-            return Ok(Image { value: image, padding: "SAME", windows });
+        let needs_padding = pads != [[0, 0]; 4];
+        if needs_padding && may_pad && rows.is_same() && columns.is_same() {
+            return Ok(Image { value: image, padding: SAME, windows });
         }
-        Ok(Image { value: pad(patch, image, &pads, fill), padding: "VALID", windows })
+        Ok(Image { value: pad(patch, image, &pads, fill), padding: VALID, windows })
     }
 
     /// One number for the height and one for the width.
@@ -123,7 +143,7 @@ impl Image {
 
 /// The shape of a node's result with its channels last.
 pub fn channels_last(graph: &Graph, node: NodeId) -> Rewrite<Vec<i64>> {
-    let mut shape = sizes(graph, graph.result(node)?)?;
+    let mut shape = result_sizes(graph, node)?;
     shape[1..].rotate_left(1);
     Ok(shape)
 }

@@ -1,62 +1,75 @@
 //! Carries parameters back through data movement. Rounding its operands as its result will be
 //! rounded changes nothing, and lets it and the operators before it work on integers.
 
-use graphlathe_ir::{Graph, NodeId, Op, Operator, Place, Use, ValueId, attrs, name};
+use graphlathe_ir::{DType, Graph, NodeId, Op, Place, Use, ValueId, attrs, name};
 use graphlathe_rewrite::Matching;
 use itertools::Itertools;
 
-use super::Parameters;
-use super::kernels::{Kind, activations, literal, sole_source};
+use super::kernels::{Kind, Literal, activations, literal, sole_source};
+use super::parameters::Parameters;
 
-pub fn propagate(graph: &mut Graph, mut markers: Vec<NodeId>) {
-    while let Some(marker) = markers.pop() {
-        let Some((node, wanted)) = movement_before(graph, marker) else { continue };
-        for (index, real) in activations(graph, node) {
-            let source = graph.made_by(real, Op::DequantizeLinear);
-            let own = source.and_then(|source| Parameters::of(graph, source).ok());
-            if own.is_none_or(|own| !own.same_grid(&wanted)) {
-                let (quantize, rounded) = round(graph, real, marker, node, &wanted);
-                graph.set_use(Use::by_node(node, index), rounded);
-                markers.extend(quantize);
+/// Starts from each QuantizeLinear in `pending`, and goes on from those that it adds.
+pub fn propagate(graph: &mut Graph, mut pending: Vec<NodeId>) {
+    while let Some(quantize) = pending.pop() {
+        if graph[quantize].kind() == Op::QuantizeLinear
+            && let Some(moved) = graph[quantize].input(0)
+            && let Ok(wanted) = Parameters::of_node(graph, quantize)
+            && wanted.axis.is_none()
+            && let Some(movement) = sole_source(graph, moved, |kind| kind == Kind::Moves)
+        {
+            for (index, real) in activations(&graph[movement]) {
+                if !is_rounded(graph, real, &wanted) {
+                    let stored =
+                        round_operand(graph, movement, index, real, quantize, wanted.dtype);
+                    pending.extend(graph.producer(stored));
+                }
             }
+            round_literal(graph, movement, &wanted);
         }
-        round_literal(graph, node, &wanted);
     }
 }
 
-/// The data movement whose result only the QuantizeLinear `marker` reads, and how that rounds.
-fn movement_before(graph: &Graph, marker: NodeId) -> Option<(NodeId, Parameters)> {
-    let moved = graph[marker].input(0).filter(|_| graph[marker].kind() == Op::QuantizeLinear)?;
-    let wanted = Parameters::of(graph, marker).ok().filter(|wanted| wanted.axis.is_none())?;
-    Some((sole_source(graph, moved, |kind| kind == Kind::Moves)?, wanted))
+/// Whether `real` is dequantized from the numbers that `wanted` can hold.
+fn is_rounded(graph: &Graph, real: ValueId, wanted: &Parameters) -> bool {
+    let Some(dequantize) = graph.made_by(real, Op::DequantizeLinear) else { return false };
+    Parameters::of_node(graph, dequantize).is_ok_and(|own| own.same_grid(wanted))
 }
 
-/// `real` rounded as `marker` does it, before `user`, and the QuantizeLinear that is added for it.
-fn round(
+/// Sends `real`, the input of `user` at `index`, through a copy of `quantize` and back. Gives the
+/// stored value between the two.
+fn round_operand(
     graph: &mut Graph,
-    real: ValueId,
-    marker: NodeId,
     user: NodeId,
-    wanted: &Parameters,
-) -> (Option<NodeId>, ValueId) {
-    let (place, label, ty) =
-        (Place::Before(user), graph[real].name.clone(), graph[real].ty.clone());
-    let mut operands = graph[marker].operands().collect_vec();
-    let mut add = |op: Op, x: ValueId, attributes, result| {
-        operands[0] = x;
-        graph.add_op(place, Operator::from(op), &operands, attributes, result)
-    };
-    let stored = (name!("{label}/quantized"), ty.with_dtype(wanted.dtype));
-    let stored = add(Op::QuantizeLinear, real, attrs![output_dtype = wanted.dtype], stored);
-    let rounded = add(Op::DequantizeLinear, stored, Vec::new(), (name!("{label}/rounded"), ty));
-    (graph.producer(stored), rounded)
+    index: usize,
+    real: ValueId,
+    quantize: NodeId,
+    dtype: DType,
+) -> ValueId {
+    let place = Place::Before(user);
+    let label = graph[real].name.clone();
+    let ty = graph[real].ty.clone();
+    let mut operands = graph[quantize].operands().collect_vec();
+
+    operands[0] = real;
+    let result = (name!("{label}/quantized"), ty.with_dtype(dtype));
+    let stored =
+        graph.add_op(place, Op::QuantizeLinear, &operands, attrs![output_dtype = dtype], result);
+
+    operands[0] = stored;
+    let result = (name!("{label}/rounded"), ty);
+    let rounded = graph.add_op(place, Op::DequantizeLinear, &operands, Vec::new(), result);
+    graph.set_use(Use::by_node(user, index), rounded);
+    stored
 }
 
-fn round_literal(graph: &mut Graph, node: NodeId, wanted: &Parameters) -> Option<()> {
-    let (index, real) = literal(graph, node)?;
-    let name = name!("{}/rounded", graph[graph[node].input(index)?].name);
-    let rounded = wanted.dequantize(&wanted.quantize(&real)?)?;
-    let rounded = graph.add_constant(Graph::MAIN, name, rounded);
-    graph.set_use(Use::by_node(node, index), rounded);
-    Some(())
+fn round_literal(graph: &mut Graph, node: NodeId, wanted: &Parameters) {
+    if let Some(Literal { index, data }) = literal(graph, node)
+        && let Some(old) = graph[node].input(index)
+        && let Some(stored) = wanted.quantize(&data)
+        && let Some(rounded) = wanted.dequantize(&stored)
+    {
+        let name = name!("{}/rounded", graph[old].name);
+        let rounded = graph.add_constant(Graph::MAIN, name, rounded);
+        graph.set_use(Use::by_node(node, index), rounded);
+    }
 }

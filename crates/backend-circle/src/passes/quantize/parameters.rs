@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use graphlathe_ir::{DType, Graph, NodeId, Op, Quantization, Tensor, TensorType, Type, ValueId};
+use graphlathe_rewrite::bounds::is_weight;
 use graphlathe_rewrite::{Matching, OrDecline, Rewrite, matches};
 
-use crate::passes::emit::{is_weight, sizes};
+use crate::passes::matchers::sizes;
 
 /// `real = scale * (stored - zero_point)`, for a whole tensor or for each slice along `axis`.
 #[derive(Clone, Debug, PartialEq)]
@@ -22,36 +23,42 @@ impl Parameters {
     }
 
     /// Those of a QuantizeLinear or DequantizeLinear, if a tensor of Circle can carry them.
-    pub fn of(graph: &Graph, id: NodeId) -> Rewrite<Parameters> {
+    pub fn of_node(graph: &Graph, id: NodeId) -> Rewrite<Parameters> {
         let node = &graph[id];
         matches(matches!(node.kind(), Op::DequantizeLinear | Op::QuantizeLinear))?;
-        let ([x, scale], y) = (graph.operands(id)?, graph.result(id)?);
-        let (stored, real) = if node.kind() == Op::QuantizeLinear { (y, x) } else { (x, y) };
-        let (dtype, shape) = (graph.dtype(stored)?, sizes(graph, x)?);
-        let scales =
-            graph.constant(scale).and_then(|scales| scales.to_vec::<f32>()).or_no_match()?;
-        let zero_points =
-            node.input(2).map_or(Some(vec![0; scales.len()]), |zero| graph.ints(zero));
-        let zero_points = zero_points.filter(|all| all.len() == scales.len()).or_no_match()?;
+        let [x, scale] = graph.operands(id)?;
+        let y = graph.result(id)?;
+        let [stored, real] = if node.kind() == Op::QuantizeLinear { [y, x] } else { [x, y] };
+        let dtype = graph.dtype(stored)?;
+        let shape = sizes(graph, x)?;
+        let scales = graph.constant(scale).or_no_match()?.to_vec::<f32>().or_no_match()?;
+        let zero_points = match node.input(2) {
+            Some(zero_points) => graph.ints(zero_points).or_no_match()?,
+            None => vec![0; scales.len()],
+        };
+        matches(zero_points.len() == scales.len())?;
         let axis = match scales.len() {
             1 => None,
             _ => Some(graph.axis(x, node.int("axis").or_no_match()?)? as usize),
         };
-        let fits =
-            |axis: usize| is_weight(graph, x) && shape.get(axis) == Some(&(scales.len() as i64));
-        let has_type = match dtype {
+
+        // Only a weight may have a scale for each channel.
+        if let Some(axis) = axis {
+            matches(is_weight(graph, x) && shape.get(axis) == Some(&(scales.len() as i64)))?;
+        }
+        let circle_has_type = match dtype {
             DType::I8 | DType::U8 => true,
             DType::I16 => zero_points.iter().all(|&zero| zero == 0),
             _ => false,
         };
-        matches(has_type && axis.is_none_or(fits) && node.int("block_size") == Some(0))?;
+        matches(circle_has_type && node.int("block_size") == Some(0))?;
         matches(graph.dtype(real)? == DType::F32)?;
         matches(scales.iter().all(|scale| scale.is_normal() && *scale > 0.0))?;
         Ok(Parameters { dtype, scales, zero_points, axis })
     }
 
     /// Those in the type of a value.
-    pub fn on(graph: &Graph, value: ValueId) -> Option<Parameters> {
+    pub fn of_value(graph: &Graph, value: ValueId) -> Option<Parameters> {
         let TensorType { dtype, quantization, .. } = graph[value].ty.as_tensor()?;
         let Quantization { scales, zero_points, axis } = quantization.as_deref()?.clone();
         Some(Parameters { dtype: (*dtype)?, scales, zero_points, axis: axis.map(|n| n as usize) })
@@ -85,6 +92,7 @@ impl Parameters {
         self.dtype.bits() == other.dtype.bits() && self.in_type(other.dtype) == *other
     }
 
+    /// Whether all zero points lie in the middle of the type's range.
     pub fn is_symmetric(&self) -> bool {
         self.in_type(DType::I8).zero_points.iter().all(|&zero| zero == 0)
     }
@@ -96,12 +104,15 @@ impl Parameters {
         dtype: DType,
         map: impl Fn(f64, f32, i64) -> f64,
     ) -> Option<Tensor> {
-        let run = self.axis.map_or(x.len(), |axis| x.shape()[axis + 1..].iter().product());
+        let channel_stride = match self.axis {
+            Some(axis) => x.shape()[axis + 1..].iter().product(),
+            None => x.len(),
+        };
         let mut bytes = Vec::with_capacity(dtype.byte_len(x.len())?);
         for chunk in x.chunks() {
             let elements = x.read_f64s(chunk.clone())?.into_iter().zip(chunk.clone());
             let mapped = elements.map(|(element, index)| {
-                let channel = index / run % self.scales.len();
+                let channel = index / channel_stride % self.scales.len();
                 map(element, self.scales[channel], self.zero_points[channel])
             });
             bytes.extend_from_slice(&Tensor::from_f64s(dtype, &[chunk.len()], mapped)?.bytes());
