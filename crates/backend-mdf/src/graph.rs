@@ -3,22 +3,33 @@
 use std::collections::{BTreeMap, HashMap};
 use std::mem;
 
-use graphlathe_files::python_name;
-use graphlathe_ir::{
-    AttrValue, BlockId, Dim, Graph, Name, NodeId, Source, Type, ValueId, Weight, name,
-};
+use graphlathe_ir::{AttrValue, BlockId, Graph, Name, NodeId, Source, ValueId, Weight, name};
 use itertools::Itertools;
 use yaml_serde::{Mapping, Value};
 
+use crate::error::Error;
 use crate::ids::{Pool, ValueIds};
 use crate::literal::Literal;
-use crate::{Annotation, Error, lossy, map, operator};
+use crate::node::{Draft, port};
+use crate::operator;
+use crate::tree::{lossy, map};
 
 /// The default of a weight's port. The engine stops at it, where it would otherwise use zeros.
 const NOT_LOADED: &str = "missing_from_initializer";
 /// The port or parameter of a node that only passes a value on.
 const VALUE: &str = "value";
 
+/// What a node's metadata says about it.
+pub struct Annotation {
+    /// The kind of work that it does.
+    pub category: &'static str,
+    /// As `#rrggbb`.
+    pub colour: &'static str,
+    /// Why the engine cannot run it.
+    pub unrunnable: Option<String>,
+}
+
+/// Writes the blocks of one model.
 pub(crate) struct Writer<'a> {
     graph: &'a Graph,
     annotate: &'a dyn Fn(NodeId) -> Annotation,
@@ -41,20 +52,17 @@ struct Contents {
     senders: HashMap<ValueId, Name>,
 }
 
-/// The node that is being written.
-#[derive(Default)]
-struct Draft {
-    id: Name,
-    metadata: Mapping,
-    input_ports: Mapping,
-    parameters: Mapping,
-    output_ports: Mapping,
-}
-
 impl<'a> Writer<'a> {
     pub fn new(graph: &'a Graph, annotate: &'a dyn Fn(NodeId) -> Annotation) -> Writer<'a> {
-        let (weights, pool, pending, current) = Default::default();
-        Writer { graph, annotate, ids: ValueIds::new(graph), weights, pool, pending, current }
+        Writer {
+            graph,
+            annotate,
+            ids: ValueIds::new(graph),
+            weights: BTreeMap::new(),
+            pool: Pool::default(),
+            pending: Vec::new(),
+            current: Contents::default(),
+        }
     }
 
     /// The main graph, then each subgraph.
@@ -69,6 +77,7 @@ impl<'a> Writer<'a> {
         Ok(graphs)
     }
 
+    /// Gives a block its id, and leaves it to be written later.
     fn queue(&mut self, block: BlockId) -> Name {
         let id = self.pool.id(&self.graph[block].name, "graph");
         self.pending.push((id.clone(), block));
@@ -80,7 +89,8 @@ impl<'a> Writer<'a> {
         let listed = |value: ValueId, id: &str| {
             Value::from(map([("name", graph[value].name.as_str().into()), ("port", id.into())]))
         };
-        let (mut inputs, mut outputs) = (Vec::new(), Vec::new());
+        let mut inputs = Vec::new();
+        let mut outputs = Vec::new();
         for value in graph[block].inputs().iter().map(|port| port.value()) {
             // The engine takes a node without edges for an output.
             if !graph[value].uses().is_empty() {
@@ -94,7 +104,7 @@ impl<'a> Writer<'a> {
         for value in graph[block].outputs().iter().map(|port| port.value()) {
             let mut draft = self.draft(&name!("output_{}", self.ids[value]), "output");
             self.receive(&mut draft, VALUE, value)?;
-            self.give(&mut draft, value, VALUE);
+            self.add_output(&mut draft, value, VALUE);
             self.finish(draft);
             outputs.push(listed(value, &self.ids[value]));
         }
@@ -104,17 +114,18 @@ impl<'a> Writer<'a> {
     }
 
     fn operator(&mut self, id: NodeId) -> Result<(), Error> {
-        let (graph, node) = (self.graph, &self.graph[id]);
+        let graph = self.graph;
+        let node = &self.graph[id];
         let Annotation { category, colour, unrunnable } = (self.annotate)(id);
-        let mut draft =
-            self.draft(if node.name.is_empty() { node.op.name() } else { &node.name }, category);
-        draft.note("color", fractions(colour));
-        draft.note("name", graph.label(id).as_str());
+        let label = if node.name.is_empty() { node.op.name() } else { &node.name };
+        let mut draft = self.draft(label, category);
+        draft.add_metadata("color", fractions(colour));
+        draft.add_metadata("name", graph.label(id).as_str());
         if operator::schema(node).is_none() {
-            draft.note("operator", node.op.to_string());
+            draft.add_metadata("operator", node.op.to_string());
         }
         if let Some(reason) = unrunnable {
-            draft.note("unrunnable", reason);
+            draft.add_metadata("unrunnable", reason);
         }
 
         let mut arguments = self.operands(&mut draft, id)?;
@@ -131,7 +142,11 @@ impl<'a> Writer<'a> {
         draft.parameters.insert(operator::call_id(node).as_str().into(), call.into());
         for (index, value) in node.outputs().iter().enumerate() {
             if let Some(value) = *value {
-                self.give(&mut draft, value, &operator::result(node, index, &graph[value].ty));
+                self.add_output(
+                    &mut draft,
+                    value,
+                    &operator::result(node, index, &graph[value].ty),
+                );
                 self.current.senders.insert(value, draft.id.clone());
             }
         }
@@ -139,25 +154,27 @@ impl<'a> Writer<'a> {
         Ok(())
     }
 
-    /// Gives the call's arguments.
+    /// Adds a port or a parameter for each operand, and gives the arguments of the call.
     fn operands(&mut self, draft: &mut Draft, id: NodeId) -> Result<Mapping, Error> {
         let node = &self.graph[id];
-        let (mut arguments, mut list) = (Mapping::new(), Vec::new());
+        let mut arguments = Mapping::new();
+        let mut list = Vec::new();
         for (index, value) in node.inputs().iter().enumerate() {
             let Some(value) = *value else { continue };
             let slot = operator::slot(node, index);
+            // A constant that is also an output chose its id before the names of operands were
+            // reserved, so its port could collide with one of those.
+            let can_embed =
+                self.graph[value].source() == Source::Constant && !self.graph.is_interface(value);
             // The engine ignores the order of a list, and passes each of the node's ports once.
             // So each item gets a port of its own, in order, even if it is constant or repeated.
-            // An output has chosen its id first, so that may be the name of another operand here.
-            let is_held =
-                self.graph[value].source() == Source::Constant && !self.graph.is_interface(value);
-            let expression = if is_held && !slot.listed {
-                self.hold(draft, &slot.id, value)?
+            let expression = if can_embed && !slot.is_in_list {
+                self.embed_constant(draft, &slot.id, value)?
             } else {
                 self.receive(draft, &slot.id, value)?;
                 slot.id.into()
             };
-            if slot.listed {
+            if slot.is_in_list {
                 list.push((slot.formal, expression));
             } else {
                 arguments.insert(slot.formal.into(), expression.into());
@@ -173,49 +190,57 @@ impl<'a> Writer<'a> {
     /// Those of a standard operator become parameters. Any others are only recorded.
     fn attributes(&mut self, draft: &mut Draft, id: NodeId, arguments: &mut Mapping) {
         let node = &self.graph[id];
-        let (mut recorded, mut subgraphs) = (Mapping::new(), Mapping::new());
+        let mut recorded = Mapping::new();
+        let mut subgraphs = Mapping::new();
         for attribute in operator::attributes(node) {
             let key = Value::from(attribute.name.as_str());
-            let formal = operator::schema(node).and_then(|own| own.attribute(&attribute.name));
-            match (&attribute.value, Literal::of_attribute(&attribute.value), formal) {
-                (_, Some(literal), Some(formal)) => {
-                    let expression = draft.parameter(formal.name, literal);
-                    if expression != formal.name {
-                        arguments.insert(key, expression.into());
-                    }
+            if let Some(schema) = operator::schema(node)
+                && let Some(formal) = schema.attribute(&attribute.name)
+                && let Some(literal) = Literal::of_attribute(&attribute.value)
+            {
+                let expression = draft.add_parameter(formal.name, literal);
+                // The engine finds a parameter by the attribute's name without an argument.
+                if expression != formal.name {
+                    arguments.insert(key, expression.into());
                 }
-                (AttrValue::Graph(block), ..) => {
-                    subgraphs.insert(key, self.queue(*block).as_str().into());
-                }
-                (AttrValue::Graphs(blocks), ..) => {
-                    let ids = blocks.iter().map(|&block| String::from(self.queue(block)));
-                    subgraphs.insert(key, ids.collect());
-                }
-                (AttrValue::String(text), ..) => drop(recorded.insert(key, lossy(text).into())),
-                (other, literal, _) => {
-                    recorded.insert(key, literal.map_or(other.kind().name().into(), |x| x.value));
-                }
+                continue;
             }
+            match &attribute.value {
+                AttrValue::Graph(block) => {
+                    subgraphs.insert(key, self.queue(*block).as_str().into())
+                }
+                AttrValue::Graphs(blocks) => {
+                    let ids = blocks.iter().map(|&block| String::from(self.queue(block)));
+                    subgraphs.insert(key, ids.collect())
+                }
+                other => recorded.insert(key, as_metadata(other)),
+            };
         }
         for (key, entries) in [("attributes", recorded), ("subgraphs", subgraphs)] {
             if !entries.is_empty() {
-                draft.note(key, entries);
+                draft.add_metadata(key, entries);
             }
         }
     }
 
     /// Puts a constant in the node: as the parameter `id` if it is small, and otherwise as a port
     /// for the initializer. Gives the expression for it.
-    fn hold(&mut self, draft: &mut Draft, id: &str, value: ValueId) -> Result<String, Error> {
+    fn embed_constant(
+        &mut self,
+        draft: &mut Draft,
+        id: &str,
+        value: ValueId,
+    ) -> Result<String, Error> {
         match self.graph.constant(value).as_ref().and_then(Literal::of_tensor) {
-            Some(literal) => Ok(draft.parameter(id, literal)),
-            None => self.open_port(draft, value),
+            Some(literal) => Ok(draft.add_parameter(id, literal)),
+            None => self.add_initializer_port(draft, value),
         }
     }
 
     /// Adds a port that the initializer sets, and gives its id.
-    fn open_port(&mut self, draft: &mut Draft, value: ValueId) -> Result<String, Error> {
-        let (id, mut port) = (&self.ids[value], port(&self.graph[value].ty));
+    fn add_initializer_port(&mut self, draft: &mut Draft, value: ValueId) -> Result<String, Error> {
+        let id = &self.ids[value];
+        let mut port = port(&self.graph[value].ty);
         match &self.graph[value].weight {
             Some(Weight::Dense(tensor)) => {
                 self.weights.insert(id.clone(), tensor.clone());
@@ -236,11 +261,12 @@ impl<'a> Writer<'a> {
         let is_constant = self.graph[value].source() == Source::Constant;
         let category = if is_constant { "constant" } else { "input" };
         let mut draft = self.draft(&name!("{category}_{}", self.ids[value]), category);
-        let expression = match is_constant {
-            true => self.hold(&mut draft, VALUE, value)?,
-            false => self.open_port(&mut draft, value)?,
+        let expression = if is_constant {
+            self.embed_constant(&mut draft, VALUE, value)?
+        } else {
+            self.add_initializer_port(&mut draft, value)?
         };
-        self.give(&mut draft, value, &expression);
+        self.add_output(&mut draft, value, &expression);
         let id = draft.id.clone();
         self.current.senders.insert(value, id.clone());
         self.finish(draft);
@@ -262,63 +288,36 @@ impl<'a> Writer<'a> {
         Ok(())
     }
 
-    fn give(&self, draft: &mut Draft, value: ValueId, expression: &str) {
+    /// Adds the output port of `value`, which the engine computes by `expression`.
+    fn add_output(&self, draft: &mut Draft, value: ValueId, expression: &str) {
         let mut entries = map([("value", expression.into())]);
         entries.extend(port(&self.graph[value].ty));
         draft.output_ports.insert(self.ids[value].as_str().into(), entries.into());
     }
 
     fn draft(&mut self, label: &str, category: &str) -> Draft {
-        let metadata = map([("category", category.into())]);
-        Draft { id: self.pool.id(label, "node"), metadata, ..Draft::default() }
+        Draft::new(self.pool.id(label, "node"), category)
     }
 
     fn finish(&mut self, draft: Draft) {
-        let parts = [
-            ("metadata", draft.metadata),
-            ("input_ports", draft.input_ports),
-            ("parameters", draft.parameters),
-            ("output_ports", draft.output_ports),
-        ];
-        let parts = parts.into_iter().filter(|(_, part)| !part.is_empty());
-        let node = map(parts.map(|(key, part)| (key, part.into())));
-        self.current.nodes.insert(draft.id.as_str().into(), node.into());
+        self.current.nodes.insert(draft.id.as_str().into(), draft.into_mapping().into());
     }
 }
 
-impl Draft {
-    fn note(&mut self, key: &str, value: impl Into<Value>) {
-        self.metadata.insert(key.into(), value.into());
+/// The value of an attribute that is only recorded, or else the name of its kind.
+fn as_metadata(attribute: &AttrValue) -> Value {
+    if let AttrValue::String(text) = attribute {
+        return lossy(text).into();
     }
-
-    /// Gives the expression for it.
-    fn parameter(&mut self, id: &str, literal: Literal) -> String {
-        let expression = literal.expression(id);
-        self.parameters.insert(id.into(), map([("value", literal.value)]).into());
-        expression
+    match Literal::of_attribute(attribute) {
+        Some(literal) => literal.value,
+        None => attribute.kind().name().into(),
     }
-}
-
-/// MDF's shapes are numbers. Any other type is spelled out in the metadata.
-fn port(ty: &Type) -> Mapping {
-    let shape = ty.shape().and_then(|dims| dims.iter().map(Dim::fixed).collect::<Option<Vec<_>>>());
-    let shape = shape.filter(|sizes| sizes.iter().all(|&size| size >= 0));
-    let dtype = ty.dtype().and_then(python_name);
-    let remark =
-        (shape.is_none() || dtype.is_none()).then(|| map([("type", ty.to_string().into())]));
-    let entries = [
-        ("shape", shape.map(Value::from)),
-        ("type", dtype.map(Value::from)),
-        ("metadata", remark.map(Value::from)),
-    ];
-    map(entries.into_iter().filter_map(|(key, value)| Some((key, value?))))
 }
 
 /// `#rrggbb` as MDF spells a colour: three numbers up to 1.
 fn fractions(colour: &str) -> String {
     let packed = u32::from_str_radix(colour.trim_start_matches('#'), 16).unwrap_or_default();
-    packed.to_be_bytes()[1..]
-        .iter()
-        .map(|&byte| format!("{:.3}", f32::from(byte) / 255.0))
-        .join(" ")
+    let [_, channels @ ..] = packed.to_be_bytes();
+    channels.iter().map(|&byte| format!("{:.3}", f32::from(byte) / 255.0)).join(" ")
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Index;
 
-use graphlathe_ir::{Graph, Name, NamePool, ValueId, name};
+use graphlathe_ir::{Graph, Name, NamePool, ValueId, ValueTable, name};
 
 use crate::operator;
 
@@ -37,29 +37,33 @@ fn identifier(label: &str) -> Name {
 }
 
 /// An id for each value. The engine's `initializer` sets all ports of a name, so none is used twice.
-pub(crate) struct ValueIds(Vec<Name>);
+pub(crate) struct ValueIds(ValueTable<Name>);
 
 impl ValueIds {
     pub fn new(graph: &Graph) -> ValueIds {
-        let mut ids = vec![Name::default(); graph.value_capacity()];
+        let mut ids = ValueTable::<Name>::default();
         let mut pool = Pool::default();
         let mut assign = |pool: &mut Pool, value: ValueId| {
-            if ids[value.index()].is_empty() {
-                ids[value.index()] = pool.id(&graph[value].name, "v");
+            if ids[value].is_empty() {
+                ids[value] = pool.id(&graph[value].name, "v");
             }
         };
-        // The interface has the first claim, and in it the names that are valid as they are.
+        // Inputs and outputs get their ids first, starting with those whose names are valid as they are.
         let mut interface: Vec<_> =
             graph.inputs().iter().chain(graph.outputs()).map(|port| port.value()).collect();
         interface.sort_by_key(|&value| identifier(&graph[value].name) != graph[value].name);
-        interface.into_iter().for_each(|value| assign(&mut pool, value));
-        // A weight's port lies beside these, and the engine would take one for the other.
+        for value in interface {
+            assign(&mut pool, value);
+        }
+        // A weight's port shares its node with these ids, and the engine would take one for the other.
         for node in graph.walk() {
-            for word in operator::vocabulary(&graph[node]) {
-                pool.0.reserve(&word);
+            for id in operator::ids_in_use(&graph[node]) {
+                pool.0.reserve(&id);
             }
         }
-        graph.values().for_each(|value| assign(&mut pool, value));
+        for value in graph.values() {
+            assign(&mut pool, value);
+        }
         ValueIds(ids)
     }
 }
@@ -68,6 +72,6 @@ impl Index<ValueId> for ValueIds {
     type Output = Name;
 
     fn index(&self, value: ValueId) -> &Name {
-        &self.0[value.index()]
+        &self.0[value]
     }
 }

@@ -8,7 +8,7 @@ use graphlathe_ir::{AttrValue, DType, Tensor};
 use itertools::Itertools;
 use yaml_serde::Value;
 
-use crate::lossy;
+use crate::tree::lossy;
 
 /// Larger tensors go to the npz.
 const MAX_INLINE: usize = 1024;
@@ -24,7 +24,8 @@ pub(crate) struct Literal {
 impl Literal {
     /// `None` unless the tensor is small and numeric.
     pub fn of_tensor(tensor: &Tensor) -> Option<Literal> {
-        let (dtype, shape) = (tensor.dtype(), tensor.shape());
+        let dtype = tensor.dtype();
+        let shape = tensor.shape();
         if tensor.len() > MAX_INLINE {
             return None;
         }
@@ -34,14 +35,16 @@ impl Literal {
             DType::F64 => tensor.to_f64s()?.into_iter().map(double).collect(),
             _ => tensor.to_i64s()?.into_iter().map(Value::from).collect(),
         };
-        let finite = !elements.iter().any(Value::is_string);
+        let is_finite = !elements.iter().any(Value::is_string);
+        let is_scalar = shape.is_empty();
         // A bare string would be evaluated, so even one infinity goes in a list.
-        if elements.is_empty() || (shape.is_empty() && !finite) {
-            let (dtype, shape) = (python_name(dtype), Some(shape.to_vec()));
-            return Some(Literal { value: elements.into(), dtype, shape });
+        if elements.is_empty() || (is_scalar && !is_finite) {
+            let shape = Some(shape.to_vec());
+            return Some(Literal { value: elements.into(), dtype: python_name(dtype), shape });
         }
-        let guessed = matches!(dtype, DType::Bool | DType::F32 | DType::F64 | DType::I64);
-        let dtype = python_name(dtype).filter(|_| !guessed || !finite || shape.is_empty());
+        let has_default_type = matches!(dtype, DType::Bool | DType::F32 | DType::F64 | DType::I64);
+        let is_guessed_right = has_default_type && is_finite && !is_scalar;
+        let dtype = if is_guessed_right { None } else { python_name(dtype) };
         Some(Literal { value: nested(elements, shape)?, dtype, shape: None })
     }
 
@@ -66,7 +69,10 @@ impl Literal {
 
     /// The expression that gives what was meant, if the parameter `id` holds the value.
     pub fn expression(&self, id: &str) -> String {
-        let array = self.dtype.map_or(id.into(), |dtype| format!("numpy.array({id}, '{dtype}')"));
+        let array = match self.dtype {
+            Some(dtype) => format!("numpy.array({id}, '{dtype}')"),
+            None => id.into(),
+        };
         match self.shape.as_deref() {
             None => array,
             Some([]) => format!("{array}.reshape(())"),
@@ -75,6 +81,7 @@ impl Literal {
     }
 }
 
+/// The elements of a tensor as lists of lists.
 fn nested(mut items: Vec<Value>, shape: &[usize]) -> Option<Value> {
     for &size in shape.iter().rev() {
         items = items.into_iter().chunks(size).into_iter().map(Iterator::collect).collect();
@@ -84,8 +91,10 @@ fn nested(mut items: Vec<Value>, shape: &[usize]) -> Option<Value> {
 
 /// With the fewest digits that give `x` again when Python reads them as a double.
 fn single(x: f32) -> Value {
-    let short = x.to_string().parse().ok().filter(|&short: &f64| short as f32 == x);
-    double(short.unwrap_or(x.into()))
+    match x.to_string().parse::<f64>() {
+        Ok(short) if short as f32 == x => double(short),
+        _ => double(x.into()),
+    }
 }
 
 /// JSON has no infinity or NaN, but NumPy converts their names.

@@ -11,6 +11,7 @@ pub(crate) fn schema(node: &Node) -> Option<&'static Schema> {
     node.op.schema().filter(|schema| schema.dialect.domain == STANDARD)
 }
 
+/// What the engine calls.
 pub(crate) fn function(node: &Node) -> Name {
     schema(node).map_or(FOREIGN.into(), |schema| name!("onnx::{}", schema.name))
 }
@@ -28,23 +29,26 @@ pub(crate) struct Slot {
     /// The id of its port or parameter.
     pub id: Name,
     /// Whether the argument is a list.
-    pub listed: bool,
+    pub is_in_list: bool,
 }
 
 pub(crate) fn slot(node: &Node, index: usize) -> Slot {
-    let formal = schema(node).and_then(|schema| schema.input(index));
-    let (formal, listed) =
-        formal.map_or(("inputs", true), |formal| (formal.name, formal.repeats()));
-    Slot { formal, id: if listed { name!("{formal}_{index}") } else { formal.into() }, listed }
+    let in_list = |formal| Slot { formal, id: name!("{formal}_{index}"), is_in_list: true };
+    match schema(node).and_then(|schema| schema.input(index)) {
+        Some(formal) if formal.repeats() => in_list(formal.name),
+        Some(formal) => Slot { formal: formal.name, id: formal.name.into(), is_in_list: false },
+        None => in_list("inputs"),
+    }
 }
 
 /// The expression for one of the results. The engine asks for all that the schema has.
 pub(crate) fn result(node: &Node, index: usize, ty: &Type) -> String {
-    let single = schema(node).is_some_and(|schema| match schema.outputs.as_slice() {
+    let has_one_result = schema(node).is_some_and(|schema| match schema.outputs.as_slice() {
         [only] => !only.repeats(),
         _ => false,
     });
-    let result = if single { call_id(node).into() } else { format!("{}[{index}]", call_id(node)) };
+    let result =
+        if has_one_result { call_id(node).into() } else { format!("{}[{index}]", call_id(node)) };
     // The engine computes i32 in i64, where nothing wraps.
     if ty.dtype() == Some(DType::I32) { format!("{result}.astype('int32')") } else { result }
 }
@@ -59,14 +63,14 @@ pub(crate) fn attributes(node: &Node) -> Vec<Attribute> {
     let mut attributes = node.attributes().to_vec();
     attributes.retain(|attribute| !is_default_text(attribute));
     // The engine reads this one without a default.
-    if node.op.id() == Op::BatchNormalization && node.given("training_mode").is_none() {
+    if node.op.is(Op::BatchNormalization) && node.given("training_mode").is_none() {
         attributes.push(Attribute::new("training_mode", 0));
     }
     attributes
 }
 
-/// The ids that mean something in the node.
-pub(crate) fn vocabulary(node: &Node) -> impl Iterator<Item = Name> {
+/// The ids that the node's own ports and parameters have or may have.
+pub(crate) fn ids_in_use(node: &Node) -> impl Iterator<Item = Name> {
     let formals = schema(node).into_iter().flat_map(|schema| {
         let attributes = schema.attributes.iter().map(|attribute| attribute.name);
         schema.inputs.iter().map(|input| input.name).chain(attributes).map(Name::new)

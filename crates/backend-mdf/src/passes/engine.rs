@@ -1,12 +1,11 @@
 //! What MDF's engine cannot run, as of modeci-mdf 0.4.15.
 
-use graphlathe_ir::dialect::{Formal, STANDARD};
-use graphlathe_ir::{DType, Graph, NodeId, Op, Type, Value, ValueId};
+use graphlathe_ir::dialect::Formal;
+use graphlathe_ir::{DType, Dim, Graph, NodeId, Op, Type, Value, ValueId};
 
 use super::rules::skipped_input;
-
-/// How the domain of a node starts that the engine's opset cannot express.
-pub(super) const SET_ASIDE: &str = "ai.onnx.v";
+use super::set_aside::is_inexpressible;
+use crate::operator;
 
 /// The element types that an operator may give.
 const RESULTS: [DType; 8] = {
@@ -17,11 +16,11 @@ const RESULTS: [DType; 8] = {
 /// Why the engine cannot run a legalized node, if it cannot.
 pub fn obstacle(graph: &Graph, id: NodeId) -> Option<String> {
     let node = &graph[id];
-    let Some(schema) = node.op.schema().filter(|schema| schema.dialect.domain == STANDARD) else {
-        return Some(match node.op.domain().starts_with(SET_ASIDE) {
-            true => "its opset cannot express this".into(),
-            false => "it has only standard operators".into(),
-        });
+    if is_inexpressible(node) {
+        return Some("its opset cannot express this".into());
+    }
+    let Some(schema) = operator::schema(node) else {
+        return Some("it has only standard operators".into());
     };
     let is_container = |value: ValueId| !matches!(graph[value].ty, Type::Tensor(_) | Type::Unknown);
     if node.blocks().next().is_some() {
@@ -30,7 +29,7 @@ pub fn obstacle(graph: &Graph, id: NodeId) -> Option<String> {
     if node.operands().chain(node.results()).any(is_container) {
         return Some("it has only tensors".into());
     }
-    if schema.name == "Resize" && node.input(3).is_some() {
+    if schema.op == Op::Resize && node.input(3).is_some() {
         return Some("it resizes only by scales, and none give these sizes".into());
     }
     if let Some(formal) = skipped_input(graph, id).and_then(|index| schema.input(index)) {
@@ -50,36 +49,31 @@ pub fn obstacle(graph: &Graph, id: NodeId) -> Option<String> {
 /// Whether a node reads or gives an f64 that an f32 may not hold. The engine narrows every operand.
 fn needs_doubles(graph: &Graph, id: NodeId) -> bool {
     let node = &graph[id];
-    let has_type = |value: ValueId, dtype: DType| graph[value].ty.dtype() == Some(dtype);
-    let keeps_singles = node.op.id() == Op::Cast
-        && node.operands().chain(node.results()).any(|value| has_type(value, DType::F32));
-    !keeps_singles && node.operands().chain(node.results()).any(|value| has_type(value, DType::F64))
+    let involves = |dtype: DType| {
+        node.operands().chain(node.results()).any(|value| graph[value].ty.dtype() == Some(dtype))
+    };
+    let is_cast_of_f32 = node.op.is(Op::Cast) && involves(DType::F32);
+    involves(DType::F64) && !is_cast_of_f32
 }
 
 /// The inputs on which the engine stops though it runs every node, as phrases.
 pub fn caveats(graph: &Graph) -> Vec<String> {
     let nodes = graph.walk();
-    let search = nodes.iter().find(|&&node| graph[node].op.id() == Op::NonZero);
-    let has_open_axis = |value: ValueId| {
-        graph[value]
-            .ty
-            .leaf_dims()
-            .iter()
-            .skip(1)
-            .any(|size| size.fixed().is_none() && size.bounds().0 < 1)
-    };
-    let reader = nodes.iter().find(|&&node| graph[node].operands().any(has_open_axis));
     let mut caveats = Vec::new();
-    if let Some(&search) = search {
+    if let Some(&search) = nodes.iter().find(|&&node| graph[node].op.is(Op::NonZero)) {
         caveats.push(format!("stops on inputs for which {} finds nothing", graph.describe(search)));
     }
-    if let Some(&reader) = reader {
+    let may_be_empty = |size: &Dim| size.fixed().is_none() && size.bounds().0 < 1;
+    let has_such_axis =
+        |value: ValueId| graph[value].ty.leaf_dims().iter().skip(1).any(may_be_empty);
+    if let Some(&reader) = nodes.iter().find(|&&node| graph[node].operands().any(has_such_axis)) {
         let reader = graph.describe(reader);
         caveats.push(format!("stops at {reader} if an axis other than the first is empty"));
     }
     caveats
 }
 
+/// Why the engine cannot pass `value` as the input `formal`, if it cannot.
 fn refused_input(formal: &Formal, value: &Value) -> Option<String> {
     if value.ty.leaf_dims().iter().skip(1).any(|size| size.is(0)) {
         return Some("it takes an empty tensor only if the first axis is the empty one".into());
@@ -90,6 +84,8 @@ fn refused_input(formal: &Formal, value: &Value) -> Option<String> {
     }
     // The engine turns i32 into i64 before each operator.
     let passed = if dtype == DType::I32 { DType::I64 } else { dtype };
-    let taken = formal.types.allows(&Type::of(Some(passed), None));
-    (!taken).then(|| format!("it cannot pass {} as {dtype}", formal.name))
+    if !formal.types.allows(&Type::of(Some(passed), None)) {
+        return Some(format!("it cannot pass {} as {dtype}", formal.name));
+    }
+    None
 }

@@ -3,11 +3,10 @@
 mod engine;
 mod recurrent;
 mod rules;
+mod set_aside;
 
-use graphlathe_ir::dialect::STANDARD;
-use graphlathe_ir::{Model, Op, Operator};
+use graphlathe_ir::{Model, Op};
 use graphlathe_passes::{decompose, halves};
-use graphlathe_rewrite::engine::{Need, apply};
 use graphlathe_rewrite::manager::PassInfo;
 use graphlathe_rewrite::{Context, Contrib, Error, Gap, Target};
 
@@ -16,7 +15,7 @@ pub use engine::{caveats, obstacle};
 /// The passes that fit a clean model to the engine. What the first `fit-mdf` spells out is folded,
 /// and the second mends what folding brought back.
 pub const PIPELINE: &str = "widen-halves,fit-mdf,fixpoint(simplify,share),fit-mdf,remove-dead,\
-    set-aside-inexpressible,legalize";
+    set-aside-inexpressible,legalize,restore-contrib";
 
 /// The engine asks for one result for each formal output, so it gets only the first part of a Split.
 const MISSING: [Op; 1] = [Op::Split];
@@ -33,20 +32,26 @@ pub fn target(opset: i64) -> Target {
 
 /// The passes, for a registry.
 pub fn passes() -> Vec<PassInfo> {
-    let passes = [
-        PassInfo::new("widen-halves", "Turns every f16 and bf16 value into f32.", widen),
-        PassInfo::new(
+    vec![
+        PassInfo::new("widen-halves", "Turns every f16 and bf16 value into f32.", widen)
+            .canonical(),
+        PassInfo::of_essential_rules(
             "fit-mdf",
             "Spells out what the target lacks, and what MDF's engine would get wrong.",
-            fit,
+            [recurrent::RULES, rules::RULES, &[decompose::RULE]].concat(),
         ),
         PassInfo::new(
             "set-aside-inexpressible",
             "Makes custom operators of the nodes that the target's opset cannot express.",
-            set_aside,
+            set_aside::run,
+        )
+        .canonical(),
+        PassInfo::new(
+            "restore-contrib",
+            "Gives the com.microsoft nodes that were set aside their domain back.",
+            set_aside::restore_contrib,
         ),
-    ];
-    passes.map(PassInfo::canonical).into()
+    ]
 }
 
 /// The engine cannot give an f16 or bf16 result, so such a model is computed in f32.
@@ -56,31 +61,5 @@ fn widen(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
     if widened > 0 {
         context.note("f16 and bf16 values have become f32, inputs and outputs too");
     }
-    Ok(())
-}
-
-fn fit(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
-    let rules = [recurrent::RULES, rules::RULES, &[decompose::RULE]].concat();
-    apply(&mut model.graph, context, &rules, Need::Essential);
-    Ok(())
-}
-
-/// The file can still describe such a node. Its domain says which version it was.
-fn set_aside(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
-    let graph = &mut model.graph;
-    for node in graph.walk() {
-        let schema = graph[node].op.schema().filter(|schema| schema.dialect.domain == STANDARD);
-        if let Some(schema) =
-            schema.filter(|_| !graphlathe_passes::is_native(graph, node, &context.legality))
-        {
-            let domain = format!("{}{}", engine::SET_ASIDE, schema.since);
-            graph[node].op = Operator::opaque(&domain, schema.name, "");
-            context.count("set-aside-inexpressible", 1);
-        }
-    }
-    // The com.microsoft nodes that are left could not be spelled out, and stay too.
-    let target =
-        Target { contrib: Contrib::Prefers(Vec::new()), ..context.legality.target().clone() };
-    context.legality = context.legality.with_target(target);
     Ok(())
 }

@@ -3,7 +3,7 @@
 
 use graphlathe_ir::{Graph, NodeId, Op, Operand, Tensor, ValueId};
 use graphlathe_passes::decompose;
-use graphlathe_rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, matches};
+use graphlathe_rewrite::{Matching, Patch, Rewrite, Rule, matches};
 use itertools::Itertools;
 
 const LAYERS: &[Op] = &[Op::GRU, Op::LSTM, Op::RNN];
@@ -12,7 +12,9 @@ pub const RULES: &[Rule] = &[
     Rule { name: "unroll-recurrence", roots: LAYERS, rewrite: unroll },
 ];
 
-/// Positions among the inputs.
+/// The operators by which exporters bring a state of zeros to its shape.
+const COPYING: [Op; 5] = [Op::Expand, Op::Reshape, Op::Slice, Op::Squeeze, Op::Unsqueeze];
+/// The positions of the initial states among the inputs.
 const HIDDEN: usize = 5;
 const CELL: usize = 6;
 /// Longer sequences would take more nodes than the engine can schedule.
@@ -24,27 +26,29 @@ fn drop_zero_state(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
     let states = node.inputs().get(HIDDEN..).unwrap_or_default();
     matches(!states.is_empty() && states.iter().flatten().all(|&state| is_zero(patch, state)))?;
     let inputs = node.inputs()[..HIDDEN].iter().copied().map(Operand::from).collect();
-    let (attributes, count) = (node.attributes().to_vec(), node.outputs().len());
-    let results = patch.emit_results(node.op, inputs, attributes, count);
+    let attributes = node.attributes().to_vec();
+    let results = patch.emit_results(node.kind(), inputs, attributes, node.outputs().len());
     patch.finish_all(&results.into_iter().map(Some).collect_vec())
 }
 
-fn is_zero(graph: &Graph, value: ValueId) -> bool {
-    let copied = |&value: &ValueId| {
-        let node = &graph[graph.producer(value)?];
-        let copies =
-            [Op::Expand, Op::Reshape, Op::Slice, Op::Squeeze, Op::Unsqueeze].contains(&node.kind());
-        node.input(0).filter(|_| copies)
-    };
-    let source = std::iter::successors(Some(value), copied).last().unwrap_or(value);
-    let elements = match graph.made_by(source, Op::ConstantOfShape) {
-        Some(node) => graph[node].tensor("value").map_or(Some(Vec::new()), Tensor::to_f64s),
-        None => graph.constant(source).and_then(|tensor| tensor.to_f64s()),
-    };
-    elements.is_some_and(|elements| elements.iter().all(|&x| x == 0.0))
+/// Whether all elements of `value` are known to be 0.
+fn is_zero(graph: &Graph, mut value: ValueId) -> bool {
+    while let Some(node) = graph.producer(value)
+        && COPYING.contains(&graph[node].kind())
+        && let Some(source) = graph[node].input(0)
+    {
+        value = source;
+    }
+    let all_zero =
+        |tensor: &Tensor| tensor.to_f64s().is_some_and(|all| all.iter().all(|&x| x == 0.0));
+    match graph.made_by(value, Op::ConstantOfShape) {
+        Some(node) => graph[node].tensor("value").is_none_or(all_zero),
+        None => graph.constant(value).is_some_and(|tensor| all_zero(&tensor)),
+    }
 }
 
 fn unroll(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
-    patch[id].input(HIDDEN).or(patch[id].input(CELL)).or_no_match()?;
+    let has_initial_state = patch[id].input(HIDDEN).is_some() || patch[id].input(CELL).is_some();
+    matches(has_initial_state)?;
     decompose::unroll(patch, id, MAX_STEPS)
 }

@@ -2,7 +2,7 @@
 
 use graphlathe_ir::{DType, Dim, Graph, NodeId, Op, Tensor, op};
 use graphlathe_passes::decompose::split_as_slices;
-use graphlathe_rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, ensure, matches};
+use graphlathe_rewrite::{Declined, Matching, OrDecline, Patch, Rewrite, Rule, ensure, matches};
 use itertools::Itertools;
 
 pub const RULES: &[Rule] = &[
@@ -13,15 +13,17 @@ pub const RULES: &[Rule] = &[
     Rule { name: "fill-skipped-input", roots: &[], rewrite: fill_skipped_input },
 ];
 
-/// The engine hides that `scales` is empty, and then refuses `sizes` beside it.
+/// The engine cannot leave `scales` out or pass it empty, and the runtime refuses `sizes` beside it.
 fn resize_by_scales(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
-    let ([x], node) = (patch.operands(id)?, patch[id].clone());
+    let [x] = patch.operands(id)?;
+    let node = patch[id].clone();
     matches(node.input(3).is_some() && node.given("axes").is_none())?;
     ensure(
         node.string("keep_aspect_ratio_policy") == Some("stretch"),
         "it keeps the aspect ratio",
     )?;
-    let (before, after) = (patch.shape(x)?, patch.shape(patch.result(id)?)?);
+    let before = patch.shape(x)?;
+    let after = patch.shape(patch.result(id)?)?;
     let interpolates = node.string("mode") != Some("nearest");
     let scales = before.iter().zip(&after).map(|(old, new)| scale(old, new, interpolates));
     let scales: Vec<f32> = scales.collect::<Option<_>>().or_decline("no scales give its sizes")?;
@@ -34,13 +36,19 @@ fn resize_by_scales(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
 /// the next scale serves too, except where it could change which element is nearest.
 fn scale(old: &Dim, new: &Dim, interpolates: bool) -> Option<f32> {
     const MAX_FACTOR: i64 = 32;
-    let Some((old, new)) = old.fixed().zip(new.fixed()) else {
+    let (Some(old), Some(new)) = (old.fixed(), new.fixed()) else {
         let factor = (1..=MAX_FACTOR).find(|&factor| (old.clone() * factor).same_as(new))?;
         return Some(factor as f32);
     };
+    let gives_new_size = |scale: f32| (scale * old as f32) as i64 == new;
     let ratio = new as f32 / old as f32;
-    let mut candidates = [ratio].into_iter().chain(interpolates.then(|| ratio.next_up()));
-    candidates.find(|scale| (scale * old as f32) as i64 == new)
+    if gives_new_size(ratio) {
+        Some(ratio)
+    } else if interpolates && gives_new_size(ratio.next_up()) {
+        Some(ratio.next_up())
+    } else {
+        None
+    }
 }
 
 /// The engine makes i64 of i32 values, and ONNX Runtime then takes only an i64 depth.
@@ -55,7 +63,8 @@ fn integer_depth(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
 /// The engine refuses the attribute `dtype` on operators that draw random numbers.
 fn draw_then_cast(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
     matches(patch[id].is_random() && patch[id].given("dtype").is_some())?;
-    let (node, wanted) = (patch[id].clone(), patch.dtype(patch.result(id)?)?);
+    let node = patch[id].clone();
+    let wanted = patch.dtype(patch.result(id)?)?;
     let inputs = node.operands().map(|x| patch.cast(x, DType::F32).into()).collect();
     let attributes = node.attributes().iter().filter(|given| given.name != "dtype");
     let drawn = patch.emit(node.kind(), inputs, attributes.cloned().collect());
@@ -66,12 +75,14 @@ fn draw_then_cast(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
 /// The position of an optional input that is left out before one that is given.
 pub fn skipped_input(graph: &Graph, node: NodeId) -> Option<usize> {
     let inputs = graph[node].inputs();
-    inputs[..inputs.iter().rposition(Option::is_some)?].iter().position(Option::is_none)
+    let last_given = inputs.iter().rposition(Option::is_some)?;
+    inputs[..last_given].iter().position(Option::is_none)
 }
 
 /// The engine closes the gap, and so takes the `max` of `Clip(x, , max)` for its `min`.
 fn fill_skipped_input(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
-    let (index, [x]) = (skipped_input(patch, node).or_no_match()?, patch.operands(node)?);
+    let index = skipped_input(patch, node).or_no_match()?;
+    let [x] = patch.operands(node)?;
     let default = match (patch[node].kind(), index) {
         (Op::Clip, 1) => {
             let limit = patch[node].input(2).or_no_match()?;
@@ -79,10 +90,11 @@ fn fill_skipped_input(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
             return patch.finish(limited);
         }
         (Op::Slice, 3) => {
-            let starts = patch[node].input(1).and_then(|starts| patch[starts].ty.fixed_shape());
-            let count =
-                starts.or_decline("the number of axes is unknown")?.iter().product::<usize>();
-            let dtype = patch.dtype(patch[node].input(1).or_no_match()?)?;
+            let [_, starts] = patch.operands(node)?;
+            let shape =
+                patch[starts].ty.fixed_shape().or_decline("the number of axes is unknown")?;
+            let count: usize = shape.iter().product();
+            let dtype = patch.dtype(starts)?;
             patch.add_constant(Tensor::from_i64s(dtype, &[count], 0..count as i64).or_no_match()?)
         }
         (Op::Resize, 1) => patch.add_constant(Tensor::vector::<f32>(&[])),
@@ -90,7 +102,7 @@ fn fill_skipped_input(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
         (Op::Dropout, 1) => patch.number(Some(DType::F32), 0.5),
         (Op::NonMaxSuppression, 2) => patch.number(Some(DType::I64), 0.0),
         (Op::NonMaxSuppression, 3) => patch.number(Some(DType::F32), 0.0),
-        _ => return matches(false),
+        _ => return Err(Declined::NoMatch),
     };
     let results = patch.emit_like_all(node, &[(index, default)], Vec::new());
     patch.finish_all(&results.into_iter().map(Some).collect_vec())
