@@ -1,66 +1,115 @@
-//! Retypes values and inserts casts. A value gets at most one twin, which all readers share.
+//! Gives each unit its form: retypes values and inserts casts.
+//!
+//! A value that is needed in both types gets one *twin* of the other type, which all readers share.
 
-use graphlathe_ir::{
-    Attribute, DType, Graph, Name, Op, Operator, Origin, Tensor, Type, Use, ValueId, Weight, attrs,
-    name,
-};
+use graphlathe_ir::{DType, Graph, Name, Op, Tensor, Use, ValueId, Weight, attrs, name};
+use itertools::Itertools;
 
-use super::flow::{Flow, Slot, is_f32};
-use super::options::{FP16_MAX, PrecisionOptions};
-use super::ranges::Ranges;
+use crate::PASS;
+use crate::flow::{Access, Flow, Slot, UnitTable, is_f32};
+use crate::form::Form;
+use crate::insert::Derived;
+use crate::options::{FP16_MAX, LowPrecision, PrecisionOptions};
+use crate::ranges::Ranges;
 
-pub(super) fn apply(
+/// The smallest positive value of fp16, which is subnormal.
+const FP16_MIN: f32 = 1.0 / (1 << 24) as f32;
+/// The largest finite value of bf16.
+const BF16_MAX: f32 = f32::from_bits(0x7f7f_0000);
+
+pub(crate) fn apply(
     graph: &mut Graph,
     flow: &Flow,
     ranges: &Ranges,
-    is_low: &[bool],
+    forms: &UnitTable<Form>,
     options: &PrecisionOptions,
 ) {
-    let low = options.precision.dtype();
-    let follows_low =
-        |place: Option<(usize, Slot)>| matches!(place, Some((unit, Slot::Follows)) if is_low[unit]);
-
-    for value in graph.values().filter(|&value| is_f32(graph, value)).collect::<Vec<_>>() {
-        let constant = graph.constant(value).filter(|tensor| {
-            graph.producer(value).is_none()
-                && options.weight_bytes_max.is_none_or(|most| tensor.byte_len() <= most)
-        });
-        let indifferent =
-            |used: &Use| constant.is_none() && matches!(flow.reader(*used), Some((_, Slot::Any)));
-        let uses = graph[value].uses().iter().copied().filter(|used| !indifferent(used));
-        let (low_uses, wide_uses): (Vec<Use>, Vec<Use>) =
-            uses.partition(|&used| follows_low(flow.reader(used)));
-        let twin_name =
-            name!("{}_{}", graph[value].name, if low == DType::F16 { "fp16" } else { "bf16" });
-        if follows_low(flow.writer(value)) {
-            retype(graph, value, low);
-            if !wide_uses.is_empty() {
-                // The f32 form keeps the name, as it may be an output.
-                let name = std::mem::replace(&mut graph[value].name, twin_name);
-                cast(graph, value, DType::F32, name, &wide_uses);
-            }
-        } else if low_uses.is_empty() {
-            continue;
-        } else if let Some(tensor) = constant {
-            let narrow = Weight::Dense(narrowed(&tensor, ranges.peak(value), low));
-            if wide_uses.is_empty() {
-                graph.set_weight(value, narrow);
-            } else {
-                let twin = graph.add_constant(graph[value].block(), twin_name, narrow);
-                low_uses.into_iter().for_each(|used| graph.set_use(used, twin));
-            }
-        } else {
-            cast(graph, value, low, twin_name, &low_uses);
-        }
+    let applier = Applier { flow, ranges, forms, options };
+    for value in graph.values().filter(|&value| is_f32(graph, value)).collect_vec() {
+        applier.convert(graph, value);
     }
-    for block in graph.blocks().into_iter().skip(1) {
-        graph.update_ports(block, |declared, ty| {
-            ty.leaf_dtype().map_or(declared.clone(), |dtype| declared.with_dtype(dtype))
+    // The ports of subgraphs declare the types that their values now have.
+    for block in graph.blocks().into_iter().filter(|&block| block != Graph::MAIN) {
+        graph.update_ports(block, |declared, ty| match ty.leaf_dtype() {
+            Some(dtype) => declared.with_dtype(dtype),
+            None => declared.clone(),
         });
     }
 }
 
-fn retype(graph: &mut Graph, value: ValueId, low: DType) {
+struct Applier<'a> {
+    flow: &'a Flow,
+    ranges: &'a Ranges,
+    forms: &'a UnitTable<Form>,
+    options: &'a PrecisionOptions,
+}
+
+impl Applier<'_> {
+    /// Gives an f32 value the type that its writer has, and each reader the type that it needs.
+    fn convert(&self, graph: &mut Graph, value: ValueId) {
+        let precision = self.options.precision;
+        let weight = self.weight_to_narrow(graph, value);
+        let mut low_uses = Vec::new();
+        let mut fp32_uses = Vec::new();
+        for &used in graph[value].uses() {
+            let reader = self.flow.reader(used);
+            let takes_any_type = reader.is_some_and(|reader| reader.slot == Slot::Any);
+            if self.is_low(reader) {
+                low_uses.push(used);
+            } else if !takes_any_type || weight.is_some() {
+                // A Cast of a weight keeps reading the exact numbers.
+                fp32_uses.push(used);
+            }
+        }
+
+        let low_name = name!("{}_{precision}", graph[value].name);
+        if self.is_low(self.flow.writer(value)) {
+            retype(graph, value, precision);
+            if !fp32_uses.is_empty() {
+                // The f32 twin takes the name, as it may be an output.
+                let name = std::mem::replace(&mut graph[value].name, low_name);
+                cast(graph, value, DType::F32, name, &fp32_uses);
+            }
+            return;
+        }
+        if low_uses.is_empty() {
+            return;
+        }
+        let Some(weight) = weight else {
+            cast(graph, value, precision.dtype(), low_name, &low_uses);
+            return;
+        };
+        let narrow = Weight::Dense(narrowed(&weight, self.ranges.peak(value), precision));
+        if fp32_uses.is_empty() {
+            graph.set_weight(value, narrow);
+        } else {
+            let twin = graph.add_constant(graph[value].block(), low_name, narrow);
+            for used in low_uses {
+                graph.set_use(used, twin);
+            }
+        }
+    }
+
+    /// Whether a read or a write happens in the low type.
+    fn is_low(&self, access: Option<Access>) -> bool {
+        let Some(Access { unit, slot }) = access else { return false };
+        slot == Slot::Follows && self.forms[unit] == Form::Low
+    }
+
+    /// The tensor of `value`, if that is a weight which may be stored in the low type.
+    fn weight_to_narrow(&self, graph: &Graph, value: ValueId) -> Option<Tensor> {
+        if graph.producer(value).is_some() {
+            return None;
+        }
+        let tensor = graph.constant(value)?;
+        let is_too_large = self.options.weight_bytes_max.is_some_and(|max| tensor.byte_len() > max);
+        if is_too_large { None } else { Some(tensor) }
+    }
+}
+
+/// Changes the type of a value, and the attribute by which its producer states that type.
+fn retype(graph: &mut Graph, value: ValueId, precision: LowPrecision) {
+    let low = precision.dtype();
     graph[value].ty = graph[value].ty.with_dtype(low);
     let Some(node) = graph.producer(value) else { return };
     let node = &mut graph[node];
@@ -69,51 +118,43 @@ fn retype(graph: &mut Graph, value: ValueId, low: DType) {
         Op::SequenceEmpty => node.set_attribute("dtype", low),
         Op::ConstantOfShape => {
             let filler = node.tensor("value").cloned().unwrap_or_else(|| Tensor::vector(&[0f32]));
-            node.set_attribute("value", narrowed(&filler, f32::INFINITY, low));
+            node.set_attribute("value", narrowed(&filler, f32::INFINITY, precision));
         }
         _ => {}
     }
 }
 
+/// Has `uses` read a Cast of `value`, whose result is called `name`.
 fn cast(graph: &mut Graph, value: ValueId, to: DType, name: Name, uses: &[Use]) {
-    let result = (name, graph[value].ty.with_dtype(to));
-    let twin = add_after(graph, super::PASS, Op::Cast, &[value], attrs![to = to], result);
-    uses.iter().for_each(|&used| graph.set_use(used, twin));
-}
-
-/// Adds a node right after its first input, from whose producer it takes its origin.
-pub(super) fn add_after(
-    graph: &mut Graph,
-    rule: &str,
-    op: Op,
-    inputs: &[ValueId],
-    attributes: Vec<Attribute>,
-    result: (Name, Type),
-) -> ValueId {
-    let name = name!("{}/{op}", result.0);
-    let origin = Origin::merge(rule, graph.producer(inputs[0]).map(|source| graph.origin(source)));
-    let value =
-        graph.add_op(graph.place_after(inputs[0]), Operator::from(op), inputs, attributes, result);
-    if let Some(node) = graph.producer(value) {
-        (graph[node].name, graph[node].origin) = (name, Some(origin.into()));
+    let ty = graph[value].ty.with_dtype(to);
+    let attributes = attrs![to = to];
+    let twin =
+        Derived { rule: PASS, op: Op::Cast, inputs: &[value], attributes, name, ty }.insert(graph);
+    for &used in uses {
+        graph.set_use(used, twin);
     }
-    value
 }
 
-/// Finite numbers stay finite, and a lone number stays nonzero; otherwise the conversion is deferred.
-fn narrowed(tensor: &Tensor, peak: f32, low: DType) -> Tensor {
-    let (least, most) = if low == DType::F16 {
-        (2f32.powi(-24), FP16_MAX)
-    } else {
-        (f32::MIN_POSITIVE, f32::from_bits(0x7f7f_0000))
+/// `tensor` in the low type. Finite numbers stay finite, and a lone number stays nonzero.
+///
+/// `peak` bounds its magnitudes. If that shows that all fit, the elements are not read until the
+/// result is written.
+fn narrowed(tensor: &Tensor, peak: f32, precision: LowPrecision) -> Tensor {
+    let (min, max) = match precision {
+        LowPrecision::Fp16 => (FP16_MIN, FP16_MAX),
+        LowPrecision::Bf16 => (f32::MIN_POSITIVE, BF16_MAX),
     };
-    let out_of_range = peak > most || (tensor.len() == 1 && peak < least);
-    let saturated = out_of_range.then(|| tensor.to_vec::<f32>()).flatten().map(|elements| {
-        let clamp = |x: f32| {
-            if x == 0.0 || !x.is_finite() { x } else { x.abs().clamp(least, most).copysign(x) }
+    let convert =
+        |tensor: &Tensor| tensor.converted(precision.dtype()).unwrap_or_else(|| tensor.clone());
+    let may_overflow = peak > max;
+    let may_vanish = tensor.len() == 1 && peak < min;
+    if (may_overflow || may_vanish)
+        && let Some(elements) = tensor.to_vec::<f32>()
+    {
+        let saturate = |x: f32| {
+            if x == 0.0 || !x.is_finite() { x } else { x.abs().clamp(min, max).copysign(x) }
         };
-        Tensor::new(tensor.shape(), elements.into_iter().map(clamp))
-    });
-    let source = saturated.as_ref().unwrap_or(tensor);
-    source.converted(low).unwrap_or_else(|| source.clone())
+        return convert(&Tensor::new(tensor.shape(), elements.into_iter().map(saturate)));
+    }
+    convert(tensor)
 }

@@ -1,163 +1,186 @@
-//! The rules that pin a unit to one precision. The first that has something to say decides.
+//! The rules that pin a unit to one form. The first rule that applies decides.
 
 use std::sync::Arc;
 
-use graphlathe_ir::{Graph, NodeId, Op, Source, ValueId};
+use graphlathe_ir::{Graph, NodeId, NodeTable, Op, Source, ValueId};
 use graphlathe_rewrite::Matching;
 
-use super::flow::{Flow, Role, Unit};
-use super::hazards::{self, is_limit};
-use super::options::PrecisionOptions;
-use super::ranges::Ranges;
-use super::report::Reason;
-use super::selector::{NodeFacts, PrecisionRule, Selector, Verdict};
-use super::work::{is_heavy, reduction_depth};
+use crate::flow::{Flow, Role, Unit};
+use crate::form::{Pin, Pins};
+use crate::hazards::{self, is_clamp_limit};
+use crate::options::PrecisionOptions;
+use crate::ranges::Ranges;
+use crate::reason::Reason;
+use crate::rule::{NodeFacts, PrecisionRule, Verdict};
+use crate::selector::{CustomPrecision, Selector};
+use crate::work::{is_heavy, reduction_depth};
 
-#[derive(Clone, Debug)]
-pub(super) struct Pin {
-    pub low: bool,
-    pub reason: Reason,
-    pub detail: Option<String>,
-}
-
-fn wide(reason: Reason, detail: Option<String>) -> Pin {
-    Pin { low: false, reason, detail }
-}
-
-/// `unchecked` holds the nodes that the check cannot run.
-pub(super) fn classify(
-    graph: &Graph,
-    flow: &Flow,
-    ranges: &Ranges,
-    unchecked: &[NodeId],
-    options: &PrecisionOptions,
-    rules: &[Arc<dyn PrecisionRule>],
-) -> Vec<Option<Pin>> {
-    let mut is_unchecked = vec![false; graph.node_capacity()];
-    let mut nodes = unchecked.to_vec();
-    unchecked
-        .iter()
-        .flat_map(|&node| graph[node].blocks())
-        .for_each(|block| graph.walk_into(block, &mut nodes));
-    nodes.into_iter().for_each(|node| is_unchecked[node.index()] = true);
-
-    let classifier = Classifier { graph, ranges, options, rules };
-    let pin = |(unit, hazard): (&Unit, Option<Reason>)| {
-        (classifier.impossible(unit))
-            .or_else(|| classifier.requested(unit))
-            .or_else(|| is_unchecked[unit.node.index()].then(|| wide(Reason::Unchecked, None)))
-            .or_else(|| classifier.by_nature(unit))
-            .or_else(|| hazard.map(|reason| wide(reason, None)))
-            .or_else(|| unit.followers().find_map(|value| classifier.by_range(unit, value)))
-            .or_else(|| classifier.by_depth(unit))
-            .or_else(|| {
-                is_heavy(graph, unit.node).then_some(Pin {
-                    low: true,
-                    reason: Reason::Heavy,
-                    detail: None,
-                })
-            })
-    };
-    flow.units.iter().zip(hazards::find(graph, flow, ranges, options)).map(pin).collect()
-}
-
-struct Classifier<'a> {
-    graph: &'a Graph,
-    ranges: &'a Ranges,
-    options: &'a PrecisionOptions,
-    rules: &'a [Arc<dyn PrecisionRule>],
+/// What the rules look at.
+pub(crate) struct Classifier<'a> {
+    pub graph: &'a Graph,
+    pub ranges: &'a Ranges,
+    pub options: &'a PrecisionOptions,
+    /// The caller's own.
+    pub rules: &'a [Arc<dyn PrecisionRule>],
 }
 
 impl Classifier<'_> {
-    fn impossible(&self, unit: &Unit) -> Option<Pin> {
-        let reason = if self.graph[unit.node].op.schema().is_some() {
-            Reason::NoLowForm
-        } else {
-            Reason::CustomOperator
-        };
-        let only_fixed = unit.followers().next().is_none() && unit.has_values();
-        (unit.role == Role::WideOnly || only_fixed).then(|| wide(reason, None))
+    /// `unchecked` holds the nodes that the check cannot run.
+    pub fn pins(&self, flow: &Flow, unchecked: &[NodeId]) -> Pins {
+        let unchecked = with_inner_nodes(self.graph, unchecked);
+        let hazards = hazards::find(self.graph, flow, self.ranges, self.options);
+        flow.units()
+            .map(|(id, unit)| (id, self.pin(unit, unchecked[unit.node], hazards[id])))
+            .collect()
     }
 
-    fn requested(&self, unit: &Unit) -> Option<Pin> {
-        let by = |selectors: &[Selector], low| {
-            let selector =
-                selectors.iter().find(|selector| selector.matches(self.graph, unit.node))?;
-            Some(Pin {
-                low,
-                reason: Reason::Requested,
-                detail: Some(format!("it matches {:?}", selector.to_string())),
-            })
-        };
-        let facts = NodeFacts { graph: self.graph, node: unit.node, ranges: self.ranges };
-        let by_rule = || match self.rules.iter().find_map(|rule| rule.decide(&facts))? {
-            Verdict::KeepFp32(why) => Some(wide(Reason::CallersRule, Some(why))),
-            Verdict::Convert(why) => {
-                Some(Pin { low: true, reason: Reason::CallersRule, detail: Some(why) })
-            }
-        };
-        let given =
-            self.options.custom.iter().find(|given| given.is_for(&self.graph[unit.node].op));
-        let given = given.map(|given| Pin {
-            low: true,
-            reason: Reason::Requested,
-            detail: Some(given.to_string()),
-        });
-        given
-            .or_else(|| by(&self.options.force, true))
-            .or_else(|| by(&self.options.keep, false))
-            .or_else(by_rule)
-    }
-
-    fn by_nature(&self, unit: &Unit) -> Option<Pin> {
-        let (graph, node) = (self.graph, &self.graph[unit.node]);
-        // Runtimes fuse these with their quantized operands into integer kernels.
-        let dequantized = |value| graph.made_by(value, Op::DequantizeLinear).is_some();
-        let all_quantized = is_heavy(graph, unit.node) && node.operands().take(2).all(dequantized);
-        if node.op.name().contains("uantize") || all_quantized {
-            return Some(wide(Reason::Quantized, None));
+    fn pin(&self, unit: &Unit, is_unchecked: bool, hazard: Option<Reason>) -> Option<Pin> {
+        let node = unit.node;
+        if let Some(pin) = self.without_low_form(unit).or_else(|| self.by_request(node)) {
+            return Some(pin);
         }
-        // Other types would draw other numbers from the same seed.
-        node.is_random().then(|| wide(Reason::Random, None))
+        if is_unchecked {
+            return Some(Pin::fp32(Reason::Unchecked));
+        }
+        if self.is_quantized(node) {
+            return Some(Pin::fp32(Reason::Quantized));
+        }
+        // Another type would draw other numbers from the same seed.
+        if self.graph[node].is_random() {
+            return Some(Pin::fp32(Reason::Random));
+        }
+        if let Some(reason) = hazard {
+            return Some(Pin::fp32(reason));
+        }
+        let by_range = unit.followers().find_map(|value| self.by_range(unit, value));
+        if let Some(pin) = by_range.or_else(|| self.by_depth(node)) {
+            return Some(pin);
+        }
+        if is_heavy(self.graph, node) { Some(Pin::low(Reason::Heavy)) } else { None }
     }
 
-    fn by_range(&self, unit: &Unit, value: ValueId) -> Option<Pin> {
-        let (graph, peak) = (self.graph, self.ranges.peak(value));
-        let is_weight = graph[value].source() == Source::Constant;
-        let limit =
-            if is_weight { self.options.weight_limit() } else { self.options.activation_limit() };
-        // A tiny term of a sum is harmless, but a tiny factor is not.
-        let scales = is_heavy(graph, unit.node)
-            && graph[unit.node].inputs().iter().take(2).any(|&input| input == Some(value));
-        let matters = !is_weight || scales || matches!(unit.op(graph), Op::Div | Op::Mul);
-        // Headroom is for the unknown, so a value that the weights bound needs none.
-        let is_proved =
-            self.options.activation_max.is_none() && !is_weight && self.ranges.always_fits(value);
-        let reason = if peak > limit && !is_proved {
-            match (is_weight, peak.is_finite() || self.ranges.is_measured(value)) {
-                (true, _) if is_limit(graph, unit.node, value) => return None,
-                (true, _) => Reason::WeightRange,
-                (false, true) => Reason::ActivationRange,
-                (false, false) => {
-                    return Some(wide(
-                        Reason::Unreached,
-                        Some(format!("nothing bounds {:?}", graph[value].name)),
-                    ));
-                }
-            }
-        } else if matters && peak > 0.0 && peak < self.options.precision.smallest() {
-            Reason::Underflow
-        } else {
+    fn without_low_form(&self, unit: &Unit) -> Option<Pin> {
+        let has_only_fixed_types = unit.has_values() && unit.followers().next().is_none();
+        if unit.role != Role::Fp32Only && !has_only_fixed_types {
             return None;
-        };
-        let verb = if self.ranges.is_measured(value) { "reaches" } else { "may reach" };
-        Some(wide(reason, Some(format!("{:?} {verb} {peak:.3e}", graph[value].name))))
+        }
+        let is_custom = self.graph[unit.node].op.schema().is_none();
+        Some(Pin::fp32(if is_custom { Reason::CustomOperator } else { Reason::NoLowForm }))
     }
 
-    fn by_depth(&self, unit: &Unit) -> Option<Pin> {
-        let depth = self.options.depth_max.and_then(|limit| {
-            reduction_depth(self.graph, unit.node).filter(|&depth| depth > limit)
-        })?;
-        Some(wide(Reason::ReductionDepth, Some(format!("it sums {depth} terms"))))
+    /// What the options or the caller's rules ask for.
+    fn by_request(&self, node: NodeId) -> Option<Pin> {
+        let Classifier { graph, ranges, options, rules } = *self;
+        if let Some(custom) = CustomPrecision::find(&options.custom, &graph[node].op) {
+            return Some(Pin::low(Reason::Requested).with_detail(custom.to_string()));
+        }
+        let first_match = |selectors: &[Selector]| {
+            let selector = selectors.iter().find(|selector| selector.matches(graph, node))?;
+            Some(format!("it matches {:?}", selector.to_string()))
+        };
+        if let Some(detail) = first_match(&options.force) {
+            return Some(Pin::low(Reason::Requested).with_detail(detail));
+        }
+        if let Some(detail) = first_match(&options.keep) {
+            return Some(Pin::fp32(Reason::Requested).with_detail(detail));
+        }
+        let facts = NodeFacts { graph, node, ranges };
+        Some(match rules.iter().find_map(|rule| rule.decide(&facts))? {
+            Verdict::KeepFp32(why) => Pin::fp32(Reason::CallersRule).with_detail(why),
+            Verdict::Convert(why) => Pin::low(Reason::CallersRule).with_detail(why),
+        })
     }
+
+    /// Whether a node quantizes or dequantizes, or is a product of dequantized operands, which
+    /// runtimes fuse into an integer kernel.
+    ///
+    /// Names play no part. A custom operator that quantizes, such as TensorRT's
+    /// `TRT_FP8QuantizeLinear`, is decided before this rule is asked, like any custom operator: it
+    /// stays fp32 unless the options give its precisions.
+    fn is_quantized(&self, node: NodeId) -> bool {
+        let graph = self.graph;
+        if graph[node].op.id().quantizes() {
+            return true;
+        }
+        let is_dequantized = |value| graph.made_by(value, Op::DequantizeLinear).is_some();
+        is_heavy(graph, node) && graph[node].operands().take(2).all(is_dequantized)
+    }
+
+    /// Pins a unit to fp32 if `value`, which it reads or writes, may not fit the low type.
+    fn by_range(&self, unit: &Unit, value: ValueId) -> Option<Pin> {
+        let name = &self.graph[value].name;
+        let peak = self.ranges.peak(value);
+        let is_measured = self.ranges.is_measured(value);
+        let reason = if self.graph[value].source() == Source::Constant {
+            self.weight_problem(unit, value)?
+        } else {
+            self.activation_problem(value)?
+        };
+        let detail = if reason == Reason::Unreached {
+            format!("nothing bounds {name:?}")
+        } else if is_measured {
+            format!("{name:?} reaches {peak:.3e}")
+        } else {
+            format!("{name:?} may reach {peak:.3e}")
+        };
+        Some(Pin::fp32(reason).with_detail(detail))
+    }
+
+    fn weight_problem(&self, unit: &Unit, weight: ValueId) -> Option<Reason> {
+        if self.ranges.peak(weight) > self.options.weight_limit() {
+            let may_saturate = is_clamp_limit(self.graph, unit.node, weight);
+            return if may_saturate { None } else { Some(Reason::WeightRange) };
+        }
+        // A tiny term of a sum is harmless, but a tiny factor is not.
+        if self.underflows(weight) && self.is_factor(unit, weight) {
+            return Some(Reason::Underflow);
+        }
+        None
+    }
+
+    fn activation_problem(&self, value: ValueId) -> Option<Reason> {
+        let peak = self.ranges.peak(value);
+        // The default limit leaves headroom for unseen inputs. A value that the weights bound needs none.
+        let needs_no_headroom =
+            self.options.activation_max.is_none() && self.ranges.always_fits(value);
+        if peak > self.options.activation_limit() && !needs_no_headroom {
+            let is_known = peak.is_finite() || self.ranges.is_measured(value);
+            return Some(if is_known { Reason::ActivationRange } else { Reason::Unreached });
+        }
+        if self.underflows(value) { Some(Reason::Underflow) } else { None }
+    }
+
+    /// Whether even the largest element is too small for the low type's full precision.
+    fn underflows(&self, value: ValueId) -> bool {
+        let peak = self.ranges.peak(value);
+        peak > 0.0 && peak < self.options.precision.smallest()
+    }
+
+    /// Whether the unit multiplies or divides by `value`.
+    fn is_factor(&self, unit: &Unit, value: ValueId) -> bool {
+        let graph = self.graph;
+        if matches!(unit.op(graph), Op::Div | Op::Mul) {
+            return true;
+        }
+        let mut matrices = graph[unit.node].inputs().iter().take(2);
+        is_heavy(graph, unit.node) && matrices.any(|&input| input == Some(value))
+    }
+
+    fn by_depth(&self, node: NodeId) -> Option<Pin> {
+        let limit = self.options.depth_max?;
+        let depth = reduction_depth(self.graph, node)?;
+        if depth <= limit {
+            return None;
+        }
+        Some(Pin::fp32(Reason::ReductionDepth).with_detail(format!("it sums {depth} terms")))
+    }
+}
+
+/// The set of `nodes`, and of all nodes in their subgraphs.
+fn with_inner_nodes(graph: &Graph, nodes: &[NodeId]) -> NodeTable<bool> {
+    let mut all = nodes.to_vec();
+    for block in nodes.iter().flat_map(|&node| graph[node].blocks()) {
+        graph.walk_into(block, &mut all);
+    }
+    all.into_iter().map(|node| (node, true)).collect()
 }

@@ -1,16 +1,84 @@
 //! Why a model cannot be converted.
 
+use graphlathe_ir::Name;
 use graphlathe_rewrite::Remedy;
+
+use crate::PASS;
+use crate::options::LowPrecision;
 
 /// Why a model cannot be converted.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
-pub enum Error {}
+pub enum Error {
+    /// The opset is too old for the low type, and may not be raised.
+    #[error("opset {opset} has no {precision}")]
+    OpsetTooLow {
+        /// The opset of the result.
+        opset: i64,
+        /// The type that was asked for.
+        precision: LowPrecision,
+    },
+    /// Nothing says how large the model's values get.
+    #[error("{PASS} needs sample inputs or a plan")]
+    NeedsSamples,
+    /// A selector of nodes to keep or to convert matches none.
+    #[error("{selector:?} is no operator type, and no node's name starts with it")]
+    NoSuchNode {
+        /// As it was given.
+        selector: String,
+    },
+    /// Precisions were given for a custom operator that the model does not use.
+    #[error("the model has no custom operator {name:?}")]
+    NoSuchOperator {
+        /// As it was given.
+        name: String,
+    },
+    /// A selector of inputs and outputs to convert matches none.
+    #[error("no f32 input or output has a name that starts with {selector:?}")]
+    NoSuchPort {
+        /// As it was given.
+        selector: String,
+    },
+    /// An entry of a plan cannot be applied.
+    #[error("the plan's node {node:?} {problem}")]
+    PlanEntry {
+        /// The node that the entry names.
+        node: Name,
+        /// What is wrong with it.
+        problem: PlanProblem,
+    },
+}
+
+/// What is wrong with an entry of a plan.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum PlanProblem {
+    /// Its precision is neither fp32 nor the plan's low type.
+    #[error("has the precision {given:?}, not fp32 or {low}")]
+    UnknownPrecision {
+        /// What the entry says.
+        given: String,
+        /// The plan's low type.
+        low: LowPrecision,
+    },
+    /// The model has no node of that name.
+    #[error("is not in the model")]
+    NotInModel,
+    /// An earlier entry names the same node.
+    #[error("is listed twice")]
+    ListedTwice,
+    /// The node cannot compute in this type.
+    #[error("has no {0} form")]
+    NoLowForm(LowPrecision),
+}
 
 impl Error {
     /// What the user could change.
     pub fn remedy(&self) -> Option<Remedy> {
-        None
+        match self {
+            Error::OpsetTooLow { .. } => Some(Remedy::HigherOpset),
+            _ => None,
+        }
     }
 }
 

@@ -1,21 +1,7 @@
 //! The hash that ties a plan to its model.
 
-use graphlathe_ir::{AttrValue, Model, Tensor, Weight};
+use graphlathe_ir::{AttrValue, BlockId, Graph, Model, Node, Tensor, Weight};
 use xxhash_rust::xxh3::Xxh3;
-
-pub(super) fn text(hash: &mut Xxh3, text: &str) {
-    hash.update(text.as_bytes());
-    hash.update(&[0]);
-}
-
-fn tensor(hash: &mut Xxh3, tensor: &Tensor) {
-    text(hash, &tensor.ty().to_string());
-    tensor.strings().into_iter().flatten().for_each(|string| hash.update(string));
-    for chunk in tensor.chunks() {
-        hash.update(&tensor.read(chunk.clone()));
-        tensor.release(chunk);
-    }
-}
 
 /// A hash of what a model computes: its nodes, their wiring and its weights, however those are stored.
 /// Plans hold it, so it must stay the same in every release.
@@ -23,43 +9,77 @@ pub fn fingerprint(model: &Model) -> String {
     let hash = &mut Xxh3::new();
     for graph in model.graphs() {
         for block in graph.blocks() {
-            for port in graph[block].inputs().iter().chain(graph[block].outputs()) {
-                [graph[port.value()].name.as_str(), &port.declared.to_string()]
-                    .iter()
-                    .for_each(|part| text(hash, part));
-            }
-            for (value, weight) in graph.weights(block) {
-                text(hash, &graph[value].name);
-                match weight {
-                    Weight::Dense(dense) => tensor(hash, dense),
-                    Weight::Sparse(sparse) => {
-                        [&sparse.values, &sparse.indices].iter().for_each(|part| tensor(hash, part))
-                    }
-                }
-            }
+            hash_ports_and_weights(hash, graph, block);
         }
-        for node in graph.walk().into_iter().map(|node| &graph[node]) {
-            text(
-                hash,
-                &format!("{}@{}", node.op, node.op.schema().map_or(0, |schema| schema.since)),
-            );
-            node.inputs()
-                .iter()
-                .chain(node.outputs())
-                .for_each(|value| text(hash, value.map_or("", |value| &graph[value].name)));
-            for attribute in node.attributes() {
-                text(hash, &attribute.name);
-                match &attribute.value {
-                    AttrValue::Float(x) => hash.update(&x.to_le_bytes()),
-                    AttrValue::Int(x) => hash.update(&x.to_le_bytes()),
-                    AttrValue::String(x) => hash.update(x),
-                    AttrValue::Floats(x) => tensor(hash, &Tensor::vector(x)),
-                    AttrValue::Ints(x) => tensor(hash, &Tensor::vector(x)),
-                    AttrValue::Strings(x) => x.iter().for_each(|string| hash.update(string)),
-                    other => other.tensors().into_iter().for_each(|part| tensor(hash, part)),
-                }
-            }
+        for node in graph.walk() {
+            hash_node(hash, graph, &graph[node]);
         }
     }
     format!("{:032x}", hash.digest128())
+}
+
+/// Adds `text` and a terminator, so that adjacent texts cannot run together.
+pub(crate) fn hash_text(hash: &mut Xxh3, text: &str) {
+    hash.update(text.as_bytes());
+    hash.update(&[0]);
+}
+
+fn hash_ports_and_weights(hash: &mut Xxh3, graph: &Graph, block: BlockId) {
+    for port in graph[block].inputs().iter().chain(graph[block].outputs()) {
+        hash_text(hash, &graph[port.value()].name);
+        hash_text(hash, &port.declared.to_string());
+    }
+    for (value, weight) in graph.weights(block) {
+        hash_text(hash, &graph[value].name);
+        match weight {
+            Weight::Dense(dense) => hash_tensor(hash, dense),
+            Weight::Sparse(sparse) => {
+                hash_tensor(hash, &sparse.values);
+                hash_tensor(hash, &sparse.indices);
+            }
+        }
+    }
+}
+
+fn hash_node(hash: &mut Xxh3, graph: &Graph, node: &Node) {
+    let version = node.op.schema().map_or(0, |schema| schema.since);
+    hash_text(hash, &format!("{}@{version}", node.op));
+    for value in node.inputs().iter().chain(node.outputs()) {
+        hash_text(hash, value.map_or("", |value| &graph[value].name));
+    }
+    for attribute in node.attributes() {
+        hash_text(hash, &attribute.name);
+        hash_attribute(hash, &attribute.value);
+    }
+}
+
+fn hash_attribute(hash: &mut Xxh3, value: &AttrValue) {
+    match value {
+        AttrValue::Float(number) => hash.update(&number.to_le_bytes()),
+        AttrValue::Int(number) => hash.update(&number.to_le_bytes()),
+        AttrValue::String(string) => hash.update(string),
+        AttrValue::Floats(numbers) => hash_tensor(hash, &Tensor::vector(numbers)),
+        AttrValue::Ints(numbers) => hash_tensor(hash, &Tensor::vector(numbers)),
+        AttrValue::Strings(strings) => {
+            for string in strings.iter() {
+                hash.update(string);
+            }
+        }
+        other => {
+            for tensor in other.tensors() {
+                hash_tensor(hash, tensor);
+            }
+        }
+    }
+}
+
+fn hash_tensor(hash: &mut Xxh3, tensor: &Tensor) {
+    hash_text(hash, &tensor.ty().to_string());
+    for string in tensor.strings().into_iter().flatten() {
+        hash.update(string);
+    }
+    for chunk in tensor.chunks() {
+        hash.update(&tensor.read(chunk.clone()));
+        tensor.release(chunk);
+    }
 }

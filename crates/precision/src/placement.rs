@@ -3,107 +3,141 @@
 //! This is a minimum cut. The source is fp32 and the sink is the low type. A value costs one cast
 //! if its writer and readers are not all on one side, and an fp32 unit costs its wider traffic.
 
-use graphlathe_ir::{Graph, NodeId, Source, ValueId};
+use graphlathe_ir::{Graph, Source, ValueId};
 use itertools::Itertools;
 
-use super::classify::Pin;
-use super::flow::{Flow, Slot, is_f32};
-use super::max_flow::{Network, UNBOUNDED};
-use super::work::is_heavy;
+use crate::flow::{Access, Flow, Slot, UnitTable, is_f32};
+use crate::form::{Form, Pins};
+use crate::max_flow::{Network, UNBOUNDED, Vertex};
+use crate::work::elements;
 
 /// A cast reads 4 bytes and writes 2, where an fp32 result only takes 2 more than a low one.
 const CAST_FACTOR: i64 = 3;
 /// What launching a kernel costs, in elements.
 const LAUNCH: i64 = 1024;
-/// The size that is assumed for a dynamic axis, and the elements of a value of unknown rank.
-const DYNAMIC_SIZE: i64 = 64;
-const UNKNOWN_ELEMENTS: i64 = 1 << 16;
 
-/// For each unit, whether it computes in the low type.
-pub(super) fn place(graph: &Graph, flow: &Flow, pins: &[Option<Pin>]) -> Vec<bool> {
-    let mut network = Network::default();
-    let (wide, low) = (network.add_vertex(), network.add_vertex());
-    let mut vertices: Vec<usize> = pins
-        .iter()
-        .map(|pin| {
-            pin.as_ref()
-                .map_or_else(|| network.add_vertex(), |pin| if pin.low { low } else { wide })
-        })
-        .collect();
-    let members = |vertices: &[usize], value: ValueId| {
-        let side = |place: Option<(usize, Slot)>| match place {
-            Some((unit, Slot::Follows)) => Some(vertices[unit]),
-            Some((_, Slot::Any)) => None,
-            _ => Some(wide),
-        };
-        let writer = (graph.constant(value).is_none() || graph.producer(value).is_some())
-            .then(|| flow.writer(value));
-        let readers = graph[value].uses().iter().map(|&used| flow.reader(used));
-        writer.into_iter().chain(readers).filter_map(side).sorted_unstable().dedup().collect_vec()
-    };
+/// The form of each unit.
+pub(crate) fn place(graph: &Graph, flow: &Flow, pins: &Pins) -> UnitTable<Form> {
     let floats = graph.values().filter(|&value| is_f32(graph, value)).collect_vec();
-    // A sequence cannot be cast, so fp32 spreads along it, and a request for the low type gives way.
-    let containers =
-        floats.iter().copied().filter(|&value| graph[value].ty.as_tensor().is_none()).collect_vec();
-    for &value in &containers {
-        let units =
-            flow.writer(value).map(|(unit, _)| unit).into_iter().chain(flow.readers(graph, value));
-        units
-            .filter(|&unit| vertices[unit] == low)
-            .collect_vec()
-            .into_iter()
-            .for_each(|unit| vertices[unit] = network.add_vertex());
+    let mut cut = Cut::new(graph, flow, pins);
+    for &value in &floats {
+        if !can_be_cast(graph, value) {
+            cut.release_low_pins(value);
+        }
     }
     for value in floats {
-        let (members, size) = (members(&vertices, value), elements(graph, value));
-        if graph[value].source() == Source::Constant && graph.constant(value).is_some() {
-            members.into_iter().for_each(|reader| network.add_edge(reader, low, size));
-            continue;
+        cut.add_costs(value);
+    }
+    cut.solve()
+}
+
+/// A sequence or an optional cannot.
+fn can_be_cast(graph: &Graph, value: ValueId) -> bool {
+    graph[value].ty.as_tensor().is_some()
+}
+
+struct Cut<'a> {
+    graph: &'a Graph,
+    flow: &'a Flow,
+    network: Network,
+    /// The source, which stands for all units that are pinned to fp32.
+    fp32: Vertex,
+    /// The sink, which stands for all units that are pinned to the low type.
+    low: Vertex,
+    vertices: UnitTable<Vertex>,
+}
+
+impl<'a> Cut<'a> {
+    fn new(graph: &'a Graph, flow: &'a Flow, pins: &Pins) -> Cut<'a> {
+        let mut network = Network::default();
+        let fp32 = network.add_vertex();
+        let low = network.add_vertex();
+        let mut vertices = UnitTable::default();
+        for (unit, _) in flow.units() {
+            vertices[unit] = match pins[unit].as_ref().map(|pin| pin.form) {
+                Some(Form::Fp32) => fp32,
+                Some(Form::Low) => low,
+                None => network.add_vertex(),
+            };
         }
-        if let Some((writer, Slot::Follows)) = flow.writer(value) {
-            network.add_edge(vertices[writer], low, size);
-        }
-        let cost = if graph[value].ty.as_tensor().is_some() {
-            CAST_FACTOR * size + LAUNCH
-        } else {
-            UNBOUNDED
-        };
-        match members.as_slice() {
-            [] | [_] => {}
-            &[a, b] => {
-                [(a, b), (b, a)].into_iter().for_each(|(from, to)| network.add_edge(from, to, cost))
+        Cut { graph, flow, network, fp32, low, vertices }
+    }
+
+    /// All units around a value that cannot be cast must agree, so pins to the low type give way.
+    fn release_low_pins(&mut self, value: ValueId) {
+        let writer = self.flow.writer(value).map(|writer| writer.unit);
+        for unit in writer.into_iter().chain(self.flow.readers(self.graph, value)) {
+            if self.vertices[unit] == self.low {
+                self.vertices[unit] = self.network.add_vertex();
             }
-            _ if members.contains(&wide) && members.contains(&low) => {}
+        }
+    }
+
+    /// Adds the edges that charge for storing `value` in fp32, and for casting it.
+    fn add_costs(&mut self, value: ValueId) {
+        let graph = self.graph;
+        let size = elements(graph, value);
+        let sides = self.sides(value);
+        // A weight is converted ahead of time. Each fp32 reader only pays for the wider load.
+        if graph[value].source() == Source::Constant && graph.constant(value).is_some() {
+            for reader in sides {
+                self.network.add_edge(reader, self.low, size);
+            }
+            return;
+        }
+        if let Some(Access { unit, slot: Slot::Follows }) = self.flow.writer(value) {
+            self.network.add_edge(self.vertices[unit], self.low, size);
+        }
+        let cast = if can_be_cast(graph, value) { CAST_FACTOR * size + LAUNCH } else { UNBOUNDED };
+        self.charge_if_divided(&sides, cast);
+    }
+
+    /// The distinct vertices that decide in which types `value` is written and read.
+    fn sides(&self, value: ValueId) -> Vec<Vertex> {
+        let graph = self.graph;
+        let side = |access: Option<Access>| match access {
+            Some(Access { unit, slot: Slot::Follows }) => Some(self.vertices[unit]),
+            Some(Access { slot: Slot::Any, .. }) => None,
+            // With no unit, it is an input or an output of the model.
+            Some(Access { slot: Slot::Fixed, .. }) | None => Some(self.fp32),
+        };
+        let readers = graph[value].uses().iter().map(|&used| self.flow.reader(used));
+        let mut sides = readers.filter_map(side).collect_vec();
+        let is_weight = graph.producer(value).is_none() && graph.constant(value).is_some();
+        if !is_weight {
+            sides.extend(side(self.flow.writer(value)));
+        }
+        sides.sort_unstable();
+        sides.dedup();
+        sides
+    }
+
+    /// Makes a cut pay `cost`, once, if it does not leave all of `vertices` on one side.
+    fn charge_if_divided(&mut self, vertices: &[Vertex], cost: i64) {
+        match *vertices {
+            [] | [_] => {}
+            [a, b] => {
+                self.network.add_edge(a, b, cost);
+                self.network.add_edge(b, a, cost);
+            }
+            // Every cut divides these, so the cost decides nothing.
+            _ if vertices.contains(&self.fp32) && vertices.contains(&self.low) => {}
             _ => {
-                // The edge between these two is cut exactly when the members are divided.
-                let (entry, exit) = (network.add_vertex(), network.add_vertex());
-                network.add_edge(entry, exit, cost);
-                for member in members {
-                    network.add_edge(member, entry, UNBOUNDED);
-                    network.add_edge(exit, member, UNBOUNDED);
+                // The edge between these two is cut exactly when the vertices are divided.
+                let entry = self.network.add_vertex();
+                let exit = self.network.add_vertex();
+                self.network.add_edge(entry, exit, cost);
+                for &vertex in vertices {
+                    self.network.add_edge(vertex, entry, UNBOUNDED);
+                    self.network.add_edge(exit, vertex, UNBOUNDED);
                 }
             }
         }
     }
-    let is_wide = network.source_side(wide, low);
-    vertices.into_iter().map(|vertex| !is_wide[vertex]).collect()
-}
 
-/// How many weights a node multiplies by, if it is a matrix product or convolution.
-pub(super) fn multiplied_weights(graph: &Graph, node: NodeId) -> f64 {
-    let weights = graph[node].input(1).filter(|_| is_heavy(graph, node));
-    weights.map_or(0.0, |weights| {
-        graph[weights].ty.fixed_shape().map_or(1.0, |_| elements(graph, weights) as f64)
-    })
-}
-
-/// An estimate of how many elements a value has.
-fn elements(graph: &Graph, value: ValueId) -> i64 {
-    let Some(shape) = graph[value].ty.leaf().and_then(|leaf| leaf.shape.as_ref()) else {
-        return UNKNOWN_ELEMENTS;
-    };
-    shape
-        .iter()
-        .fold(1i64, |count, dim| count.saturating_mul(dim.fixed().unwrap_or(DYNAMIC_SIZE)))
-        .clamp(1, 1 << 36)
+    fn solve(self) -> UnitTable<Form> {
+        let is_fp32 = self.network.source_side(self.fp32, self.low);
+        let form = |unit| if is_fp32[self.vertices[unit]] { Form::Fp32 } else { Form::Low };
+        self.flow.units().map(|(unit, _)| (unit, form(unit))).collect()
+    }
 }

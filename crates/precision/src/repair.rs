@@ -1,152 +1,213 @@
-//! Finds the few nodes that cause most of an error, in a few runs.
+//! Repeats a conversion more carefully until its check passes, and keeps the best result.
 //!
-//! Rounding errors are roughly independent, so their squares add up. The converted units are cut
-//! into segments, in the order in which they run, and each run measures one segment's part of the
-//! squared error by converting nothing else. The segments that would have to be widened are halved
-//! again and again, so that the innocent halves can stay.
+//! The caller says what "more carefully" means. For one model it is a search for the nodes that
+//! cause the error; for a pipeline of models it is a series of rules that keep ever more in fp32.
 
-use graphlathe_ir::Graph;
-use graphlathe_rewrite::Error;
-use itertools::Itertools;
+use std::fmt;
 
-use super::classify::Pin;
-use super::flow::Flow;
-use super::placement::{multiplied_weights, place};
-use super::report::Reason;
+use graphlathe_check::Comparison;
 
-const HALVINGS: usize = 12;
-/// Each time a plan misses, the next leaves half as much squared error.
-const PLANS: usize = 5;
-/// The share of the squared aim that the first plan leaves, since the parts are estimates.
-const MARGIN: f64 = 0.8;
+use crate::report::PrecisionReport;
 
-/// How many widened segments are tried in the low type again, and the least worth of one.
-const PARDONS: usize = 4;
-const WORTH_A_RUN: f64 = 0.05;
-
-/// Runs a conversion, and returns the share of the tolerance that it uses.
-pub(super) type Trial<'a> = dyn FnMut(&[Option<Pin>]) -> Result<f64, Error> + 'a;
-
-struct Segment<'a> {
-    /// Each unit, and what it is worth to have it in the low type.
-    units: &'a [(usize, f64)],
-    squared_error: f64,
+/// When a result is good enough, and which to keep if none is.
+#[derive(Clone, Copy, Debug)]
+pub struct Repair {
+    /// The share of the tolerance that a result should stay under, which leaves headroom for
+    /// inputs that were not tried.
+    pub aim: f64,
+    /// Which result to keep if none reaches the aim.
+    pub fallback: Fallback,
 }
 
-impl Segment<'_> {
-    fn worth(&self) -> f64 {
-        self.units.iter().map(|(_, worth)| worth).sum()
-    }
+/// Which result to keep if none reaches the aim.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fallback {
+    /// The one with the least error.
+    LeastError,
+    /// The first that is within the tolerance, or else the one with the least error.
+    FirstToPass,
 }
 
-pub(super) fn repair(
-    graph: &Graph,
-    flow: &Flow,
-    pins: &[Option<Pin>],
-    missed: f64,
-    aim: f64,
-    trial: &mut Trial<'_>,
-) -> Result<Vec<Option<Pin>>, Error> {
-    let is_demanded =
-        |unit: usize| pins[unit].as_ref().is_some_and(|pin| pin.reason != Reason::Heavy);
-    let units = place(graph, flow, pins)
-        .into_iter()
-        .positions(|low| low)
-        .filter(|&unit| !is_demanded(unit))
-        .collect_vec();
-    let weights =
-        units.iter().map(|&unit| multiplied_weights(graph, flow.units[unit].node)).collect_vec();
-    let total = weights.iter().sum::<f64>().max(1.0);
-    let units = units
-        .iter()
-        .zip(weights)
-        .map(|(&unit, weights)| (unit, weights / total + 0.5 / units.len() as f64))
-        .collect_vec();
-    let widened = |wide: &mut dyn Iterator<Item = &(usize, f64)>| {
-        let mut pins = pins.to_vec();
-        wide.for_each(|&(unit, _)| {
-            pins[unit] = Some(Pin { low: false, reason: Reason::Repair, detail: None })
-        });
-        pins
-    };
+/// The result of one conversion, with its check.
+pub trait Attempt {
+    /// How it did, for a repair with that aim.
+    fn score(&self, aim: f64) -> Score;
+}
 
-    let mut segments = vec![Segment { units: &units, squared_error: missed.powi(2) }];
-    for _ in 0..HALVINGS {
-        let guilty = culprits(&mut segments, MARGIN * aim.powi(2));
-        let divisible = (0..guilty).filter(|&index| segments[index].units.len() > 1);
-        let Some(index) =
-            divisible.max_by(|&a, &b| segments[a].worth().total_cmp(&segments[b].worth()))
-        else {
-            break;
-        };
-        let whole = segments.swap_remove(index);
-        let mut worth = whole
-            .units
-            .iter()
-            .scan(0.0, |sum, (_, worth)| Some(std::mem::replace(sum, *sum + worth) + worth / 2.0));
-        let middle = worth
-            .position(|before| before > whole.worth() / 2.0)
-            .unwrap_or(0)
-            .clamp(1, whole.units.len() - 1);
-        let (first, second) = whole.units.split_at(middle);
-        let mut alone = |kept: &[(usize, f64)]| {
-            let outside =
-                |(unit, _): &&(usize, f64)| !(kept[0].0..=kept[kept.len() - 1].0).contains(unit);
-            Ok::<_, Error>(trial(&widened(&mut units.iter().filter(outside)))?.powi(2))
-        };
-        let early = alone(first)?;
-        // Subtracting is only good enough while it leaves a good part of the whole.
-        let late = if early < 0.75 * whole.squared_error {
-            whole.squared_error - early
+/// What a repair needs to know of an attempt.
+#[derive(Clone, Copy, Debug)]
+pub struct Score {
+    /// The share of the tolerance that is held against the aim.
+    error: f64,
+    /// Whether every output is within its tolerance.
+    passed: bool,
+    /// Whether so much stayed fp32 that converting is pointless.
+    gains_nothing: bool,
+}
+
+/// The end of a repair.
+pub struct Repaired<A> {
+    /// The attempt to use. It may still miss its tolerance.
+    pub best: A,
+    /// Why the aim was not reached, where the repair can tell.
+    pub advice: Option<Advice>,
+}
+
+/// Why a repair did not reach its aim. It displays as a sentence for the user.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Advice {
+    /// No further attempt was better than the first.
+    DidNotHelp,
+    /// An attempt was dropped, because it converted none of the work that matters.
+    NothingWouldBeConverted,
+}
+
+impl Repair {
+    /// Keeps `first` if it reaches the aim. Otherwise calls `retry` with each of `strategies`, and
+    /// with the error of the best attempt so far, until an attempt does.
+    pub fn run<A: Attempt, S, E>(
+        &self,
+        first: A,
+        strategies: impl IntoIterator<Item = S>,
+        mut retry: impl FnMut(S, f64) -> Result<A, E>,
+    ) -> Result<Repaired<A>, E> {
+        let mut best_score = first.score(self.aim);
+        let mut best = first;
+        if self.is_reached(best_score) {
+            return Ok(Repaired { best, advice: None });
+        }
+        let mut has_retried = false;
+        let mut has_improved = false;
+        let mut has_dropped = false;
+        for strategy in strategies {
+            let attempt = retry(strategy, best_score.error)?;
+            let score = attempt.score(self.aim);
+            has_retried = true;
+            if score.gains_nothing {
+                has_dropped = true;
+            } else if self.is_reached(score) {
+                return Ok(Repaired { best: attempt, advice: None });
+            } else if self.prefers(score, best_score) {
+                best = attempt;
+                best_score = score;
+                has_improved = true;
+            }
+        }
+        let advice = if has_dropped {
+            Some(Advice::NothingWouldBeConverted)
+        } else if has_retried && !has_improved {
+            Some(Advice::DidNotHelp)
         } else {
-            alone(second)?
+            None
         };
-        segments.extend([
-            Segment { units: first, squared_error: early },
-            Segment { units: second, squared_error: late },
-        ]);
+        Ok(Repaired { best, advice })
     }
 
-    let mut tried = 0;
-    for plan in 0..PLANS {
-        let guilty =
-            culprits(&mut segments, MARGIN * aim.powi(2) / 2f64.powi(plan as i32)).max(tried + 1);
-        if guilty >= segments.len() {
-            break;
-        }
-        let pins = widened(&mut segments[..guilty].iter().flat_map(|segment| segment.units));
-        if trial(&pins)? > aim {
-            tried = guilty;
-            continue;
-        }
-        // The parts are estimates, so the dearest of several may not have been needed.
-        let mut wide = segments[..guilty]
-            .iter()
-            .sorted_by(|a, b| b.worth().total_cmp(&a.worth()))
-            .collect_vec();
-        let mut needed = 0;
-        for _ in 0..PARDONS {
-            if needed >= wide.len() || wide.len() == 1 || wide[needed].worth() < WORTH_A_RUN {
-                break;
-            }
-            let pardoned = wide.remove(needed);
-            if trial(&widened(&mut wide.iter().flat_map(|segment| segment.units)))? > aim {
-                wide.insert(needed, pardoned);
-                needed += 1;
-            }
-        }
-        return Ok(widened(&mut wide.iter().flat_map(|segment| segment.units)));
+    fn is_reached(&self, score: Score) -> bool {
+        score.passed && score.error <= self.aim
     }
-    Ok(widened(&mut units.iter()))
+
+    /// Whether a later attempt should replace an earlier one, when neither reaches the aim.
+    fn prefers(&self, later: Score, earlier: Score) -> bool {
+        let has_less_error = later.error < earlier.error;
+        match self.fallback {
+            Fallback::LeastError => has_less_error,
+            Fallback::FirstToPass => !earlier.passed && (later.passed || has_less_error),
+        }
+    }
 }
 
-/// Sorts the segments by error for their worth, and returns how many must go to leave `allowed`.
-fn culprits(segments: &mut [Segment<'_>], allowed: f64) -> usize {
-    segments
-        .sort_by(|a, b| (b.squared_error / b.worth()).total_cmp(&(a.squared_error / a.worth())));
-    let left = segments.iter().rev().scan(0.0, |sum, segment| {
-        *sum += segment.squared_error;
-        Some(*sum)
-    });
-    segments.len() - left.take_while(|&sum| sum <= allowed).count()
+impl Score {
+    /// The score of an attempt that converted the models of `reports`. With no check, it passes.
+    pub fn new<'a>(
+        check: Option<&Comparison>,
+        reports: impl IntoIterator<Item = &'a PrecisionReport>,
+        aim: f64,
+    ) -> Score {
+        Score {
+            error: check.map_or(0.0, |check| check.strain(aim)),
+            passed: check.is_none_or(Comparison::passed),
+            gains_nothing: reports.into_iter().all(PrecisionReport::gains_nothing),
+        }
+    }
+}
+
+impl fmt::Display for Advice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Advice::DidNotHelp => "keeping more nodes in fp32 did not help",
+            Advice::NothingWouldBeConverted => {
+                "to do better, every matrix product and convolution would have to stay fp32"
+            }
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    impl Attempt for Score {
+        fn score(&self, _: f64) -> Score {
+            *self
+        }
+    }
+
+    fn with_error(error: f64) -> Score {
+        Score { error, passed: error <= 1.0, gains_nothing: false }
+    }
+
+    /// Repairs towards half the tolerance, and gives the errors that each retry was told as well.
+    fn repair(fallback: Fallback, attempts: &[Score]) -> (Repaired<Score>, Vec<f64>) {
+        let mut told = Vec::new();
+        let retry = |attempt: &Score, error| {
+            told.push(error);
+            Ok::<_, ()>(*attempt)
+        };
+        let repaired = Repair { aim: 0.5, fallback }.run(attempts[0], &attempts[1..], retry);
+        (repaired.unwrap(), told)
+    }
+
+    #[test]
+    fn a_result_within_the_aim_is_not_retried() {
+        let (repaired, told) = repair(Fallback::LeastError, &[0.5, 0.1].map(with_error));
+        assert_eq!((repaired.best.error, repaired.advice), (0.5, None));
+        assert!(told.is_empty());
+    }
+
+    #[test]
+    fn it_stops_at_the_first_attempt_within_the_aim() {
+        let (repaired, told) = repair(Fallback::FirstToPass, &[3.0, 2.0, 0.4, 0.1].map(with_error));
+        assert_eq!((repaired.best.error, repaired.advice), (0.4, None));
+        assert_eq!(told, [3.0, 2.0]);
+    }
+
+    #[test]
+    fn the_fallback_decides_among_results_that_only_pass() {
+        let attempts = [3.0, 0.9, 0.6, 2.0].map(with_error);
+        assert_eq!(repair(Fallback::LeastError, &attempts).0.best.error, 0.6);
+        assert_eq!(repair(Fallback::FirstToPass, &attempts).0.best.error, 0.9);
+    }
+
+    #[test]
+    fn the_closest_miss_is_kept() {
+        let attempts = [3.0, 1.5, 2.0].map(with_error);
+        assert_eq!(repair(Fallback::FirstToPass, &attempts).0.best.error, 1.5);
+    }
+
+    #[test]
+    fn it_says_when_retrying_did_not_help() {
+        let (repaired, _) = repair(Fallback::LeastError, &[0.7, 0.8].map(with_error));
+        assert_eq!((repaired.best.error, repaired.advice), (0.7, Some(Advice::DidNotHelp)));
+        let (never_retried, _) = repair(Fallback::LeastError, &[with_error(0.7)]);
+        assert_eq!(never_retried.advice, None);
+    }
+
+    #[test]
+    fn a_retry_that_converts_nothing_is_dropped() {
+        let all_fp32 = Score { gains_nothing: true, ..with_error(0.0) };
+        let (repaired, _) = repair(Fallback::LeastError, &[with_error(3.0), all_fp32]);
+        assert_eq!(repaired.best.error, 3.0);
+        assert_eq!(repaired.advice, Some(Advice::NothingWouldBeConverted));
+    }
 }

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use graphlathe_ir::{Graph, Name, Op, name};
-use itertools::{Itertools, izip};
+use graphlathe_ir::{DType, Graph, Name, Node, Op, ValueId};
 
-use super::classify::Pin;
-use super::flow::Flow;
-use super::options::{LowPrecision, PrecisionOptions};
-use super::placement::multiplied_weights;
+use crate::flow::{Flow, UnitTable};
+use crate::form::{Form, Pin, Pins};
+use crate::options::{LowPrecision, PrecisionOptions};
+use crate::reason::Reason;
+use crate::work::product_weights;
 
 /// Which precision each node got, and why.
 #[derive(Clone, Debug, serde::Serialize)]
@@ -17,16 +17,18 @@ pub struct PrecisionReport {
     pub precision: LowPrecision,
     /// Of the nodes that computed in fp32, how many now compute in the low type.
     pub low_nodes: usize,
-    /// The share of the weights of matrix products and convolutions that are multiplied in the low type.
+    /// Of the weights of matrix products and convolutions, the share whose node computes in the low type.
     pub low_weight_share: Option<f64>,
     /// How many casts between float types the result has.
     pub casts: usize,
     /// One for each node that computed in fp32. If, Loop and Scan have one for each value they pass.
     pub decisions: Vec<Decision>,
+    /// The largest magnitudes that calibration saw, for a plan.
     #[serde(skip)]
-    pub(super) peaks: BTreeMap<Name, f32>,
+    pub(crate) peaks: BTreeMap<Name, f32>,
+    /// Whether calibration ran on made-up inputs, for a plan.
     #[serde(skip)]
-    pub(super) distrusts_samples: bool,
+    pub(crate) generated_inputs: bool,
 }
 
 /// The precision that one node got.
@@ -44,120 +46,61 @@ pub struct Decision {
     pub why: String,
 }
 
-macro_rules! reasons {
-    ($($variant:ident => $phrase:literal,)*) => {
-        /// Why a node has its precision.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize)]
-        #[serde(rename_all = "kebab-case")]
-        pub enum Reason { $(#[doc = $phrase] $variant),* }
-
-        impl Reason {
-            /// As the summary words it.
-            pub fn phrase(self) -> &'static str {
-                match self { $(Reason::$variant => $phrase),* }
-            }
-        }
-    };
-}
-
-reasons! {
-    NoLowForm => "the operator has no such form at this opset",
-    CustomOperator => "custom operator",
-    Requested => "asked for",
-    CallersRule => "the caller's rule",
-    Unchecked => "follows a custom operator, so it cannot be checked",
-    Quantized => "part of a quantized computation",
-    Random => "draws random numbers",
-    Shape => "a shape is computed from it",
-    Positions => "arithmetic on positions or counts",
-    Statistics => "a sum of squares",
-    GrowingSum => "a sum over a dynamic axis",
-    Epsilon => "depends on an epsilon that would vanish",
-    Mask => "carries a mask value that would overflow",
-    LoopState => "the state of a loop, where errors add up",
-    Angles => "computes an angle",
-    Rounding => "feeds a rounding",
-    Logarithm => "feeds a logarithm",
-    RunningSum => "a running sum",
-    Coordinates => "computes coordinates or scales",
-    WeightRange => "a weight is too large",
-    ActivationRange => "a value is too large",
-    Underflow => "a value is too small",
-    Unreached => "the samples do not reach it",
-    ReductionDepth => "the sum is too long",
-    Repair => "its rounding cost too much of the tolerance",
-    Plan => "the plan says so",
-    Heavy => "a matrix product or convolution",
-    Placement => "fewest bytes moved, given its neighbours",
-}
-
-/// The label of each unit's node; the further units of an If, Loop or Scan get `#1`, `#2` and so on.
-pub(super) fn unit_names(graph: &Graph, flow: &Flow) -> Vec<Name> {
-    let numbered = |(count, node)| {
-        (0..count).map(move |index| {
-            if index == 0 {
-                graph.label(node).clone()
-            } else {
-                name!("{}#{index}", graph.label(node))
-            }
-        })
-    };
-    flow.units.iter().map(|unit| unit.node).dedup_with_count().flat_map(numbered).collect()
-}
-
 impl PrecisionReport {
-    /// Counts the casts between float types that `graph` has.
-    pub fn count_casts(&mut self, graph: &Graph) {
-        let is_float_cast = |node: &graphlathe_ir::Node| {
-            let mut values = node.operands().chain(node.results());
-            node.op.id() == Op::Cast
-                && values.all(|value| graph[value].ty.dtype().is_some_and(|dtype| dtype.is_float()))
-        };
-        self.casts = graph.walk().into_iter().filter(|&node| is_float_cast(&graph[node])).count();
-    }
-
-    pub(super) fn new(
+    /// A report of `forms`, before they are applied to `graph`. The casts are not counted yet.
+    pub(crate) fn new(
         graph: &Graph,
         flow: &Flow,
-        pins: Vec<Option<Pin>>,
-        is_low: &[bool],
+        pins: &Pins,
+        forms: &UnitTable<Form>,
         options: &PrecisionOptions,
         peaks: BTreeMap<Name, f32>,
     ) -> PrecisionReport {
-        let (mut decisions, mut weights) = (Vec::new(), [0.0; 2]);
-        for (unit, node, pin, &low) in izip!(&flow.units, unit_names(graph, flow), pins, is_low) {
-            if !unit.has_values() {
-                continue;
+        let names = flow.names(graph);
+        let mut decisions = Vec::new();
+        let mut low_weights = 0.0;
+        let mut fp32_weights = 0.0;
+        for (id, unit) in flow.units().filter(|(_, unit)| unit.has_values()) {
+            let form = forms[id];
+            match form {
+                Form::Low => low_weights += product_weights(graph, unit.node),
+                Form::Fp32 => fp32_weights += product_weights(graph, unit.node),
             }
-            weights[usize::from(low)] += multiplied_weights(graph, unit.node);
-            let (reason, detail) = pin
-                .filter(|pin| pin.low == low)
-                .map_or((Reason::Placement, None), |pin| (pin.reason, pin.detail));
-            let why = detail.map_or(reason.phrase().into(), |detail| {
-                if reason == Reason::Plan {
-                    detail
-                } else {
-                    format!("{}: {detail}", reason.phrase())
-                }
-            });
+            let cause = match &pins[id] {
+                Some(pin) if pin.form == form => pin,
+                _ => &Pin::new(form, Reason::Placement),
+            };
             decisions.push(Decision {
-                node,
+                node: names[id].clone(),
                 op: graph[unit.node].op.to_string(),
-                low,
-                reason,
-                why,
+                low: form == Form::Low,
+                reason: cause.reason,
+                why: cause.explanation(),
             });
         }
-        let total = weights[0] + weights[1];
+        let all_weights = fp32_weights + low_weights;
         PrecisionReport {
             precision: options.precision,
             low_nodes: decisions.iter().filter(|decision| decision.low).count(),
-            low_weight_share: (total > 0.0).then(|| weights[1] / total),
+            low_weight_share: if all_weights > 0.0 {
+                Some(low_weights / all_weights)
+            } else {
+                None
+            },
             casts: 0,
             decisions,
             peaks,
-            distrusts_samples: options.distrusts_samples,
+            generated_inputs: options.distrusts_samples,
         }
+    }
+
+    /// Counts the casts between float types that `graph` has.
+    pub fn count_casts(&mut self, graph: &Graph) {
+        let is_float = |value: ValueId| graph[value].ty.dtype().is_some_and(DType::is_float);
+        let is_float_cast = |node: &Node| {
+            node.op.is(Op::Cast) && node.operands().chain(node.results()).all(is_float)
+        };
+        self.casts = graph.walk().into_iter().filter(|&node| is_float_cast(&graph[node])).count();
     }
 
     /// Whether none of the work that the low type speeds up is done in it.

@@ -7,8 +7,8 @@ use graphlathe_bundle::{ClosedLoop, Extent, StatePath, generate_sequence};
 use graphlathe_check::{Comparison, Tolerance, Tolerances};
 use graphlathe_ir::Model;
 use graphlathe_ir::evaluate::{Evaluator, Feeds};
+use graphlathe_precision::{Advice, Attempt, Fallback, Repair, Repaired, Score};
 use graphlathe_rewrite::Error as PassError;
-use itertools::Itertools;
 
 use super::write::{Contents, Member, Writer};
 use super::{Bundle, ModelReport, Optimized, refused};
@@ -17,6 +17,7 @@ use crate::{Compiler, Error, PrecisionOptions, Report, Saved, Settings};
 
 /// A shorter sequence is repeated, with the state carried on, until it has this many steps.
 const MIN_STEPS: usize = 100;
+/// The length of a sequence that is made up.
 const GENERATED_STEPS: usize = 200;
 /// A model's own tolerance when only the pipeline's outputs count. NaN and infinity still miss it.
 const LAX: f64 = 1e6;
@@ -37,48 +38,79 @@ pub struct Optimization<'a> {
     pub progress: &'a dyn Fn(&str),
 }
 
-/// A way to convert the models. Later ones keep more in fp32.
-#[derive(Clone, Copy)]
+impl Optimization<'_> {
+    fn generates_inputs(&self) -> bool {
+        self.sequence.is_none()
+    }
+}
+
+/// A more careful way to convert the models, for when the plain one drifts too far.
 struct Strategy {
-    keeps: Option<Extent>,
-    /// Each model's own tolerance, as a share of the pipeline's.
-    share: Option<f64>,
+    /// How much of the state's path stays fp32.
+    keeps: Extent,
+    /// Each model's own tolerance, as a share of the pipeline's; `None` for no limit.
+    own_share: Option<f64>,
+    /// Whether it changes anything in a pipeline without state.
+    helps_without_state: bool,
+    /// As the report words it.
+    description: &'static str,
+}
+
+/// In the order in which they are tried. Later ones keep more in fp32.
+const STRATEGIES: [Strategy; 6] = [
+    Strategy {
+        keeps: Extent::Carry,
+        own_share: None,
+        helps_without_state: false,
+        description: "the state is carried in fp32",
+    },
+    Strategy {
+        keeps: Extent::Loop,
+        own_share: None,
+        helps_without_state: false,
+        description: "the feedback loop stays in fp32",
+    },
+    Strategy {
+        keeps: Extent::Loop,
+        own_share: Some(1.0),
+        helps_without_state: true,
+        description: "any feedback loop stays in fp32, and each model keeps the tolerance",
+    },
+    Strategy {
+        keeps: Extent::Loop,
+        own_share: Some(0.1),
+        helps_without_state: true,
+        description: "any feedback loop stays in fp32, and each model keeps a tenth of the tolerance",
+    },
+    Strategy {
+        keeps: Extent::Upstream,
+        own_share: None,
+        helps_without_state: false,
+        description: "all that leads to the state stays in fp32",
+    },
+    Strategy {
+        keeps: Extent::Upstream,
+        own_share: Some(0.1),
+        helps_without_state: false,
+        description: "all that leads to the state stays in fp32, and each model keeps a tenth of the tolerance",
+    },
+];
+
+/// All models of the bundle, compiled in one way.
+struct Compiled {
+    models: Vec<Model>,
+    reports: Vec<Report>,
+    /// Of the whole pipeline, if that was run.
+    check: Option<Comparison>,
+    /// The description of the strategy, if one was used.
     repair: Option<&'static str>,
 }
 
-const STRATEGIES: [Strategy; 7] = {
-    const fn repair(keeps: Extent, share: Option<f64>, what: &'static str) -> Strategy {
-        Strategy { keeps: Some(keeps), share, repair: Some(what) }
+impl Attempt for Compiled {
+    fn score(&self, aim: f64) -> Score {
+        let conversions = self.reports.iter().filter_map(|report| report.precision.as_ref());
+        Score::new(self.check.as_ref(), conversions, aim)
     }
-    [
-        Strategy { keeps: None, share: None, repair: None },
-        repair(Extent::Carry, None, "the state is carried in fp32"),
-        repair(Extent::Loop, None, "the feedback loop stays in fp32"),
-        repair(
-            Extent::Loop,
-            Some(1.0),
-            "any feedback loop stays in fp32, and each model keeps the tolerance",
-        ),
-        repair(
-            Extent::Loop,
-            Some(0.1),
-            "any feedback loop stays in fp32, and each model keeps a tenth of the tolerance",
-        ),
-        repair(Extent::Upstream, None, "all that leads to the state stays in fp32"),
-        repair(
-            Extent::Upstream,
-            Some(0.1),
-            "all that leads to the state stays in fp32, and each model keeps a tenth of the tolerance",
-        ),
-    ]
-};
-
-/// The models after one strategy.
-struct Attempt {
-    models: Vec<Model>,
-    reports: Vec<Report>,
-    check: Option<Comparison>,
-    repair: Option<&'static str>,
 }
 
 impl Bundle {
@@ -86,24 +118,23 @@ impl Bundle {
     /// pipeline feeds it. If the outputs drift too far and no repair helps, nothing is written.
     pub fn optimize(&self, how: &Optimization<'_>, target: &Path) -> Result<Optimized, Error> {
         let reshapes = !how.settings.input_shapes.is_empty() || !how.settings.dims.is_empty();
-        if reshapes || how.precision.as_ref().is_some_and(|options| !options.low_io.is_empty()) {
-            let why = "a bundle's ports stay as they are, so --input-shape, --dim and --low-io do not apply";
+        let retypes = how.precision.as_ref().is_some_and(|options| !options.low_io.is_empty());
+        if reshapes || retypes {
+            let why = "a bundle's ports stay as they are, so their shapes, dimensions and types cannot be changed";
             return Err(PassError::Pipeline(why.into()).into());
         }
         let originals = self.onnx_models()?;
         let writer =
             Writer::new(target, &self.path.file_stem().unwrap_or_default().to_string_lossy())?;
-        let runs = how.precision.is_some() || how.settings.verify || how.sequence.is_some();
-        let sequence = runs.then(|| self.sequence(how, &originals)).transpose()?;
-        let reference = sequence.as_deref().map(|sequence| {
-            (how.progress)("running the original pipeline");
-            let (start, inputs) =
-                ((&self.pipeline, &self.initial), (sequence, how.sequence.is_none()));
-            ClosedLoop::new(how.evaluator, start, &originals, inputs)
-        });
-        let search =
-            Search { bundle: self, how, originals: &originals, reference: reference.transpose()? };
-        let Attempt { models, reports, check, repair } = search.best()?;
+
+        let must_run = how.precision.is_some() || how.settings.verify || how.sequence.is_some();
+        let sequence = if must_run { Some(self.sequence(how, &originals)?) } else { None };
+        let reference = match &sequence {
+            Some(sequence) => Some(self.run_original(how, &originals, sequence)?),
+            None => None,
+        };
+        let optimizer = Optimizer { bundle: self, how, originals: &originals, reference };
+        let Compiled { models, reports, check, repair } = optimizer.compile_and_repair()?;
 
         (how.progress)("writing");
         let member = |model| Member { model, file: None, external_data: how.external_data };
@@ -119,11 +150,12 @@ impl Bundle {
         Ok(Optimized { models: models.collect(), check, repair, output })
     }
 
+    /// The inputs of each step on which the pipeline is checked.
     fn sequence(&self, how: &Optimization<'_>, models: &[Model]) -> Result<Vec<Feeds>, Error> {
+        if self.pipeline.outputs().is_empty() {
+            return Err(refused("the pipeline has no outputs, so nothing can be checked"));
+        }
         match how.sequence.as_deref() {
-            _ if self.pipeline.outputs().is_empty() => {
-                Err(refused("the pipeline has no outputs, so nothing can be checked"))
-            }
             Some([]) => Err(refused("the sequence has no steps")),
             Some(given) => {
                 Ok(given.iter().cycle().take(given.len().max(MIN_STEPS)).cloned().collect())
@@ -131,110 +163,123 @@ impl Bundle {
             None => Ok(generate_sequence(&self.pipeline, models, GENERATED_STEPS)?),
         }
     }
+
+    fn run_original<'a>(
+        &'a self,
+        how: &Optimization<'a>,
+        models: &'a [Model],
+        sequence: &'a [Feeds],
+    ) -> Result<ClosedLoop<'a>, Error> {
+        (how.progress)("running the original pipeline");
+        let start = (&self.pipeline, &self.initial);
+        let inputs = (sequence, how.generates_inputs());
+        Ok(ClosedLoop::new(how.evaluator, start, models, inputs)?)
+    }
 }
 
-/// The search for a strategy that keeps the tolerance.
-struct Search<'a> {
+/// Compiles the models of a bundle, and checks them together.
+struct Optimizer<'a> {
     bundle: &'a Bundle,
     how: &'a Optimization<'a>,
     originals: &'a [Model],
+    /// The run of the original pipeline, if there is to be a check.
     reference: Option<ClosedLoop<'a>>,
 }
 
-impl Search<'_> {
-    /// The first attempt with headroom for inputs that were not tried, or else the first that passes.
-    fn best(&self) -> Result<Attempt, Error> {
+impl Optimizer<'_> {
+    /// The first result with headroom for inputs that were not tried, or else the first that passes.
+    fn compile_and_repair(&self) -> Result<Compiled, Error> {
+        let first = self.compile_all(None)?;
+        let Some(options) = &self.how.precision else { return unless_it_misses(first, None) };
+
         let has_state = self.bundle.pipeline.state().next().is_some();
-        let is_worth_trying = |strategy: &&Strategy| match (strategy.keeps, strategy.share) {
-            (None, _) => true,
-            _ if self.how.precision.is_none() => false,
-            (Some(Extent::Loop), Some(_)) => true,
-            _ => has_state,
-        };
-        let generated = self.how.sequence.is_none();
-        let aim = self.how.precision.as_ref().map_or(1.0, |own| own.precision.aim(generated));
-        let (mut passing, mut misses) = (None, Vec::new());
-        let mut advice =
-            self.how.precision.as_ref().map(|_| "keeping more nodes in fp32 did not help");
-        for strategy in STRATEGIES.iter().filter(is_worth_trying) {
-            let attempt = self.attempt(strategy)?;
-            let mut precisions = attempt.reports.iter().filter_map(|x| x.precision.as_ref());
-            if strategy.repair.is_some() && precisions.all(|report| report.gains_nothing()) {
-                advice = Some(
-                    "to do better, every matrix product and convolution would have to stay fp32",
-                );
-                continue;
-            }
-            match &attempt.check {
-                Some(check) if !check.passed() => misses.push(check.clone()),
-                Some(check) if check.strain(aim) > aim => passing = passing.or(Some(attempt)),
-                _ => return Ok(attempt),
-            }
-        }
-        let closest = misses.into_iter().min_by(|a, b| a.strain(aim).total_cmp(&b.strain(aim)));
-        passing.ok_or_else(|| {
-            let Some(check) = closest else { return refused("no model could be converted") };
-            let steps = format!("the pipeline ran for {} steps with its own state", check.batches);
-            let advice = [steps].into_iter().chain(advice.map(String::from)).collect();
-            Error::Miss { check: Box::new(check), advice }
-        })
+        let strategies =
+            STRATEGIES.iter().filter(|strategy| has_state || strategy.helps_without_state);
+        let aim = options.precision.aim(self.how.generates_inputs());
+        let repair = Repair { aim, fallback: Fallback::FirstToPass };
+        let Repaired { best, advice } =
+            repair.run(first, strategies, |strategy, _| self.compile_all(Some(strategy)))?;
+        // The advice is only shown for a miss, and then no strategy has helped enough.
+        unless_it_misses(best, Some(advice.unwrap_or(Advice::DidNotHelp)))
     }
 
-    fn attempt(&self, strategy: &Strategy) -> Result<Attempt, Error> {
-        let stages = 0..self.originals.len();
-        let compiled: Vec<_> = stages.map(|stage| self.compile(stage, strategy)).try_collect()?;
-        let (models, reports): (Vec<_>, _) = compiled.into_iter().unzip();
-        let check = self.reference.as_ref().map(|reference| {
+    fn compile_all(&self, strategy: Option<&Strategy>) -> Result<Compiled, Error> {
+        let mut models = Vec::new();
+        let mut reports = Vec::new();
+        for (index, stage) in self.bundle.pipeline.stages().iter().enumerate() {
+            (self.how.progress)(&format!("optimizing {:?}", stage.name));
+            let (model, report) =
+                self.compile(index, strategy).map_err(|error| in_model(&stage.name, error))?;
+            models.push(model);
+            // Only the check of the whole pipeline is reported.
+            reports.push(Report { check: None, ..report });
+        }
+        let mut check = None;
+        if let Some(reference) = &self.reference {
             (self.how.progress)("checking the pipeline");
-            reference.compare(&models, &self.tolerances(&models))
-        });
-        Ok(Attempt { check: check.transpose()?, models, reports, repair: strategy.repair })
-    }
-
-    fn tolerances(&self, results: &[Model]) -> Tolerances {
-        match &self.how.precision {
-            Some(options) => options.tolerances(self.how.sequence.is_none()),
-            None => same_precision_tolerances(results),
+            let tolerances = match &self.how.precision {
+                Some(options) => options.tolerances(self.how.generates_inputs()),
+                None => same_precision_tolerances(&models),
+            };
+            check = Some(reference.compare(&models, &tolerances)?);
         }
+        let repair = strategy.map(|strategy| strategy.description);
+        Ok(Compiled { models, reports, check, repair })
     }
 
-    fn compile(&self, stage: usize, strategy: &Strategy) -> Result<(Model, Report), Error> {
-        let (pipeline, model) = (&self.bundle.pipeline, &self.originals[stage]);
-        let name = &pipeline.stages()[stage].name;
-        (self.how.progress)(&format!("optimizing {name:?}"));
+    fn compile(&self, stage: usize, strategy: Option<&Strategy>) -> Result<(Model, Report), Error> {
+        let original = &self.originals[stage];
         let mut compiler = Compiler::new(self.how.evaluator);
         compiler.settings = Settings { verify: false, ..self.how.settings.clone() };
         compiler.samples = self.reference.as_ref().map(|reference| reference.samples(stage));
-        let path = strategy.keeps.and_then(|x| StatePath::new(pipeline, stage, &model.graph, x));
-        compiler.precision_rules.extend(path.map(|path| Arc::new(path) as _));
-
-        let options = self.how.precision.clone().map(|mut options| {
-            let Tolerances { default, by_output, .. } = self.tolerances(&[]);
-            let strictest = by_output.iter().map(|(_, limit)| *limit).fold(default, f64::min);
-            let limit = strategy.share.map_or(LAX, |share| share * strictest);
-            // A pattern may be meant for another model.
-            (options.tolerance, options.lenient) = (vec![Tolerance { output: None, limit }], true);
-            options
-        });
-        let compiled = match compiler.optimize(model.clone(), options.as_ref()) {
+        if let Some(strategy) = strategy
+            && let Some(path) =
+                StatePath::new(&self.bundle.pipeline, stage, &original.graph, strategy.keeps)
+        {
+            compiler.precision_rules.push(Arc::new(path));
+        }
+        let own_share = strategy.and_then(|strategy| strategy.own_share);
+        match compiler.optimize(original.clone(), self.options_for_one(own_share).as_ref()) {
             Err(Error::Miss { .. }) => {
-                compiler.optimize(model.clone(), None).map(|(model, mut report)| {
-                    report
-                        .findings
-                        .notes
-                        .push("it misses its own tolerance, and stays in fp32".into());
-                    (model, report)
-                })
+                let (model, mut report) = compiler.optimize(original.clone(), None)?;
+                report.findings.notes.push("it misses its own tolerance, and stays in fp32".into());
+                Ok((model, report))
             }
             other => other,
-        };
-        match compiled {
-            Ok((model, report)) => Ok((model, Report { check: None, ..report })),
-            Err(
-                usual @ (Error::Compile(PassError::Pipeline(_))
-                | Error::Check(graphlathe_check::Error::Runtime(_))),
-            ) => Err(usual),
-            Err(error) => Err(refused(format!("model {name:?}: {error}"))),
         }
+    }
+
+    /// The options for one model, whose tolerance is `share` of the pipeline's strictest.
+    fn options_for_one(&self, share: Option<f64>) -> Option<PrecisionOptions> {
+        let mut options = self.how.precision.clone()?;
+        let Tolerances { default, by_output, .. } = options.tolerances(self.how.generates_inputs());
+        let strictest = by_output.iter().map(|(_, limit)| *limit).fold(default, f64::min);
+        let limit = share.map_or(LAX, |share| share * strictest);
+        options.tolerance = vec![Tolerance { output: None, limit }];
+        // A pattern may be meant for another model.
+        options.lenient = true;
+        Some(options)
+    }
+}
+
+/// `compiled`, or an error with `advice` if the pipeline misses its tolerance.
+fn unless_it_misses(compiled: Compiled, advice: Option<Advice>) -> Result<Compiled, Error> {
+    if let Some(check) = &compiled.check
+        && !check.passed()
+    {
+        let mut lines =
+            vec![format!("the pipeline ran for {} steps with its own state", check.batches)];
+        lines.extend(advice.map(|advice| advice.to_string()));
+        return Err(Error::Miss { check: Box::new(check.clone()), advice: lines });
+    }
+    Ok(compiled)
+}
+
+/// Adds the name of a model to its error, unless any model would have given the same.
+fn in_model(name: &str, error: Error) -> Error {
+    match error {
+        Error::Compile(PassError::Pipeline(_))
+        | Error::Check(graphlathe_check::Error::Runtime(_)) => error,
+        _ => refused(format!("model {name:?}: {error}")),
     }
 }

@@ -1,164 +1,224 @@
-//! One run of a pipeline with its check, and a second if the first misses that check.
+//! One run of a pipeline with its check, and a second if the first has too much error.
+
+use std::time::Instant;
+
+use graphlathe_check::{Checker, Comparison, Tolerances};
+use graphlathe_ir::{DType, Graph, Model, Op};
+use graphlathe_precision::{
+    Attempt, Conversion, Converted, Fallback, LowPrecision, Plan, PrecisionOptions, Repair,
+    Repaired, Resources, Score,
+};
+use graphlathe_rewrite::manager::{Hook, PassManager, PassRecord, Pipeline, Size, announce};
+use graphlathe_rewrite::{Context, Findings, Note};
 
 use super::Compiler;
 use crate::Error;
 use crate::report::{Report, Summary};
-use graphlathe_check::{Checker, Tolerances};
-use graphlathe_ir::{Model, Op};
-use graphlathe_precision as precision;
-use graphlathe_precision::{Conversion, LowPrecision, Plan, PrecisionOptions};
-use graphlathe_rewrite::manager::{Hook, PassManager, PassRecord, Pipeline, Size, announce};
-use graphlathe_rewrite::{Context, Note};
-use std::time::Instant;
 
 /// The relative L2 error that `verify` allows rewrites that keep the precision.
 pub(crate) const EXACT_TOLERANCE: f64 = 1e-4;
 
+/// What reports and hooks call the check, among the passes.
+const CHECK: &str = "check";
+
+const DYNAMIC_QUANTIZATION: &str = "this model quantizes its activations at run time, where the smallest change can flip a \
+    rounding and move the output by several percent; little of it can be converted, so convert its fp32 original";
+
+/// The tolerances for results whose precision has not been changed.
+///
 /// Folding into half weights rounds them anew, so results that multiply in a half type get its tolerance.
 pub(crate) fn same_precision_tolerances<'a>(
     results: impl IntoIterator<Item = &'a Model>,
 ) -> Tolerances {
-    let mut types = Vec::new();
-    for Model { graph, .. } in results {
-        let products = graph.walk().into_iter().filter(|&node| {
-            matches!(graph[node].op.id(), Op::Conv | Op::ConvTranspose | Op::Gemm | Op::MatMul)
-        });
-        types.extend(products.filter_map(|node| graph[graph[node].output(0)?].ty.dtype()));
-    }
-    let halves = [LowPrecision::Bf16, LowPrecision::Fp16];
-    match halves.into_iter().find(|half| types.contains(&half.dtype())) {
+    let types: Vec<DType> =
+        results.into_iter().flat_map(|model| product_types(&model.graph)).collect();
+    let coarsest_first = [LowPrecision::Bf16, LowPrecision::Fp16];
+    match coarsest_first.into_iter().find(|half| types.contains(&half.dtype())) {
         Some(half) => PrecisionOptions::new(half).tolerances(false),
         None => Tolerances::new(EXACT_TOLERANCE, &[]),
     }
 }
 
-/// One model, and what is to be done with it.
+/// The element type of each matrix product.
+fn product_types(graph: &Graph) -> impl Iterator<Item = DType> {
+    let products = graph.walk().into_iter().filter(|&node| graph[node].op.id().is_matrix_product());
+    products.filter_map(|node| graph[graph[node].results().next()?].ty.dtype())
+}
+
+/// What is to be done with one model.
 pub(super) struct Run<'a> {
     pub pipeline: Pipeline,
+    /// The options of the pipeline's last change of precision, which the result is checked by.
     pub precision: Option<PrecisionOptions>,
+    /// Decides the precisions, in place of calibration and repair.
     pub plan: Option<&'a Plan>,
+    /// Without one, no model is run.
     pub checker: Option<Checker<'a>>,
 }
 
-const UNSTABLE: &str = "this model quantizes its activations at run time, where the smallest change can flip a \
-    rounding and move the output by several percent; little of it can be converted, so convert its fp32 original";
+/// The result of one run. It may have missed its check.
+struct Compiled {
+    model: Model,
+    report: Report,
+}
+
+/// What the passes of one run leave behind, apart from the model.
+struct Passes {
+    records: Vec<PassRecord>,
+    findings: Findings,
+    converted: Option<Converted>,
+}
 
 impl Compiler<'_> {
+    /// Runs the pipeline, and again with a search if a change of precision has too much error.
+    /// A result that still misses its tolerance is an error.
     pub(super) fn run_and_repair(
         &mut self,
         model: Model,
         run: &mut Run<'_>,
     ) -> Result<(Model, Report), Error> {
-        let generated = run.checker.as_ref().is_some_and(Checker::has_generated_inputs);
-        let aim = run
-            .precision
-            .as_ref()
-            .filter(|_| run.plan.is_none())
-            .map(|options| options.precision.aim(generated));
-        let spare = aim.map(|_| model.clone());
-        let unstable = aim.is_some()
-            && model
-                .graph
-                .walk()
-                .iter()
-                .any(|&node| model.graph[node].op.name().starts_with("DynamicQuantize"));
-        let share = |(_, report): &(Model, Report)| {
-            report.check.as_ref().map_or(0.0, |check| check.strain(aim.unwrap_or(1.0)))
+        let Some(aim) = run.repair_aim() else {
+            return self.attempt(model, run, None)?.unless_it_misses(Vec::new());
         };
-        let mut best = self.attempt(model, run, None)?;
-        let mut advice = None;
-        if let Some(model) = spare.filter(|_| Some(share(&best)) > aim) {
-            let repaired = self.attempt(model, run, Some(share(&best)))?;
-            match repaired.1.precision.as_ref().is_some_and(|report| report.gains_nothing()) {
-                false if share(&repaired) < share(&best) => best = repaired,
-                false => advice = Some("keeping more nodes in fp32 did not help"),
-                true => {
-                    advice = Some(
-                        "to do better, every matrix product and convolution would have to stay fp32",
-                    )
-                }
-            }
+        let quantizes_dynamically = quantizes_dynamically(&model.graph);
+        let first = self.attempt(model.clone(), run, None)?;
+        // There is one retry, and it starts from the original again.
+        let repair = Repair { aim, fallback: Fallback::LeastError };
+        let Repaired { best, advice } = repair
+            .run(first, [model], |original, error| self.attempt(original, run, Some(error)))?;
+
+        let mut advice = Vec::from_iter(advice.map(|advice| advice.to_string()));
+        if quantizes_dynamically {
+            advice.push(DYNAMIC_QUANTIZATION.into());
         }
-        let advice = advice.into_iter().chain(unstable.then_some(UNSTABLE)).map(String::from);
-        match best.1.check.take_if(|check| !check.passed()) {
-            Some(check) => Err(Error::Miss { check: Box::new(check), advice: advice.collect() }),
-            None => {
-                best.1.findings.notes.extend(advice.map(Note::from));
-                Ok(best)
-            }
-        }
+        best.unless_it_misses(advice)
     }
 
+    /// Runs the pipeline once, and checks the result if there is a checker.
     fn attempt(
         &mut self,
         mut model: Model,
         run: &mut Run<'_>,
-        repair: Option<f64>,
-    ) -> Result<(Model, Report), Error> {
+        error_to_repair: Option<f64>,
+    ) -> Result<Compiled, Error> {
+        let before = Summary::of(&model);
+        let mut passes = self.run_passes(&mut model, run, error_to_repair)?;
+        let check = self.check(&model, run, &mut passes)?;
+
+        let mut report = Report {
+            pipeline: run.pipeline.to_string(),
+            before,
+            after: Summary::of(&model),
+            passes: passes.records,
+            findings: passes.findings,
+            plan_was_fitted: false,
+            precision: None,
+            check,
+            plan_is_unedited: None,
+        };
+        if let Some(mut converted) = passes.converted {
+            // Later passes have removed some casts.
+            converted.report.count_casts(&model.graph);
+            report.precision = Some(converted.report);
+            report.plan_was_fitted = converted.plan_was_fitted;
+        }
+        Ok(Compiled { model, report })
+    }
+
+    fn run_passes(
+        &mut self,
+        model: &mut Model,
+        run: &mut Run<'_>,
+        error_to_repair: Option<f64>,
+    ) -> Result<Passes, Error> {
         let settings = &self.settings;
-        let mut target = settings.target_for(&model);
+        let mut target = settings.target_for(model);
         if run.precision.is_some() {
-            // A fused norm shows that its input's scale does not matter, and is spelled out again around fp32 statistics.
+            // Fusing the norm shows that its input's scale does not matter. Where the target lacks
+            // it, it is decomposed again afterwards, with its statistics in fp32.
             target.spelled_out.push(Op::RMSNormalization);
         }
-        let mut context = Context::new(target, &model);
+        let mut context = Context::new(target, model);
         context.rewrites_left = settings.stop_after;
         context.skip = &settings.skip;
         context.trace = settings.trace;
-        let conversion = run.precision.clone().map(|options| Conversion {
-            checker: run.checker.as_mut().into(),
+
+        let resources = Resources {
+            checker: run.checker.as_mut(),
             rules: &self.precision_rules,
             plan: run.plan,
-            repair,
-            ..Conversion::new(options)
-        });
-        let before = Summary::of(&model);
-        let mut manager = PassManager::new(&self.registry);
-        manager.verify_each = settings.verify_each;
-        manager.hooks = self.hooks.iter_mut().map(|hook| &mut **hook as &mut dyn Hook).collect();
-        if let Some(conversion) = &conversion {
-            manager.bind(precision::PASS, conversion);
-        }
-        manager.run(&run.pipeline, &mut model, &mut context)?;
-        let mut passes = manager.records;
-
-        let plan_was_fitted = conversion.as_ref().is_some_and(|done| done.plan_was_fitted.get());
-        let mut precision = conversion.and_then(|done| done.report.into_inner());
-        if let Some(precision) = &mut precision {
-            precision.count_casts(&model.graph);
-        }
-        let mut check = None;
-        if let Some(checker) = &mut run.checker {
-            announce(&mut self.hooks, "check", &model)?;
-            let start = Instant::now();
-            checker.vary_padding(&context.findings.branching_masks)?;
-            let tolerances = match &run.precision {
-                Some(options) => options.tolerances(checker.has_generated_inputs()),
-                None => same_precision_tolerances([&model]),
-            };
-            check = Some(checker.compare(&model, &tolerances)?);
-            let seconds = start.elapsed().as_secs_f64();
-            passes.push(PassRecord {
-                pass: "check".into(),
-                seconds,
-                rewrites: 0,
-                size: Size::of(&model),
-            });
-        }
-        let (pipeline, after) = (run.pipeline.to_string(), Summary::of(&model));
-        Ok((
-            model,
-            Report {
-                pipeline,
-                before,
-                after,
-                passes,
-                findings: context.findings,
-                plan_was_fitted,
-                precision,
-                check,
-                plan_is_unedited: None,
-            },
-        ))
+            error_to_repair,
+        };
+        let conversion = run.precision.as_ref().map(|options| Conversion::new(options, resources));
+        let records = {
+            let mut manager = PassManager::new(&self.registry);
+            manager.verify_each = settings.verify_each;
+            manager.hooks =
+                self.hooks.iter_mut().map(|hook| &mut **hook as &mut dyn Hook).collect();
+            if let Some(conversion) = &conversion {
+                conversion.bind(&mut manager);
+            }
+            manager.run(&run.pipeline, model, &mut context)?;
+            manager.records
+        };
+        let converted = conversion.and_then(Conversion::finish);
+        Ok(Passes { records, findings: context.findings, converted })
     }
+
+    /// Compares `model` with the original, and records that among the passes.
+    fn check(
+        &mut self,
+        model: &Model,
+        run: &mut Run<'_>,
+        passes: &mut Passes,
+    ) -> Result<Option<Comparison>, Error> {
+        let Some(checker) = &mut run.checker else { return Ok(None) };
+        announce(&mut self.hooks, CHECK, model)?;
+        let start = Instant::now();
+        checker.vary_padding(&passes.findings.branching_masks)?;
+        let tolerances = match &run.precision {
+            Some(options) => options.tolerances(checker.has_generated_inputs()),
+            None => same_precision_tolerances([model]),
+        };
+        let comparison = checker.compare(model, &tolerances)?;
+        let seconds = start.elapsed().as_secs_f64();
+        let size = Size::of(model);
+        passes.records.push(PassRecord { pass: CHECK.into(), seconds, rewrites: 0, size });
+        Ok(Some(comparison))
+    }
+}
+
+impl Run<'_> {
+    /// The share of the tolerance that a repair aims for; `None` if there is nothing to repair.
+    fn repair_aim(&self) -> Option<f64> {
+        if self.plan.is_some() {
+            return None;
+        }
+        let generated_inputs = self.checker.as_ref().is_some_and(Checker::has_generated_inputs);
+        Some(self.precision.as_ref()?.precision.aim(generated_inputs))
+    }
+}
+
+impl Compiled {
+    /// The result with `advice` among its notes, or an error with that advice if it misses its check.
+    fn unless_it_misses(self, advice: Vec<String>) -> Result<(Model, Report), Error> {
+        let Compiled { model, mut report } = self;
+        if let Some(check) = &report.check
+            && !check.passed()
+        {
+            return Err(Error::Miss { check: Box::new(check.clone()), advice });
+        }
+        report.findings.notes.extend(advice.into_iter().map(Note::from));
+        Ok((model, report))
+    }
+}
+
+impl Attempt for Compiled {
+    fn score(&self, aim: f64) -> Score {
+        Score::new(self.report.check.as_ref(), &self.report.precision, aim)
+    }
+}
+
+fn quantizes_dynamically(graph: &Graph) -> bool {
+    graph.walk().into_iter().any(|node| graph[node].op.id().quantizes_dynamically())
 }

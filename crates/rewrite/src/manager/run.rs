@@ -20,7 +20,7 @@ const MAX_ROUNDS: usize = 32;
 /// at the end, by the passes that the registry names for this.
 pub struct PassManager<'a> {
     registry: &'a Registry,
-    bound: Vec<(&'a str, &'a dyn Pass)>,
+    bound: Vec<(&'a str, BoundBuilder<'a>)>,
     /// Verifies after every pass, not only after the last.
     pub verify_each: bool,
     /// Called around each pass, in this order.
@@ -28,6 +28,9 @@ pub struct PassManager<'a> {
     /// One for each pass that has run, the added ones too.
     pub records: Vec<PassRecord>,
 }
+
+/// Makes a pass from the options of one call. Unlike a registry's builder, it may borrow.
+type BoundBuilder<'a> = Box<dyn Fn(&Options) -> Result<Box<dyn Pass + 'a>, Error> + 'a>;
 
 /// A step whose passes have been found in the registry.
 enum Built<'a> {
@@ -54,10 +57,14 @@ impl<'a> PassManager<'a> {
         }
     }
 
-    /// Runs `pass` wherever a pipeline names the registered pass `name`, instead of making one from
-    /// the options there. This is for a pass that needs more than text can give, such as a runtime.
-    pub fn bind(&mut self, name: &'a str, pass: &'a dyn Pass) {
-        self.bound.push((name, pass));
+    /// Has `build` make the registered pass `name` from the options of each call in a pipeline.
+    /// This is for a pass that needs more than text can give, such as a runtime.
+    pub fn bind<P: Pass + 'a>(
+        &mut self,
+        name: &'a str,
+        build: impl Fn(&Options) -> Result<P, Error> + 'a,
+    ) {
+        self.bound.push((name, Box::new(move |options| Ok(Box::new(build(options)?)))));
     }
 
     /// Verifies the model, runs the pipeline and verifies the result.
@@ -92,10 +99,8 @@ impl<'a> PassManager<'a> {
 
     fn build_pass(&self, call: &Invocation) -> Result<BuiltPass<'a>, Error> {
         let info = self.registry.find(call)?;
-        let pass: Box<dyn Pass> = match self.bound.iter().find(|(name, _)| *name == call.name) {
-            Some(&(_, bound)) => Box::new(move |model: &mut Model, context: &mut Context<'_>| {
-                bound.run(model, context)
-            }),
+        let pass = match self.bound.iter().find(|(name, _)| *name == call.name) {
+            Some((_, build)) => build(&call.options)?,
             None => info.build(&call.options)?,
         };
         Ok(BuiltPass { info, text: call.to_string(), pass })

@@ -1,0 +1,99 @@
+//! What comes before calibration: checking the options against the model, and settling the opset.
+
+use graphlathe_ir::infer::infer_node;
+use graphlathe_ir::{DType, Graph, Model, Op, Type, ValueId};
+use graphlathe_passes::decompose;
+use graphlathe_passes::sanitize::names;
+use graphlathe_rewrite::engine::{self, Need};
+use graphlathe_rewrite::{Context, Legality};
+
+use crate::error::Error;
+use crate::options::PrecisionOptions;
+use crate::selector::CustomPrecision;
+use crate::work::is_heavy;
+
+/// Leaves the model with the nodes that will be converted, each with a name.
+pub(crate) fn prepare(
+    model: &mut Model,
+    options: &PrecisionOptions,
+    context: &mut Context<'_>,
+) -> Result<(), graphlathe_rewrite::Error> {
+    // Reports and plans refer to nodes and values by name.
+    names::run(model, context)?;
+    for error in unmatched_options(&model.graph, options) {
+        if !options.lenient {
+            return Err(error.into());
+        }
+        context.note(error.to_string());
+    }
+    type_custom_results(&mut model.graph, &options.custom);
+    raise_opset(&model.graph, options, &mut context.legality)?;
+    if !context.legality.target().missing.is_empty() {
+        engine::apply(&mut model.graph, context, &[decompose::MISSING], Need::Essential);
+        names::run(model, context)?;
+    }
+    Ok(())
+}
+
+/// An error for each option that names nothing in the graph. A misspelt name must not pass for a
+/// node that was kept.
+fn unmatched_options(graph: &Graph, options: &PrecisionOptions) -> Vec<Error> {
+    let mut errors = Vec::new();
+    for selector in options.keep.iter().chain(&options.force) {
+        let is_used = || graph.walk().into_iter().any(|node| selector.matches(graph, node));
+        if !selector.is_operator_type() && !is_used() {
+            errors.push(Error::NoSuchNode { selector: selector.to_string() });
+        }
+    }
+    for custom in &options.custom {
+        if !graph.walk().into_iter().any(|node| custom.is_for(&graph[node].op)) {
+            errors.push(Error::NoSuchOperator { name: custom.operator().into() });
+        }
+    }
+    errors
+}
+
+/// A custom result that is said to be low needs a type, or no Cast would follow it. The nodes after
+/// it can then be typed as well.
+fn type_custom_results(graph: &mut Graph, customs: &[CustomPrecision]) {
+    if customs.is_empty() {
+        return;
+    }
+    let is_untyped = |graph: &Graph, value: ValueId| graph[value].ty.leaf_dtype().is_none();
+    for node in graph.walk() {
+        if let Some(custom) = CustomPrecision::find(customs, &graph[node].op) {
+            for index in 0..graph[node].outputs().len() {
+                if let Some(value) = graph[node].output(index)
+                    && is_untyped(graph, value)
+                    && custom.has_low_output(index)
+                {
+                    graph[value].ty = Type::of(Some(DType::F32), None);
+                }
+            }
+        } else if graph[node].results().any(|value| is_untyped(graph, value)) {
+            // If this fails, the verifier will say why when it sees the result.
+            let _ = infer_node(graph, node);
+        }
+    }
+}
+
+/// Raises the opset as far as casts and the heavy operators need for the low type.
+fn raise_opset(
+    graph: &Graph,
+    options: &PrecisionOptions,
+    legality: &mut Legality,
+) -> Result<(), Error> {
+    let low = options.precision.dtype();
+    for node in graph.walk() {
+        let is_f32 = graph[node].results().any(|value| graph[value].ty.dtype() == Some(DType::F32));
+        let is_kept = || options.keep.iter().any(|selector| selector.matches(graph, node));
+        if is_f32 && is_heavy(graph, node) && !is_kept() {
+            legality.raise_for(graph[node].kind(), low);
+        }
+    }
+    legality.raise_for(Op::Cast, low);
+    if !legality.allows(Op::Cast, low) {
+        return Err(Error::OpsetTooLow { opset: legality.opset(), precision: options.precision });
+    }
+    Ok(())
+}
