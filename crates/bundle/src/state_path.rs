@@ -3,9 +3,9 @@
 use std::collections::HashSet;
 use std::sync::Mutex;
 
-use graphlathe_inspect::Category;
-use graphlathe_ir::{Graph, Name, NodeId, ValueId};
+use graphlathe_ir::{Graph, Name, NodeId, NodeTable, Op, ValueTable};
 use graphlathe_precision::{NodeFacts, PrecisionRule, Verdict};
+use itertools::Itertools;
 
 use crate::drift::fed_inputs;
 use crate::{Link, Pipeline};
@@ -28,66 +28,78 @@ pub struct StatePath {
     entries: Vec<Name>,
     /// The positions of the outputs that lead to the next state.
     exits: Vec<usize>,
-    /// The nodes to keep, with the size of the graph in which they were found.
-    found: Mutex<(usize, HashSet<NodeId>)>,
+    /// A rule is asked about each node in turn, so the path is found once and kept here.
+    found: Mutex<Found>,
+}
+
+/// The path in one graph.
+#[derive(Default)]
+struct Found {
+    /// How many node ids that graph had. Another number means that it has been rewritten since.
+    node_capacity: usize,
+    /// The nodes of the main graph that are on the path.
+    nodes: NodeTable<bool>,
 }
 
 impl StatePath {
     /// `None` if the path does not lead through the model at `stage`, whose graph is given.
     pub fn new(pipeline: &Pipeline, stage: usize, graph: &Graph, extent: Extent) -> Option<Self> {
-        // Data flows forwards only, so one pass over the wires in each direction finds all.
-        let mut links = pipeline.links.clone();
-        let (mut after_state, mut before_state) = (HashSet::new(), HashSet::new());
-        links.sort_by_key(|link| link.to.stage);
-        for link in &links {
-            if link.feedback || after_state.contains(&link.from.stage) {
-                after_state.insert(link.to.stage);
+        let links = &pipeline.links;
+        let after_state = stages_after_state(links);
+        let before_state = stages_before_state(links);
+        let input_names = fed_inputs(graph).collect_vec();
+        let mut entries = Vec::new();
+        let mut exits = Vec::new();
+        for link in links {
+            let depends_on_state = link.feedback || after_state.contains(&link.from.stage);
+            if link.to.stage == stage && depends_on_state {
+                entries.extend(input_names.get(link.to.index).cloned());
+            }
+            let leads_to_state = link.feedback || before_state.contains(&link.to.stage);
+            if link.from.stage == stage && leads_to_state {
+                exits.push(link.from.index);
             }
         }
-        links.sort_by_key(|link| link.from.stage);
-        for link in links.iter().rev() {
-            if link.feedback || before_state.contains(&link.to.stage) {
-                before_state.insert(link.from.stage);
-            }
+        let needs_an_entry = extent != Extent::Upstream;
+        if exits.is_empty() || (needs_an_entry && entries.is_empty()) {
+            return None;
         }
-        let brings = |link: &&Link| link.feedback || after_state.contains(&link.from.stage);
-        let returns = |link: &&Link| link.feedback || before_state.contains(&link.to.stage);
-
-        let names: Vec<_> = fed_inputs(graph).collect();
-        let entries = links.iter().filter(|link| link.to.stage == stage).filter(brings);
-        let entries: Vec<_> =
-            entries.filter_map(|link| names.get(link.to.index).cloned()).collect();
-        let exits = links.iter().filter(|link| link.from.stage == stage).filter(returns);
-        let exits: Vec<_> = exits.map(|link| link.from.index).collect();
-        let passes = !exits.is_empty() && (extent == Extent::Upstream || !entries.is_empty());
-        passes.then(|| StatePath { extent, entries, exits, found: Mutex::default() })
+        Some(StatePath { extent, entries, exits, found: Mutex::default() })
     }
 
-    /// Nodes of the main graph.
-    fn find(&self, graph: &Graph) -> HashSet<NodeId> {
-        let is_open = |node: &NodeId| {
-            self.extent != Extent::Carry || Category::of(&graph[*node].op) != Category::Product
-        };
-        let nodes: Vec<_> = graph.nodes(Graph::MAIN).filter(is_open).collect();
-        let inputs = graph.inputs().iter().map(|port| port.value());
-        let mut reached: HashSet<ValueId> =
-            inputs.filter(|&value| self.entries.contains(&graph[value].name)).collect();
+    /// The nodes of the main graph that lie between an entry and an exit.
+    fn find(&self, graph: &Graph) -> NodeTable<bool> {
+        let ends_the_path =
+            |node: NodeId| self.extent == Extent::Carry && is_product(graph[node].op.id());
+        let nodes = graph.nodes(Graph::MAIN).filter(|&node| !ends_the_path(node)).collect_vec();
+
+        let mut after_entry = ValueTable::filled(false);
+        for input in graph.inputs().iter().map(|port| port.value()) {
+            after_entry[input] = self.entries.contains(&graph[input].name);
+        }
         for &node in &nodes {
-            let reads_state = graph.dependencies(node).iter().any(|x| reached.contains(x));
+            let reads_state = graph.dependencies(node).iter().any(|&value| after_entry[value]);
             if reads_state || self.extent == Extent::Upstream {
-                reached.extend(graph[node].results());
+                for value in graph[node].results() {
+                    after_entry[value] = true;
+                }
             }
         }
-        let exits = self.exits.iter().filter_map(|&index| graph.outputs().get(index));
-        let mut needed: HashSet<ValueId> = exits.map(|port| port.value()).collect();
-        let mut kept = HashSet::new();
+
+        let mut before_exit = ValueTable::filled(false);
+        for port in self.exits.iter().filter_map(|&index| graph.outputs().get(index)) {
+            before_exit[port.value()] = true;
+        }
+        let mut on_path = NodeTable::default();
         for &node in nodes.iter().rev() {
-            if graph[node].results().any(|x| needed.contains(&x) && reached.contains(&x)) {
-                needed.extend(graph.dependencies(node));
-                kept.insert(node);
+            if graph[node].results().any(|value| after_entry[value] && before_exit[value]) {
+                on_path[node] = true;
+                for value in graph.dependencies(node) {
+                    before_exit[value] = true;
+                }
             }
         }
-        kept
+        on_path
     }
 }
 
@@ -95,11 +107,93 @@ impl PrecisionRule for StatePath {
     fn decide(&self, facts: &NodeFacts<'_>) -> Option<Verdict> {
         let graph = facts.graph;
         let mut found = self.found.lock().ok()?;
-        if found.0 != graph.node_capacity() {
-            *found = (graph.node_capacity(), self.find(graph));
+        if found.node_capacity != graph.node_capacity() {
+            *found = Found { node_capacity: graph.node_capacity(), nodes: self.find(graph) };
         }
-        let owners = graph.ancestors(graph[facts.node].block()).filter_map(|x| graph[x].owner());
-        let outermost = owners.last().unwrap_or(facts.node);
-        found.1.contains(&outermost).then(|| Verdict::KeepFp32("on the path of the state".into()))
+        // A node in a subgraph is on the path if the node of the main graph around it is.
+        let blocks = graph.ancestors(graph[facts.node].block());
+        let outermost =
+            blocks.filter_map(|block| graph[block].owner()).last().unwrap_or(facts.node);
+        if !found.nodes[outermost] {
+            return None;
+        }
+        Some(Verdict::KeepFp32("on the path of the state".into()))
     }
+}
+
+/// The stages that depend on the state. Within a step data only flows to later stages, so one pass
+/// over the links in that order finds them all.
+fn stages_after_state(links: &[Link]) -> HashSet<usize> {
+    let mut stages = HashSet::new();
+    for link in links.iter().sorted_by_key(|link| link.to.stage) {
+        if link.feedback || stages.contains(&link.from.stage) {
+            stages.insert(link.to.stage);
+        }
+    }
+    stages
+}
+
+/// The stages that lead to the next state, found likewise from the last stage back.
+fn stages_before_state(links: &[Link]) -> HashSet<usize> {
+    let mut stages = HashSet::new();
+    for link in links.iter().sorted_by_key(|link| link.from.stage).rev() {
+        if link.feedback || stages.contains(&link.to.stage) {
+            stages.insert(link.from.stage);
+        }
+    }
+    stages
+}
+
+/// Whether an operator is a matrix product, a convolution or a recurrent layer, of floats or of
+/// quantized numbers. Attention is not: it carries a cache of keys and values on unchanged.
+fn is_product(op: Op) -> bool {
+    let is_float_product = op.is_matrix_product() && !op.is_attention();
+    is_float_product || is_quantized_product(op) || is_special_product(op)
+}
+
+fn is_quantized_product(op: Op) -> bool {
+    matches!(
+        op,
+        Op::ConvInteger
+            | Op::MatMulInteger
+            | Op::QLinearConv
+            | Op::QLinearMatMul
+            | Op::MsDynamicQuantizeLSTM
+            | Op::MsDynamicQuantizeMatMul
+            | Op::MsGemmFloat8
+            | Op::MsMatMulBlockQuantizedFp4Weight
+            | Op::MsMatMulBlockQuantizedFp8Weight
+            | Op::MsMatMulBnb4
+            | Op::MsMatMulFpQ4
+            | Op::MsMatMulInteger16
+            | Op::MsMatMulIntegerToFloat
+            | Op::MsMatMulNBits
+            | Op::MsMatMulNBitsMlp
+            | Op::MsMatMulNBitsQLoRA
+            | Op::MsMatMulNBitsQkv
+            | Op::MsMatMulPacked
+            | Op::MsQGemm
+            | Op::MsQLinearConv
+            | Op::MsQOrderedMatMul
+    )
+}
+
+/// The float products that are too rare for [`Op::is_matrix_product`].
+fn is_special_product(op: Op) -> bool {
+    matches!(
+        op,
+        Op::GRUUnit
+            | Op::MsAttnLSTM
+            | Op::MsCausalConvWithState
+            | Op::MsConvStateReplay
+            | Op::MsConvTransposeWithDynamicPads
+            | Op::MsFusedMatMulActivation
+            | Op::MsGemmFastGelu
+            | Op::MsNhwcConv
+            | Op::MsNhwcFusedConv
+            | Op::MsSparseToDenseMatMul
+            | Op::MsTransposeMatMul
+            | Op::MsVarlenCausalConvWithState
+            | Op::MsWordConvEmbedding
+    )
 }
