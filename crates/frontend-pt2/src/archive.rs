@@ -13,18 +13,15 @@ use serde::de::DeserializeOwned;
 use zip::read::{ArchiveOffset, Config};
 use zip::{CompressionMethod, ZipArchive};
 
-use crate::Error;
+use crate::error::{Error, SCHEMA_MAJOR};
 use crate::program::{Program, SchemaVersion};
 
-/// Minor versions only add to the schema.
-const SCHEMA_MAJOR: i64 = 8;
 /// The most bytes of an entry that is not mapped: JSON, or a weight that was compressed.
 const MAX_UNPACKED: u64 = 1 << 31;
 /// This many bytes are unpacked from an archive of any size.
 const ALLOWANCE: u64 = 256 << 20;
-const TOO_OLD: &str =
-    "a PyTorch before 2.9 saved it, with pickled weights; save it with a newer one";
 
+/// Storage for bytes that are not in a mapped file.
 pub struct InMemory(pub Bytes);
 
 impl Storage for InMemory {
@@ -33,6 +30,7 @@ impl Storage for InMemory {
     }
 }
 
+/// An archive of the supported format that holds one program.
 pub struct Archive<'a> {
     storage: &'a Arc<dyn Storage>,
     zip: ZipArchive<Cursor<&'a [u8]>>,
@@ -44,53 +42,34 @@ pub struct Archive<'a> {
     pub model: String,
 }
 
+/// Where the bytes of an entry are.
+pub struct Extent {
+    pub storage: Arc<dyn Storage>,
+    pub range: Range<usize>,
+}
+
 impl<'a> Archive<'a> {
     pub fn open(storage: &'a Arc<dyn Storage>) -> Result<Archive<'a>, Error> {
-        let foreign = |cause: &str| Error::NotAnArchive(cause.into());
         // In a file that is cut short, the reader may find the directory of an inner ZIP file.
         let config = Config { archive_offset: ArchiveOffset::Known(0) };
-        let zip = ZipArchive::with_config(config, Cursor::new(storage.bytes()));
-        let zip = zip.ok().filter(|zip| zip.offset() == 0);
-        let mut zip = zip.ok_or_else(|| foreign("it is cut short, or is no ZIP file"))?;
-        let members = members(&mut zip, storage.bytes().len(), ALLOWANCE);
-        let members = members.map_err(|cause| Error::Refused(cause.to_string()))?;
+        let mut zip = match ZipArchive::with_config(config, Cursor::new(storage.bytes())) {
+            Ok(zip) if zip.offset() == 0 => zip,
+            _ => return Err(not_an_archive("it is cut short, or is no ZIP file")),
+        };
+        let members =
+            members(&mut zip, storage.bytes().len(), ALLOWANCE).map_err(Error::UnsafeZip)?;
         let indices: BTreeMap<_, _> =
             members.into_iter().map(|Member { name, index }| (name, index)).collect();
-        let names = indices.keys().collect_vec();
-        let holds = |file: &str| names.iter().any(|name| name.ends_with(file));
-        let is_folder = |root: &&str| root.is_empty() || root.ends_with('/');
-        let root =
-            names.iter().find_map(|name| name.strip_suffix("archive_format").filter(is_folder));
-        let root = match root {
-            Some(root) => root.to_string(),
-            None if holds("serialized_exported_program.json") => {
-                return Err(Error::Refused(TOO_OLD.into()));
-            }
-            None if holds("/data.pkl") => {
-                return Err(foreign(
-                    "torch.save or torch.jit.save wrote it; use torch.export.save",
-                ));
-            }
-            None if holds(".pt2") => return Err(foreign("it is a ZIP file around one; unpack it")),
-            None => return Err(foreign("it is a ZIP file with no archive_format entry")),
-        };
-        let models = names.iter().filter_map(|name| {
-            name.strip_prefix(&root)?.strip_prefix("models/")?.strip_suffix(".json")
-        });
-        let model = match models.collect_vec()[..] {
-            [only] => only.to_string(),
-            [] => return Err(foreign("it holds no exported program; compiled ones are not read")),
-            ref several => {
-                let cause = format!("it holds the programs {several:?}; save each by itself");
-                return Err(Error::Refused(cause));
-            }
-        };
+        let names = indices.keys().map(String::as_str).collect_vec();
+        let root = root_folder(&names)?;
+        let model = only_program(&names, &root)?;
         let mut archive = Archive { storage, zip, indices, root, model };
-        archive.expect("archive_format", "pt2")?;
-        archive.expect("archive_version", "0")?;
-        archive.expect("byteorder", "little")?;
-        if archive.has(&format!("data/weights/{}.pt", archive.model)) {
-            return Err(Error::Refused(TOO_OLD.into()));
+        archive.require("archive_format", "pt2")?;
+        archive.require("archive_version", "0")?;
+        archive.require("byteorder", "little")?;
+        let has_pickled_weights = archive.has(&format!("data/weights/{}.pt", archive.model));
+        if has_pickled_weights {
+            return Err(Error::TooOld);
         }
         Ok(archive)
     }
@@ -108,36 +87,34 @@ impl<'a> Archive<'a> {
             Err(_) => self.json::<Header>(&name)?.schema_version,
         };
         if major != SCHEMA_MAJOR {
-            let cause =
-                format!("its schema is version {major}.{minor}; only {SCHEMA_MAJOR}.x is read");
-            return Err(Error::Refused(cause));
+            return Err(Error::SchemaVersion { major, minor });
         }
         program
     }
 
     pub fn json<T: DeserializeOwned>(&mut self, name: &str) -> Result<T, Error> {
         let text = self.unpack(name)?;
-        serde_json::from_slice(text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text))
-            .map_err(|error| damaged(name, error))
+        let without_bom = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text);
+        serde_json::from_slice(without_bom).map_err(|error| damaged(name, error))
     }
 
     /// Where an entry's bytes are. Only one that was compressed is copied.
-    pub fn locate(&mut self, name: &str) -> Result<(Arc<dyn Storage>, Range<usize>), Error> {
+    pub fn locate(&mut self, name: &str) -> Result<Extent, Error> {
         let index = self.index(name)?;
         let entry = self.zip.by_index_raw(index).map_err(|error| damaged(name, error))?;
-        let is_plain = entry.compression() == CompressionMethod::Stored;
-        let (start, length) = (entry.data_start(), entry.compressed_size());
-        drop(entry);
-        if !is_plain {
+        if entry.compression() != CompressionMethod::Stored {
+            drop(entry);
             let bytes = Bytes::from(self.unpack(name)?);
-            return Ok((Arc::new(InMemory(bytes.clone())), 0..bytes.len()));
+            return Ok(Extent { range: 0..bytes.len(), storage: Arc::new(InMemory(bytes)) });
         }
-        let range = start.and_then(|start| {
-            let end = usize::try_from(start.checked_add(length)?).ok()?;
-            (end <= self.storage.bytes().len()).then_some(start as usize..end)
-        });
-        let range = range.ok_or_else(|| damaged(name, "it reaches past the end of the file"))?;
-        Ok((Arc::clone(self.storage), range))
+        if let Some(start) = entry.data_start()
+            && let Some(end) = start.checked_add(entry.compressed_size())
+            && end <= self.storage.bytes().len() as u64
+        {
+            let range = start as usize..end as usize;
+            return Ok(Extent { storage: Arc::clone(self.storage), range });
+        }
+        Err(damaged(name, "it reaches past the end of the file"))
     }
 
     fn has(&self, name: &str) -> bool {
@@ -154,7 +131,7 @@ impl<'a> Archive<'a> {
         let entry = self.zip.by_index(index).map_err(|error| damaged(name, error))?;
         let size = entry.size();
         if size > MAX_UNPACKED {
-            return Err(Error::Refused(format!("the entry {name:?} unpacks to more than 2 GiB")));
+            return Err(Error::EntryTooLarge { entry: name.into() });
         }
         let mut bytes = Vec::new();
         // Reading up to the end makes the reader compare the checksum.
@@ -162,15 +139,55 @@ impl<'a> Archive<'a> {
         Ok(bytes)
     }
 
-    fn expect(&mut self, name: &str, wanted: &str) -> Result<(), Error> {
-        let bytes = self.unpack(name)?;
-        match String::from_utf8_lossy(&bytes[..bytes.len().min(32)]).trim() {
-            found if found == wanted => Ok(()),
-            found => {
-                Err(Error::Refused(format!("its {name} is {found:?}; only {wanted:?} is read")))
-            }
+    /// Fails unless the entry holds the text `expected`.
+    fn require(&mut self, entry: &'static str, expected: &'static str) -> Result<(), Error> {
+        let bytes = self.unpack(entry)?;
+        let start = String::from_utf8_lossy(&bytes[..bytes.len().min(32)]);
+        let found = start.trim();
+        if found != expected {
+            return Err(Error::Format { entry, found: found.into(), expected });
+        }
+        Ok(())
+    }
+}
+
+/// The folder that holds `archive_format`. If there is none, the error says what the file is.
+fn root_folder(names: &[&str]) -> Result<String, Error> {
+    for name in names {
+        if let Some(folder) = name.strip_suffix("archive_format")
+            && (folder.is_empty() || folder.ends_with('/'))
+        {
+            return Ok(folder.into());
         }
     }
+    let holds = |file: &str| names.iter().any(|name| name.ends_with(file));
+    Err(if holds("serialized_exported_program.json") {
+        Error::TooOld
+    } else if holds("/data.pkl") {
+        not_an_archive("torch.save or torch.jit.save wrote it; use torch.export.save")
+    } else if holds(".pt2") {
+        not_an_archive("it is a ZIP file around one; unpack it")
+    } else {
+        not_an_archive("it is a ZIP file with no archive_format entry")
+    })
+}
+
+/// The name of the archive's one program.
+fn only_program(names: &[&str], root: &str) -> Result<String, Error> {
+    let programs = names
+        .iter()
+        .filter_map(|name| name.strip_prefix(root)?.strip_prefix("models/")?.strip_suffix(".json"));
+    let mut names = programs.map(String::from).collect_vec();
+    if names.len() > 1 {
+        return Err(Error::SeveralPrograms { names });
+    }
+    names
+        .pop()
+        .ok_or_else(|| not_an_archive("it holds no exported program; compiled ones are not read"))
+}
+
+fn not_an_archive(cause: &str) -> Error {
+    Error::NotAnArchive(cause.into())
 }
 
 fn damaged(entry: &str, cause: impl ToString) -> Error {

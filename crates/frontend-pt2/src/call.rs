@@ -11,9 +11,29 @@ use crate::program::{Subgraph, TensorMeta};
 pub type Lowered<T> = Result<T, String>;
 
 /// Arguments that change no value, or whose effect shows in the type of the result.
-const IMMATERIAL: &str = "allow_tf32 benchmark copy cudnn_enable cudnn_enabled deterministic \
-    device dtype half_to_float implicit layout memory_format momentum non_blocking out_dtype \
-    out_int32 pin_memory scale_grad_by_freq sparse sparse_grad stable";
+const IGNORED_ARGUMENTS: &[&str] = &[
+    "allow_tf32",
+    "benchmark",
+    "copy",
+    "cudnn_enable",
+    "cudnn_enabled",
+    "deterministic",
+    "device",
+    "dtype",
+    "half_to_float",
+    "implicit",
+    "layout",
+    "memory_format",
+    "momentum",
+    "non_blocking",
+    "out_dtype",
+    "out_int32",
+    "pin_memory",
+    "scale_grad_by_freq",
+    "sparse",
+    "sparse_grad",
+    "stable",
+];
 
 /// An argument, with its names resolved.
 #[derive(Clone)]
@@ -33,6 +53,15 @@ pub enum Arg<'a> {
     Other,
 }
 
+/// An argument of a call, with its name in the operator's signature.
+#[derive(Clone)]
+pub struct NamedArg<'a> {
+    pub name: &'a str,
+    pub value: Arg<'a>,
+    /// Whether the rule has read it.
+    pub is_read: Cell<bool>,
+}
+
 /// One result, as PyTorch typed it.
 #[derive(Clone)]
 pub struct Output<'a> {
@@ -42,13 +71,13 @@ pub struct Output<'a> {
     pub meta: Option<&'a TensorMeta>,
 }
 
+/// One use of an operator. A rule reads its arguments through this, and adds nodes to `builder`.
 #[derive(Clone)]
 pub struct Call<'a> {
     pub builder: &'a Builder,
     /// The operator's name in the table of rules.
     pub name: &'static str,
-    /// Each with its name, and whether the rule has read it.
-    pub args: Vec<(&'a str, Arg<'a>, Cell<bool>)>,
+    pub args: Vec<NamedArg<'a>>,
     pub outputs: Vec<Output<'a>>,
 }
 
@@ -74,13 +103,9 @@ pub trait FromArg<'a>: Sized {
     fn from_arg(arg: &Arg<'a>, builder: &'a Builder) -> Option<Self>;
 }
 
+/// Fails with `reason` unless `condition` holds.
 pub fn ensure(condition: bool, reason: &str) -> Lowered<()> {
     if condition { Ok(()) } else { Err(reason.into()) }
-}
-
-/// Whether `name` is in a list that spaces separate.
-pub fn is_among(names: &str, name: &str) -> bool {
-    names.split(' ').any(|listed| listed == name)
 }
 
 impl<'a> Arg<'a> {
@@ -97,6 +122,12 @@ impl<'a> Arg<'a> {
     }
 }
 
+impl<'a> NamedArg<'a> {
+    pub fn new(name: &'a str, value: Arg<'a>) -> NamedArg<'a> {
+        NamedArg { name, value, is_read: Cell::new(false) }
+    }
+}
+
 impl Output<'_> {
     pub fn is_complex(&self) -> bool {
         self.meta.is_some_and(TensorMeta::is_complex)
@@ -106,50 +137,66 @@ impl Output<'_> {
 impl<'a> Call<'a> {
     /// Whether an argument or a result is complex.
     pub fn is_complex(&self) -> bool {
-        self.args.iter().any(|(_, arg, _)| arg.is_complex())
+        self.args.iter().any(|arg| arg.value.is_complex())
             || self.outputs.iter().any(Output::is_complex)
     }
 
     /// `None` if it is left out or is Python's `None`.
     pub fn arg(&self, key: impl Key) -> Option<&Arg<'a>> {
         let mut args = self.args.iter().enumerate();
-        let (_, (_, arg, read)) = args.find(|(position, arg)| key.matches(*position, arg.0))?;
-        read.set(true);
-        Some(arg).filter(|arg| !matches!(arg, Arg::None))
+        let (_, arg) = args.find(|(position, arg)| key.matches(*position, arg.name))?;
+        arg.is_read.set(true);
+        match &arg.value {
+            Arg::None => None,
+            value => Some(value),
+        }
     }
 
+    /// Whether the argument is given, and is not `None`.
     pub fn has(&self, key: impl Key) -> bool {
         self.arg(key).is_some()
     }
 
     /// Says that these arguments do not matter here.
-    pub fn ignore(&self, names: &str) {
-        names.split(' ').for_each(|name| _ = self.arg(name));
+    pub fn ignore(&self, names: &[&str]) {
+        for arg in &self.args {
+            if names.contains(&arg.name) {
+                arg.is_read.set(true);
+            }
+        }
     }
 
     /// Fails for an argument that the rule did not read, such as one that a newer PyTorch added.
     pub fn check_all_read(&self) -> Lowered<()> {
-        let mut unread =
-            self.args.iter().filter(|(_, arg, read)| !read.get() && !matches!(arg, Arg::None));
-        match unread.find(|(name, ..)| !is_among(IMMATERIAL, name)) {
-            Some((name, ..)) => Err(format!("its argument {name:?} has no translation")),
-            None => Ok(()),
+        for NamedArg { name, value, is_read } in &self.args {
+            let is_given = !matches!(value, Arg::None);
+            if is_given && !is_read.get() && !IGNORED_ARGUMENTS.contains(name) {
+                return Err(format!("its argument {name:?} has no translation"));
+            }
+        }
+        Ok(())
+    }
+
+    /// An optional argument. Fails if it is given but cannot be read as a `T`.
+    pub fn opt<T: FromArg<'a>>(&self, key: impl Key) -> Lowered<Option<T>> {
+        let Some(arg) = self.arg(key) else { return Ok(None) };
+        match arg.read(self.builder) {
+            Some(value) => Ok(Some(value)),
+            None => Err(format!("its argument {key:?} is dynamic, or of an unexpected kind")),
         }
     }
 
-    pub fn opt<T: FromArg<'a>>(&self, key: impl Key) -> Lowered<Option<T>> {
-        let unfit = || format!("its argument {key:?} is dynamic, or of an unexpected kind");
-        self.arg(key).map(|arg| T::from_arg(arg, self.builder).ok_or_else(unfit)).transpose()
-    }
-
+    /// A required argument.
     pub fn get<T: FromArg<'a>>(&self, key: impl Key) -> Lowered<T> {
         self.opt(key)?.ok_or_else(|| format!("its argument {key:?} is missing"))
     }
 
+    /// An argument, or else `default`.
     pub fn or<T: FromArg<'a>>(&self, key: impl Key, default: T) -> Lowered<T> {
         Ok(self.opt(key)?.unwrap_or(default))
     }
 
+    /// A bool that is false by default.
     pub fn flag(&self, name: &str) -> Lowered<bool> {
         self.or(name, false)
     }
@@ -159,6 +206,7 @@ impl<'a> Call<'a> {
         self.get(key)
     }
 
+    /// A list of tensors or numbers.
     pub fn vals(&self, key: impl Key) -> Lowered<Vec<Val<'a>>> {
         self.get(key)
     }
@@ -168,6 +216,7 @@ impl<'a> Call<'a> {
         Ok(self.val(key)?.cast(self.dtype()))
     }
 
+    /// [`Call::typed`] for an optional argument.
     pub fn opt_typed(&self, key: impl Key) -> Lowered<Option<Val<'a>>> {
         Ok(self.opt::<Val>(key)?.map(|value| value.cast(self.dtype())))
     }
@@ -181,6 +230,18 @@ impl<'a> Call<'a> {
     pub fn axes(&self, key: impl Key) -> Lowered<Vec<i64>> {
         let x = self.val(0)?;
         self.or(key, Vec::new())?.into_iter().map(|axis| x.axis(axis)).collect()
+    }
+
+    /// The axes in the argument `dim` of a reduction. No list, or an empty one, means all axes.
+    pub fn reduced_axes(&self) -> Lowered<Vec<i64>> {
+        let listed = self.axes("dim")?;
+        let rank = self.val(0)?.rank();
+        Ok(if listed.is_empty() || rank == 0 { (0..rank).collect() } else { listed })
+    }
+
+    /// The axes in the argument `dim`, or all axes if it is left out. An empty list means none.
+    pub fn axes_or_all(&self, x: Val<'a>) -> Lowered<Vec<i64>> {
+        if self.has("dim") { self.axes("dim") } else { Ok((0..x.rank()).collect()) }
     }
 
     /// One number for each of `count` axes. One number alone stands for all.
@@ -201,7 +262,7 @@ impl<'a> Call<'a> {
 
     /// The shape of the first result.
     pub fn dims(&self) -> &[Dim] {
-        self.outputs.first().map_or(&[], |output| output.ty.leaf_dims())
+        self.outputs.first().map(|output| output.ty.leaf_dims()).unwrap_or_default()
     }
 
     /// A scalar of the type of the result.
@@ -210,6 +271,7 @@ impl<'a> Call<'a> {
     }
 }
 
+/// Implements [`FromArg`] for each type, from the kinds of argument that can be read as it.
 macro_rules! readers {
     ($($target:ty { $($pattern:pat => $value:expr),* $(,)? })*) => {
         $(impl<'a> FromArg<'a> for $target {
@@ -221,12 +283,12 @@ macro_rules! readers {
 }
 
 /// Counts and axes. They are kept to 32 bits, so that a rule's arithmetic on them cannot overflow.
-fn modest(number: i64) -> Option<i64> {
+fn within_32_bits(number: i64) -> Option<i64> {
     i32::try_from(number).ok().map(i64::from)
 }
 
 readers! {
-    i64 { Arg::Int(number) => modest(number), Arg::Symbol(value) => modest(value.fixed()?) }
+    i64 { Arg::Int(number) => within_32_bits(number), Arg::Symbol(value) => within_32_bits(value.fixed()?) }
     f64 {
         Arg::Float(number) => Some(number),
         Arg::Int(number) => Some(number as f64),

@@ -4,37 +4,46 @@ use graphlathe_ir::Dim;
 
 use crate::program::{SymInt, TensorMeta};
 
-/// A size and a stride for each run of axes that follow one another in memory, innermost first.
+/// An axis in memory, or a run of axes that acts as one.
+#[derive(Clone, PartialEq)]
+pub struct Axis {
+    pub size: Dim,
+    pub stride: Dim,
+}
+
+/// Merges each run of axes that follow one another in memory. The runs come innermost first.
 /// Two tensors at one offset with the same runs hold the same elements in the same order.
-pub fn runs(axes: impl DoubleEndedIterator<Item = (Dim, Dim)>) -> Vec<(Dim, Dim)> {
-    let mut runs: Vec<(Dim, Dim)> = Vec::new();
-    for (size, stride) in axes.rev().filter(|(size, _)| !size.is(1)) {
+fn runs(axes: impl DoubleEndedIterator<Item = Axis>) -> Vec<Axis> {
+    let mut runs: Vec<Axis> = Vec::new();
+    for axis in axes.rev().filter(|axis| !axis.size.is(1)) {
         match runs.last_mut() {
-            Some((length, step)) if stride.same_as(&(length.clone() * &*step)) => {
-                *length = size * &*length;
+            Some(run) if axis.stride.same_as(&(run.size.clone() * &run.stride)) => {
+                run.size = axis.size * &run.size;
             }
-            _ => runs.push((size, stride)),
+            _ => runs.push(axis),
         }
     }
     runs
 }
 
-/// Whether runs leave no gap and repeat no element.
-pub fn is_contiguous(runs: &[(Dim, Dim)]) -> bool {
-    matches!(runs, [] | [(_, Dim::Fixed(1))])
+/// Whether the elements lie in order, with no gap and no repeat.
+pub fn is_contiguous(axes: impl DoubleEndedIterator<Item = Axis>) -> bool {
+    matches!(runs(axes)[..], [] | [Axis { stride: Dim::Fixed(1), .. }])
 }
 
 impl TensorMeta {
-    /// Each axis's size and stride, for any sizes of the inputs.
-    pub fn axes(&self) -> impl DoubleEndedIterator<Item = (Dim, Dim)> {
-        self.sizes.iter().zip(&self.strides).map(|(size, stride)| (size.dim(), stride.dim()))
+    /// Its axes, for any sizes of the inputs.
+    fn axes(&self) -> impl DoubleEndedIterator<Item = Axis> {
+        let axes = self.sizes.iter().zip(&self.strides);
+        axes.map(|(size, stride)| Axis { size: size.dim(), stride: stride.dim() })
     }
 
-    /// Each axis's size and stride with the example inputs, unless one depends on data.
-    pub fn example_axes(&self) -> Option<Vec<(Dim, Dim)>> {
+    /// Its axes with the example inputs, unless one depends on data.
+    pub fn example_axes(&self) -> Option<Vec<Axis>> {
         let example = |number: &SymInt| number.example().map(Dim::Fixed);
         let axes = self.sizes.iter().zip(&self.strides);
-        axes.map(|(size, stride)| example(size).zip(example(stride))).collect()
+        axes.map(|(size, stride)| Some(Axis { size: example(size)?, stride: example(stride)? }))
+            .collect()
     }
 
     /// Whether this result of an operator that copies only if it must is a view of `source`.
@@ -43,9 +52,11 @@ impl TensorMeta {
         if self.dtype != source.dtype || self.device != source.device {
             return Some(false);
         }
-        match self.example_axes().zip(source.example_axes()) {
-            Some((own, other)) => Some(runs(own.into_iter()) == runs(other.into_iter())),
-            None => is_contiguous(&runs(source.axes())).then(|| is_contiguous(&runs(self.axes()))),
+        if let Some(own) = self.example_axes()
+            && let Some(other) = source.example_axes()
+        {
+            return Some(runs(own.into_iter()) == runs(other.into_iter()));
         }
+        if is_contiguous(source.axes()) { Some(is_contiguous(self.axes())) } else { None }
     }
 }

@@ -105,7 +105,7 @@ pub enum Argument {
     AsScalarType(ScalarType),
     AsTensor(Named),
     AsTensors(Vec<Named>),
-    /// A symbolic number, inside one of the next three.
+    /// The name of a symbolic number, inside `AsSymInt`, `AsSymFloat` or `AsSymBool`.
     AsName(Name),
     AsSymInt(Box<Argument>),
     AsSymFloat(Box<Argument>),
@@ -122,17 +122,18 @@ pub enum Argument {
 }
 
 #[derive(Clone, Copy, Deserialize)]
-#[serde(try_from = "Spelled")]
+#[serde(try_from = "JsonFloat")]
 pub struct Float(pub f64);
 
-/// Infinities and NaN are strings.
+/// A float as the file has it. Infinities and NaN are strings.
 #[derive(Deserialize)]
 #[serde(untagged)]
-enum Spelled {
+enum JsonFloat {
     Number(f64),
     Text(String),
 }
 
+/// PyTorch's code for an element type.
 #[derive(Clone, Copy, Deserialize, PartialEq)]
 pub struct ScalarType(i64);
 
@@ -241,13 +242,13 @@ impl Argument {
     }
 }
 
-impl TryFrom<Spelled> for Float {
+impl TryFrom<JsonFloat> for Float {
     type Error = std::num::ParseFloatError;
 
-    fn try_from(spelled: Spelled) -> Result<Float, Self::Error> {
-        match spelled {
-            Spelled::Number(number) => Ok(Float(number)),
-            Spelled::Text(text) => text.parse().map(Float),
+    fn try_from(float: JsonFloat) -> Result<Float, Self::Error> {
+        match float {
+            JsonFloat::Number(number) => Ok(Float(number)),
+            JsonFloat::Text(text) => text.parse().map(Float),
         }
     }
 }
@@ -279,6 +280,7 @@ impl ScalarType {
 }
 
 impl TensorMeta {
+    /// The code of the dense layout.
     const STRIDED: i64 = 7;
     /// PyTorch's own limit.
     const MAX_RANK: usize = 64;
@@ -289,18 +291,18 @@ impl TensorMeta {
 
     /// The tensor's type, or why it has none in the IR. A complex one gets an axis for its parts.
     pub fn ty(&self) -> Result<Type, String> {
-        let is_negative = |size: &SymInt| matches!(size, SymInt::AsInt(..0));
-        match self.dtype.dtype() {
-            None => Err(format!("the element type {} is not known", self.dtype.0)),
-            _ if self.layout != Self::STRIDED => Err("only dense tensors are read".into()),
-            _ if self.sizes.len() > Self::MAX_RANK || self.sizes.iter().any(is_negative) => {
-                Err("the tensor has a negative size, or more than 64 axes".into())
-            }
-            Some(dtype) => {
-                let parts = self.is_complex().then_some(Dim::Fixed(2));
-                Ok(Type::tensor(dtype, self.sizes.iter().map(SymInt::dim).chain(parts)))
-            }
+        let Some(dtype) = self.dtype.dtype() else {
+            return Err(format!("the element type {} is not known", self.dtype.0));
+        };
+        if self.layout != Self::STRIDED {
+            return Err("only dense tensors are read".into());
         }
+        let is_negative = |size: &SymInt| matches!(size, SymInt::AsInt(..0));
+        if self.sizes.len() > Self::MAX_RANK || self.sizes.iter().any(is_negative) {
+            return Err("the tensor has a negative size, or more than 64 axes".into());
+        }
+        let parts_axis = if self.is_complex() { Some(Dim::Fixed(2)) } else { None };
+        Ok(Type::tensor(dtype, self.sizes.iter().map(SymInt::dim).chain(parts_axis)))
     }
 }
 

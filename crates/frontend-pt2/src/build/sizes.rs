@@ -1,14 +1,13 @@
 //! Which dynamic sizes can be 0. Several ONNX operators treat an empty tensor otherwise than
 //! PyTorch does, and their longer forms are written only where one can occur.
 
-use graphlathe_ir::{Dim, Graph, Name};
+use graphlathe_ir::{Dim, Name};
 use rustc_hash::FxHashMap;
 
-use super::Builder;
+/// When a program runs, PyTorch checks a size against its minimum only if that is at least this.
+const LEAST_ENFORCED_MINIMUM: i64 = 3;
 
-/// PyTorch checks a size against its minimum only from here on.
-const LEAST_ENFORCED: i64 = 3;
-
+/// The lower bounds of the program's symbolic sizes.
 pub struct Sizes {
     /// The least value that the export records for each symbol.
     minimums: FxHashMap<Name, i64>,
@@ -21,38 +20,39 @@ impl Sizes {
         Sizes { minimums, positive: Vec::new() }
     }
 
-    /// Whether `size` can be 0, going by the recorded minimums of at least `trusted`.
-    fn reaches_zero(&self, size: &Dim, trusted: i64) -> bool {
-        let from_minimum = |symbol: &Name| match self.minimums.get(symbol) {
-            Some(&minimum) if minimum >= trusted => Some(Dim::symbol(symbol.clone()) + minimum),
-            _ => None,
-        };
-        let is_positive = self.positive.iter().any(|positive| positive.same_as(size));
-        !is_positive && size.substitute(&from_minimum).bounds().0 < 1
-    }
-}
-
-impl Builder {
-    /// Whether the program can run with this size at 0.
+    /// Whether `size` can be 0, going by the minimums that PyTorch enforces.
     pub fn may_be_zero(&self, size: &Dim) -> bool {
-        self.sizes.borrow().reaches_zero(size, LEAST_ENFORCED)
+        self.reaches_zero(size, LEAST_ENFORCED_MINIMUM)
     }
 
-    /// Whether 0 is also among the sizes that the program was exported for.
+    /// Whether `size` can be 0, going by every recorded minimum.
     pub fn was_exported_for_zero(&self, size: &Dim) -> bool {
-        self.sizes.borrow().reaches_zero(size, 1)
+        self.reaches_zero(size, 1)
     }
 
-    /// Records that the operator at hand rejects a 0 among `sizes`.
-    pub fn rule_out_zero(&self, sizes: &[Dim]) {
-        // A branch or a loop may not run.
-        if self.block() != Graph::MAIN {
-            return;
-        }
+    /// Records that each of `sizes` is positive, and so is their product.
+    pub fn rule_out_zero(&mut self, sizes: &[Dim]) {
         for size in sizes.iter().cloned().chain([Dim::product(sizes)]) {
-            if size.is_known() && size.fixed().is_none() && self.may_be_zero(&size) {
-                self.sizes.borrow_mut().positive.push(size);
+            let is_symbolic = size.is_known() && size.fixed().is_none();
+            if is_symbolic && self.may_be_zero(&size) {
+                self.positive.push(size);
             }
         }
+    }
+
+    /// Whether `size` can be 0 if recorded minimums below `least_trusted` are ignored.
+    fn reaches_zero(&self, size: &Dim, least_trusted: i64) -> bool {
+        if self.positive.iter().any(|positive| positive.same_as(size)) {
+            return false;
+        }
+        // `Dim::bounds` takes each symbol to start at 0, so add its minimum to it.
+        let shifted = size.substitute(&|symbol: &Name| match self.minimums.get(symbol) {
+            Some(&minimum) if minimum >= least_trusted => {
+                Some(Dim::symbol(symbol.clone()) + minimum)
+            }
+            _ => None,
+        });
+        let (lowest, _) = shifted.bounds();
+        lowest < 1
     }
 }

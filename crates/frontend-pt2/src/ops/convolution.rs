@@ -1,11 +1,11 @@
 //! Convolutions, and the operators that cut images into patches or put them together.
 
-use graphlathe_ir::attrs;
+use graphlathe_ir::{Op, Operand, attrs, op};
 use itertools::{Itertools, izip};
 
+use super::rule::{One, Rule, one};
 use super::slices::windows;
-use super::{One, Rule, one};
-use crate::build::{Val, op};
+use crate::build::Val;
 use crate::call::{Call, Lowered, ensure};
 
 pub const RULES: &[Rule] = &[
@@ -21,7 +21,8 @@ pub fn batched<'a>(x: Val<'a>, rank: i64, apply: impl FnOnce(Val<'a>) -> Val<'a>
     if x.rank() < rank { apply(x.unsqueeze(0)).squeeze(0) } else { apply(x) }
 }
 
-/// For an operator that rejects an argument or a result whose last `axes` hold no pixels.
+/// Records that the last `axes` of the first argument and of the result are not empty, for an
+/// operator that PyTorch would refuse otherwise.
 pub fn rule_out_empty_images(c: &Call<'_>, axes: i64) -> Lowered<()> {
     for dims in [&c.val(0)?.dims(), c.dims()] {
         c.builder.rule_out_zero(&dims[dims.len().saturating_sub(axes as usize)..]);
@@ -30,7 +31,9 @@ pub fn rule_out_empty_images(c: &Call<'_>, axes: i64) -> Lowered<()> {
 }
 
 fn convolution<'a>(c: &Call<'a>, transposed: bool) -> One<'a> {
-    let (x, weight, bias) = (c.typed(0)?, c.typed(1)?, c.opt_typed("bias")?);
+    let x = c.typed(0)?;
+    let weight = c.typed(1)?;
+    let bias = c.opt_typed("bias")?;
     let axes = weight.rank() - 2;
     ensure(axes > 0, "its weight has fewer than 3 axes")?;
     let kernel =
@@ -43,18 +46,21 @@ fn convolution<'a>(c: &Call<'a>, transposed: bool) -> One<'a> {
         Ok("valid") => vec![0; 2 * axes as usize],
         _ => c.per_axis("padding", axes, 0)?.repeat(2),
     };
-    let (strides, group) = (c.per_axis("stride", axes, 1)?, c.or("groups", 1i64)?);
+    let strides = c.per_axis("stride", axes, 1)?;
+    let group = c.or("groups", 1i64)?;
     let mut attributes =
         attrs![dilations = dilations, group = group, pads = pads, strides = strides];
-    attributes.extend(kernel.into_iter().flat_map(|kernel| attrs![kernel_shape = kernel]));
-    let extra = c.per_axis("output_padding", axes, 0)?;
+    if let Some(kernel) = kernel {
+        attributes.extend(attrs![kernel_shape = kernel]);
+    }
+    let output_padding = c.per_axis("output_padding", axes, 0)?;
     if transposed {
-        attributes.extend(attrs![output_padding = extra]);
+        attributes.extend(attrs![output_padding = output_padding]);
     }
     rule_out_empty_images(c, axes)?;
-    let name = if transposed { "ConvTranspose" } else { "Conv" };
+    let op = if transposed { Op::ConvTranspose } else { Op::Conv };
     Ok(batched(x, weight.rank(), |x| {
-        c.builder.emit(name, vec![x.into(), weight.into(), bias.into()], attributes, 1)[0]
+        c.builder.emit(op, vec![x.into(), weight.into(), bias.map(Val::id).into()], attributes)
     }))
 }
 
@@ -62,9 +68,13 @@ fn deformable<'a>(c: &Call<'a>) -> One<'a> {
     let pair = |name: &str| -> Lowered<Vec<i64>> {
         ["h", "w"].iter().map(|side| c.get(&*format!("{name}_{side}"))).collect()
     };
-    let mask = Some(c.typed("mask")?).filter(|_| c.flag("use_mask") == Ok(true));
-    let (dilations, pads, strides) = (pair("dilation")?, pair("pad")?.repeat(2), pair("stride")?);
-    let (groups, offset_groups): (i64, i64) = (c.get("groups")?, c.get("offset_groups")?);
+    let mask = c.typed("mask")?;
+    let mask = if c.flag("use_mask") == Ok(true) { mask.into() } else { Operand::Absent };
+    let dilations = pair("dilation")?;
+    let pads = pair("pad")?.repeat(2);
+    let strides = pair("stride")?;
+    let groups: i64 = c.get("groups")?;
+    let offset_groups: i64 = c.get("offset_groups")?;
     let [x, weight, offsets, bias] = [c.typed(0)?, c.typed(1)?, c.typed(2)?, c.typed("bias")?];
     let attributes = attrs![
         dilations = dilations,
@@ -73,26 +83,41 @@ fn deformable<'a>(c: &Call<'a>) -> One<'a> {
         pads = pads,
         strides = strides
     ];
-    let inputs = vec![x.into(), weight.into(), offsets.into(), bias.into(), mask.into()];
-    Ok(c.builder.emit("DeformConv", inputs, attributes, 1)[0])
+    let inputs = vec![x.into(), weight.into(), offsets.into(), bias.into(), mask];
+    Ok(c.builder.emit(Op::DeformConv, inputs, attributes))
 }
 
-/// An odd amount has its larger half at the end.
+/// The pads that keep an image's size. An odd amount has its larger half at the end.
 fn same_padding(kernel: &[i64], dilations: &[i64]) -> Vec<i64> {
     let totals = kernel.iter().zip(dilations).map(|(size, &step)| (size - 1).saturating_mul(step));
     totals.clone().map(|total| total / 2).chain(totals.map(|total| total - total / 2)).collect()
 }
 
-/// The kernel's sizes, dilations, padding and strides.
-fn patches(c: &Call<'_>) -> Lowered<[Vec<i64>; 4]> {
-    let pair = |name| c.per_axis(name, 2, 1);
-    Ok([pair("kernel_size")?, pair("dilation")?, pair("padding")?, pair("stride")?])
+/// How an image is cut into patches. Each list has the height and the width.
+struct Patches {
+    kernel: Vec<i64>,
+    dilations: Vec<i64>,
+    padding: Vec<i64>,
+    strides: Vec<i64>,
+}
+
+impl Patches {
+    fn of(c: &Call<'_>) -> Lowered<Patches> {
+        let pair = |name| c.per_axis(name, 2, 1);
+        Ok(Patches {
+            kernel: pair("kernel_size")?,
+            dilations: pair("dilation")?,
+            padding: pair("padding")?,
+            strides: pair("stride")?,
+        })
+    }
 }
 
 fn im2col<'a>(c: &Call<'a>) -> One<'a> {
-    let [kernel, dilations, padding, strides] = patches(c)?;
+    let Patches { kernel, dilations, padding, strides } = Patches::of(c)?;
     Ok(batched(c.val(0)?, 4, |x| {
-        let mut x = op!(Pad(x, [0, 0].into_iter().chain(padding).collect_vec().repeat(2)));
+        let mut x =
+            op!(x.builder, Pad(x, [0, 0].into_iter().chain(padding).collect_vec().repeat(2)));
         // Each axis becomes two: the windows, and the places in one.
         for (axis, size, dilation, step) in izip!([2, 4], kernel, dilations, strides) {
             let count = (x.size(axis) - (dilation * (size - 1) + 1)) / step + 1;
@@ -103,9 +128,10 @@ fn im2col<'a>(c: &Call<'a>) -> One<'a> {
 }
 
 fn col2im<'a>(c: &Call<'a>) -> One<'a> {
-    let ([kernel, dilations, padding, strides], image) = (patches(c)?, c.vals("output_size")?);
+    let Patches { kernel, dilations, padding, strides } = Patches::of(c)?;
+    let image = c.vals("output_size")?;
     Ok(batched(c.val(0)?, 3, |x| {
         let pads = padding.repeat(2);
-        op!(Col2Im(x, image, kernel; dilations = dilations, pads = pads, strides = strides))
+        op!(x.builder, Col2Im(x, c.builder.vector(&image), kernel; dilations = dilations, pads = pads, strides = strides))
     }))
 }

@@ -1,60 +1,76 @@
-//! Maxima and minima along axes. In PyTorch a NaN wins, and ONNX Runtime skips it or not by where it
-//! stands. NaN is looked for only where the model can make one.
+//! Maxima and minima along axes.
+//!
+//! In PyTorch any NaN makes the result NaN, while ONNX Runtime skips a NaN or not, depending on its
+//! position. So NaN is looked for separately, but only where the model can make one.
 
-use graphlathe_ir::{DType, attrs};
+use graphlathe_ir::{DType, Op, attrs};
 
-use super::reductions::{any, axes};
-use super::{Many, One, Rule, many, one};
+use super::rule::{Many, One, Rule, many, one};
 use crate::build::Val;
 use crate::call::Call;
 
 pub const RULES: &[Rule] = &[
-    one("amax", |c| values(c, "Max")),
-    one("amin", |c| values(c, "Min")),
-    many("aminmax", |c| Ok(vec![values(c, "Min")?, values(c, "Max")?])),
-    many("max", |c| of_any_overload(c, "Max")),
-    many("min", |c| of_any_overload(c, "Min")),
-    one("argmax", |c| position(c, "Max")),
-    one("argmin", |c| position(c, "Min")),
+    one("amax", |c| values(c, MAXIMUM)),
+    one("amin", |c| values(c, MINIMUM)),
+    many("aminmax", |c| Ok(vec![values(c, MINIMUM)?, values(c, MAXIMUM)?])),
+    many("max", |c| of_any_overload(c, MAXIMUM)),
+    many("min", |c| of_any_overload(c, MINIMUM)),
+    one("argmax", |c| position(c, MAXIMUM)),
+    one("argmin", |c| position(c, MINIMUM)),
 ];
 
-/// `kind` is `Max` or `Min`.
-pub fn extreme<'a>(x: Val<'a>, kind: &str, axes: &[i64], keep: bool) -> Val<'a> {
-    let plain = x.reduce(&format!("Reduce{kind}"), axes, keep);
-    if x.bounds().nan { any(x.apply("IsNaN"), axes, keep).choose(f64::NAN, plain) } else { plain }
+/// The operators that find a maximum, or those that find a minimum.
+#[derive(Clone, Copy)]
+pub struct Extreme {
+    elementwise: Op,
+    reduction: Op,
+    position: Op,
 }
 
-fn values<'a>(c: &Call<'a>, kind: &str) -> One<'a> {
-    Ok(extreme(c.typed(0)?, kind, &axes(c)?, c.flag("keepdim")?))
+pub const MAXIMUM: Extreme =
+    Extreme { elementwise: Op::Max, reduction: Op::ReduceMax, position: Op::ArgMax };
+pub const MINIMUM: Extreme =
+    Extreme { elementwise: Op::Min, reduction: Op::ReduceMin, position: Op::ArgMin };
+
+/// The extreme over `axes`, or NaN if there is one among the elements.
+pub fn extreme<'a>(x: Val<'a>, kind: Extreme, axes: &[i64], keep: bool) -> Val<'a> {
+    let plain = x.reduce(kind.reduction, axes, keep);
+    if x.bounds().nan { x.apply(Op::IsNaN).any(axes, keep).choose(f64::NAN, plain) } else { plain }
+}
+
+fn values<'a>(c: &Call<'a>, kind: Extreme) -> One<'a> {
+    Ok(extreme(c.typed(0)?, kind, &c.reduced_axes()?, c.flag("keepdim")?))
 }
 
 /// Of two tensors, of all elements, or along an axis with the positions.
-fn of_any_overload<'a>(c: &Call<'a>, kind: &str) -> Many<'a> {
+fn of_any_overload<'a>(c: &Call<'a>, kind: Extreme) -> Many<'a> {
     if let Some(other) = c.opt_typed("other")? {
-        return Ok(vec![c.typed(0)?.combine(kind, other)]);
+        return Ok(vec![c.typed(0)?.combine(kind.elementwise, other)]);
     }
     Ok(vec![values(c, kind)?, position(c, kind)?])
 }
 
-fn position<'a>(c: &Call<'a>, kind: &str) -> One<'a> {
-    let (x, axis, keep) = (c.val(0)?, c.axis(0)?, c.flag("keepdim")?);
-    Ok(match c.has("dim") && x.rank() > 0 {
-        true => position_along(x, kind, axis, keep),
-        false => {
-            position_along(x.flat(), kind, 0, false).framed(if keep { x.rank() } else { 0 }, 0)
-        }
-    })
+/// Along the axis `dim`, or else among all elements.
+fn position<'a>(c: &Call<'a>, kind: Extreme) -> One<'a> {
+    let x = c.val(0)?;
+    let axis = c.axis(0)?;
+    let keep = c.flag("keepdim")?;
+    if c.has("dim") && x.rank() > 0 {
+        return Ok(position_along(x, kind, axis, keep));
+    }
+    let position = position_along(x.flat(), kind, 0, false);
+    Ok(if keep { position.unsqueeze_ends(x.rank(), 0) } else { position })
 }
 
-/// That of the first NaN, or else of the first extreme.
-fn position_along<'a>(x: Val<'a>, kind: &str, axis: i64, keep: bool) -> Val<'a> {
-    let find = |x: Val<'a>, name: &str| {
-        x.builder.emit(name, vec![x.into()], attrs![axis = axis, keepdims = i64::from(keep)], 1)[0]
+/// The position of the first NaN, or else of the first extreme.
+fn position_along<'a>(x: Val<'a>, kind: Extreme, axis: i64, keep: bool) -> Val<'a> {
+    let find = |op: Op, x: Val<'a>| {
+        x.builder.emit(op, vec![x.into()], attrs![axis = axis, keepdims = i64::from(keep)])
     };
-    let plain = find(x, &format!("Arg{kind}"));
+    let plain = find(kind.position, x);
     if !x.bounds().nan {
         return plain;
     }
-    let is_nan = x.apply("IsNaN");
-    any(is_nan, &[axis], keep).choose(find(is_nan.cast(DType::I32), "ArgMax"), plain)
+    let is_nan = x.apply(Op::IsNaN);
+    is_nan.any(&[axis], keep).choose(find(Op::ArgMax, is_nan.cast(DType::I32)), plain)
 }

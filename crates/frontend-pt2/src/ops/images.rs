@@ -1,9 +1,9 @@
 //! Sampling and shuffling of images, and torchvision's detection operators.
 
-use graphlathe_ir::DType;
+use graphlathe_ir::{DType, Op, op};
 
-use super::{One, Rule, one};
-use crate::build::{Val, op};
+use super::rule::{One, Rule, one};
+use crate::build::Val;
 use crate::call::{Call, Lowered};
 
 pub const RULES: &[Rule] = &[
@@ -24,12 +24,17 @@ fn grid_sample<'a>(c: &Call<'a>) -> One<'a> {
     let mode = choice("interpolation_mode", ["linear", "nearest", "cubic"])?;
     let padding = choice("padding_mode", ["zeros", "border", "reflection"])?;
     let corners = i64::from(c.flag("align_corners")?);
-    let (x, grid) = (c.typed(0)?, c.typed(1)?);
+    let x = c.typed(0)?;
+    let grid = c.typed(1)?;
     if mode == "nearest" && padding == "reflection" && corners == 0 {
         let grid = nearest_reflected(x, grid.widened());
-        return Ok(op!(GridSample(x.widened(), grid; mode = mode, padding_mode = "border")));
+        return Ok(
+            op!(x.builder, GridSample(x.widened(), grid; mode = mode, padding_mode = "border")),
+        );
     }
-    Ok(op!(GridSample(x, grid; align_corners = corners, mode = mode, padding_mode = padding)))
+    Ok(
+        op!(x.builder, GridSample(x, grid; align_corners = corners, mode = mode, padding_mode = padding)),
+    )
 }
 
 /// The centres of the pixels that PyTorch picks. It reflects and then rounds to even, and ONNX
@@ -38,20 +43,25 @@ fn nearest_reflected<'a>(image: Val<'a>, grid: Val<'a>) -> Val<'a> {
     let sides = image.builder.vector(&image.sizes_of((2..image.rank()).rev())).cast(grid.dtype());
     let pixels = ((grid + 1) * sides - 1) / 2;
     let period = sides * 2;
-    let from_edge = op!(Mod((pixels + 0.5).apply("Abs"), period; fmod = 1));
-    let nearest = (from_edge.min(period - from_edge) - 0.5).apply("Round");
+    let from_edge = op!(grid.builder, Mod((pixels + 0.5).apply(Op::Abs), period; fmod = 1));
+    let nearest = (from_edge.min(period - from_edge) - 0.5).apply(Op::Round);
     (nearest * 2 + 1) / sides - 1
 }
 
 fn affine_grid<'a>(c: &Call<'a>) -> One<'a> {
-    let (mut theta, sizes, corners) = (c.val(0)?, c.vals(1)?, c.flag("align_corners")?);
+    let mut theta = c.val(0)?;
+    let sizes = c.vals(1)?;
+    let corners = c.flag("align_corners")?;
     let sides = sizes.iter().skip(2).rev().copied();
-    if corners && sides.clone().any(|side| side.fixed().is_none_or(|side| side == 1)) {
+    let may_be_one = |side: Val<'a>| side.fixed().is_none_or(|side| side == 1);
+    if corners && sides.clone().any(may_be_one) {
         // The only point of an axis is at 0 for PyTorch, and at -1 for ONNX.
         let lengths: Vec<_> = sides.chain([c.builder.int(2)]).collect();
         theta = c.builder.vector(&lengths).equal(1).choose(0, theta);
     }
-    Ok(op!(AffineGrid(theta, sizes; align_corners = i64::from(corners))))
+    Ok(
+        op!(theta.builder, AffineGrid(theta, c.builder.vector(&sizes); align_corners = i64::from(corners))),
+    )
 }
 
 /// Applies what needs four axes to images with any number of leading ones.
@@ -62,7 +72,7 @@ fn on_images<'a>(x: Val<'a>, apply: impl FnOnce(Val<'a>) -> Val<'a>) -> Val<'a> 
 
 fn pixel_shuffle<'a>(c: &Call<'a>) -> One<'a> {
     let factor: i64 = c.get(1)?;
-    Ok(on_images(c.val(0)?, |x| op!(DepthToSpace(x; blocksize = factor, mode = "CRD"))))
+    Ok(on_images(c.val(0)?, |x| op!(x.builder, DepthToSpace(x; blocksize = factor, mode = "CRD"))))
 }
 
 /// SpaceToDepth orders the channels another way.
@@ -75,26 +85,31 @@ fn pixel_unshuffle<'a>(c: &Call<'a>) -> One<'a> {
 }
 
 fn channel_shuffle<'a>(c: &Call<'a>) -> One<'a> {
-    let (x, groups) = (c.val(0)?, c.val(1)?);
+    let x = c.val(0)?;
+    let groups = c.val(1)?;
     let grouped = x.regroup(1, 1, &[groups, x.size(1) / groups]);
     Ok(grouped.permute([0, 2, 1].into_iter().chain(3..=x.rank())).merge(1, 2))
 }
 
 fn nms<'a>(c: &Call<'a>) -> One<'a> {
     let [boxes, scores, overlap] = [c.val(0)?, c.val(1)?, c.val(2)?].map(|x| x.cast(DType::F32));
-    let kept = op!(NonMaxSuppression(
-        boxes.framed(1, 0),
-        scores.framed(2, 0),
-        vec![scores.size(0)],
-        overlap.flat()
-    ));
+    let boxes = boxes.unsqueeze_ends(1, 0);
+    let batched_scores = scores.unsqueeze_ends(2, 0);
+    let count = scores.size(0);
+    let overlap = overlap.flat();
+    let kept = op!(
+        c.builder,
+        NonMaxSuppression(boxes, batched_scores, c.builder.vector(&[count]), overlap)
+    );
+    // Each row holds a batch, a class and a box.
     Ok(kept.select(1, 2))
 }
 
 fn roi_align<'a>(c: &Call<'a>) -> One<'a> {
-    let (x, regions) = (c.typed(0)?, c.typed(1)?);
+    let x = c.typed(0)?;
+    let regions = c.typed(1)?;
     let coordinates = if c.flag("aligned")? { "half_pixel" } else { "output_half_pixel" };
-    Ok(op!(RoiAlign(x, regions.narrow(1, 1, 5), regions.select(1, 0).cast(DType::I64);
+    Ok(op!(x.builder, RoiAlign(x, regions.narrow(1, 1, 5), regions.select(1, 0).cast(DType::I64);
         coordinate_transformation_mode = coordinates,
         output_height = c.get::<i64>("pooled_height")?,
         output_width = c.get::<i64>("pooled_width")?,

@@ -1,17 +1,17 @@
 //! Reading and writing by tensors of indices.
 
-use graphlathe_ir::DType;
+use graphlathe_ir::{DType, Op, op};
 use itertools::Itertools;
 
 use super::joining::segments;
+use super::rule::{One, Rule, many, one};
 use super::scatter::reduce_rows;
-use super::{One, Rule, many, one};
-use crate::build::{Val, op};
+use crate::build::Val;
 use crate::call::{Call, Lowered, ensure};
 
 pub const RULES: &[Rule] = &[
     one("embedding", |c| {
-        c.ignore("padding_idx");
+        c.ignore(&["padding_idx"]);
         Ok(c.val(0)?.gather(0, c.val(1)?))
     }),
     one("embedding_bag _embedding_bag _embedding_bag_forward_only", embedding_bag),
@@ -28,7 +28,7 @@ pub const RULES: &[Rule] = &[
 ];
 
 fn nonzero(x: Val<'_>) -> Val<'_> {
-    x.cast(DType::Bool).apply("NonZero")
+    x.cast(DType::Bool).apply(Op::NonZero)
 }
 
 /// For each axis, the indices of the elements that are not zero.
@@ -38,26 +38,31 @@ pub fn coordinates(x: Val<'_>) -> Vec<Val<'_>> {
 }
 
 fn index_select<'a>(c: &Call<'a>) -> One<'a> {
-    let (x, axis, indices) = (c.val(0)?, c.axis(0)?, c.val("index")?);
+    let x = c.val(0)?;
+    let axis = c.axis(0)?;
+    let indices = c.val("index")?;
     Ok(if x.rank() == 0 { x } else { x.gather(axis, indices.flat()) })
 }
 
 fn gather<'a>(x: Val<'a>, axis: i64, indices: Val<'a>) -> One<'a> {
-    let raised = |value: Val<'a>| if value.rank() == 0 { value.flat() } else { value };
-    Ok(op!(GatherElements(raised(x), raised(indices); axis = axis)).reshape(&indices.sizes()))
+    let with_axis = |value: Val<'a>| if value.rank() == 0 { value.flat() } else { value };
+    Ok(op!(x.builder, GatherElements(with_axis(x), with_axis(indices); axis = axis))
+        .reshape(&indices.sizes()))
 }
 
 /// Unlike `gather`, it broadcasts the other axes.
 fn take_along<'a>(c: &Call<'a>) -> One<'a> {
-    let (x, indices, axis) = (c.val(0)?, c.val(1)?, c.axis(0)?);
+    let x = c.val(0)?;
+    let indices = c.val(1)?;
+    let axis = c.axis(0)?;
     if !c.has("dim") {
         return Ok(x.flat().gather(0, indices.flat()));
     }
-    let spread = |own: Val<'a>, other: Val<'a>| {
+    let broadcast = |own: Val<'a>, other: Val<'a>| {
         let size = |index| if index == axis { own.size(index) } else { other.size(index) };
         own.expand(&(0..own.rank()).map(size).collect_vec())
     };
-    gather(spread(x, indices), axis, spread(indices, x))
+    gather(broadcast(x, indices), axis, broadcast(indices, x))
 }
 
 /// The tensors in a subscript such as `x[:, rows, mask]`, with masks turned into indices.
@@ -83,7 +88,10 @@ impl<'a> Selection<'a> {
         let by_axis = (0..).zip(subscript.into_iter().flat_map(expand));
         let (axes, indices): (Vec<i64>, Vec<_>) =
             by_axis.filter_map(|(axis, index)| Some((axis, index?))).unzip();
-        let (first, last) = axes.first().zip(axes.last()).ok_or("it has no index")?;
+        let (Some(first), Some(last)) = (axes.first(), axes.last()) else {
+            return Err("it has no index".into());
+        };
+        // As in NumPy, the result has the indices' axes first unless they index adjacent axes.
         let adjacent = last - first + 1 == axes.len() as i64;
         let others = (0..c.val(0)?.rank()).filter(|axis| !axes.contains(axis));
         let order = axes.iter().copied().chain(others).collect();
@@ -105,38 +113,42 @@ impl<'a> Selection<'a> {
         if let [only] = self.indices[..] {
             return x.gather(self.leading, only);
         }
-        let picked = op!(GatherND(x.permute(self.order.clone()), self.tuples(x)));
+        let picked = op!(x.builder, GatherND(x.permute(self.order.clone()), self.tuples(x)));
         picked.permute(self.placement(picked.rank()))
     }
 
     fn write(&self, x: Val<'a>, values: Val<'a>) -> Val<'a> {
-        let (tuples, front) = (self.tuples(x), x.permute(self.order.clone()));
+        let tuples = self.tuples(x);
+        let front = x.permute(self.order.clone());
         let sizes = [
             tuples.sizes_of(0..tuples.rank() - 1),
             front.sizes_of(self.indices.len() as i64..x.rank()),
         ]
         .concat();
         let rank = sizes.len() as i64;
-        let values = values.framed(rank - values.rank(), 0).unpermute(&self.placement(rank));
-        op!(ScatterND(front, tuples, values.expand(&sizes))).unpermute(&self.order)
+        let values =
+            values.unsqueeze_ends(rank - values.rank(), 0).unpermute(&self.placement(rank));
+        op!(x.builder, ScatterND(front, tuples, values.expand(&sizes))).unpermute(&self.order)
     }
 }
 
 fn index_put<'a>(c: &Call<'a>) -> One<'a> {
-    let (x, values, adds) = (c.val(0)?, c.typed(2)?, c.flag("accumulate")?);
+    let x = c.val(0)?;
+    let values = c.typed(2)?;
+    let accumulates = c.flag("accumulate")?;
     let subscript: Vec<Option<Val>> = c.get(1)?;
+    let indexed_axes = (0..).zip(subscript).filter_map(|(axis, index)| Some((axis, index?)));
     // One value under one mask needs no tensor whose size depends on data.
-    if let Ok((axis, mask)) =
-        (0..).zip(subscript).filter_map(|(axis, index)| Some((axis, index?))).exactly_one()
+    if let Ok((axis, mask)) = indexed_axes.exactly_one()
         && mask.dtype() == DType::Bool
         && values.dims().iter().all(|dim| dim.is(1))
     {
-        let new = if adds { x + values.only() } else { values.only() };
-        return Ok(mask.framed(0, x.rank() - axis - mask.rank()).choose(new, x));
+        let new = if accumulates { x + values.as_scalar() } else { values.as_scalar() };
+        return Ok(mask.unsqueeze_ends(0, x.rank() - axis - mask.rank()).choose(new, x));
     }
     let selection = Selection::of(c)?;
     // ONNX Runtime's ScatterND races where an index repeats.
-    Ok(if adds {
+    Ok(if accumulates {
         x.put(selection.read(x.positions()), values, "add")
     } else {
         selection.write(x, values)
@@ -152,7 +164,7 @@ fn with_mask<'a>(c: &Call<'a>) -> Lowered<(Val<'a>, Val<'a>)> {
 
 fn masked_select<'a>(c: &Call<'a>) -> One<'a> {
     let (x, mask) = with_mask(c)?;
-    Ok(op!(Compress(x.flat(), mask.flat(); axis = 0)))
+    Ok(op!(x.builder, Compress(x.flat(), mask.flat(); axis = 0)))
 }
 
 fn masked_scatter<'a>(c: &Call<'a>) -> One<'a> {
@@ -162,19 +174,24 @@ fn masked_scatter<'a>(c: &Call<'a>) -> One<'a> {
 }
 
 fn embedding_bag<'a>(c: &Call<'a>) -> One<'a> {
-    let (table, ids, offsets) = (c.val(0)?, c.val(1)?.cast(DType::I64), c.val(2)?.cast(DType::I64));
+    let table = c.val(0)?;
+    let ids = c.val(1)?.cast(DType::I64);
+    let offsets = c.val(2)?.cast(DType::I64);
     let mode = match c.or("mode", 0i64)? {
         0 => "sum",
         1 => "mean",
         _ => "amax",
     };
-    let rows = table.gather(0, ids);
-    let rows =
-        c.opt_typed("per_sample_weights")?.map_or(rows, |weights| rows * weights.unsqueeze(1));
+    let mut rows = table.gather(0, ids);
+    if let Some(weights) = c.opt_typed("per_sample_weights")? {
+        rows = rows * weights.unsqueeze(1);
+    }
     let count = offsets.size(0) - i64::from(c.flag("include_last_offset")?);
     // Padding, and whatever follows the last offset, goes to one more bag, which is dropped.
     let mut bags = segments(offsets, ids.size(0)) - 1;
-    if let Some(padding) = c.opt::<i64>("padding_idx")?.filter(|&id| id >= 0) {
+    if let Some(padding) = c.opt::<i64>("padding_idx")?
+        && padding >= 0
+    {
         bags = ids.equal(padding).choose(count, bags);
     }
     let empty = c.scalar(0.0).fill(&[count + 1, table.size(1)]);

@@ -2,11 +2,11 @@
 //! digits above 2^53 and do not wrap. Its Add, Mul and CumSum are exact, and are used instead unless
 //! the result is provably small.
 
-use graphlathe_ir::DType;
+use graphlathe_ir::{DType, Op, op};
 
-use super::arithmetic::remainder;
-use super::reductions::running_product;
-use crate::build::{Val, op};
+use super::cumulative::running_product;
+use super::division::remainder;
+use crate::build::Val;
 
 /// An f64 holds every integer up to here.
 const MAX_EXACT: f64 = (1u64 << 53) as f64;
@@ -14,22 +14,22 @@ const MAX_EXACT: f64 = (1u64 << 53) as f64;
 /// Whether the operator that made `result` may have given another number than PyTorch.
 fn may_be_inexact(result: Val<'_>) -> bool {
     let Some((_, highest)) = result.dtype().integer_range() else { return false };
-    // What may wrap has the bounds of its whole type.
+    // A result that may wrap around has the bounds of its whole type, and so fails this test too.
     result.bounds().magnitude() >= MAX_EXACT.min(highest as f64)
 }
 
 /// The sum of numbers of any type.
 pub fn sum<'a>(x: Val<'a>, axes: &[i64], keep: bool) -> Val<'a> {
-    let plain = x.reduce("ReduceSum", axes, keep);
+    let plain = x.reduce(Op::ReduceSum, axes, keep);
     if !may_be_inexact(plain) {
         return plain;
     }
-    by_running(x, axes, keep, 0, |x, axis| op!(CumSum(x, axis)))
+    by_running(x, axes, keep, 0, |x, axis| op!(x.builder, CumSum(x, axis)))
 }
 
 /// The product of numbers of any type.
 pub fn product<'a>(x: Val<'a>, axes: &[i64], keep: bool) -> Val<'a> {
-    let plain = x.reduce("ReduceProd", axes, keep);
+    let plain = x.reduce(Op::ReduceProd, axes, keep);
     if !may_be_inexact(plain) {
         return plain;
     }
@@ -49,10 +49,17 @@ fn by_running<'a>(
     for &axis in axes.iter().rev() {
         if x.may_be_empty([axis]) {
             let pads: Vec<i64> = (0..2 * x.rank()).map(|at| i64::from(at == axis)).collect();
-            x = op!(Pad(x, pads, neutral));
+            x = op!(
+                x.builder,
+                Pad(x, x.builder.ints(&pads), x.builder.int(neutral).cast(x.dtype()))
+            );
         }
         let totals = running(x, axis);
-        x = if keep { op!(Gather(totals, [-1]; axis = axis)) } else { totals.select(axis, -1) };
+        x = if keep {
+            op!(x.builder, Gather(totals, [-1]; axis = axis))
+        } else {
+            totals.select(axis, -1)
+        };
     }
     x
 }
@@ -92,5 +99,5 @@ fn computed_power<'a>(base: Val<'a>, exponent: Val<'a>) -> Val<'a> {
         return power;
     }
     // Only 1 and -1 have a whole reciprocal.
-    (exponent.less(0) & !base.apply("Abs").equal(1)).choose(0, power)
+    (exponent.less(0) & !base.apply(Op::Abs).equal(1)).choose(0, power)
 }

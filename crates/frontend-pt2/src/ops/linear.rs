@@ -1,21 +1,19 @@
 //! Matrix products and distances.
 
-use graphlathe_ir::{DType, attrs};
-use itertools::{Itertools, izip};
+use graphlathe_ir::{DType, Op, op};
+use itertools::Itertools;
 
 use super::arithmetic::times;
-use super::integers::sum;
 use super::reductions::vector_norm;
-use super::{One, Rule, one};
-use crate::build::{Operand, Val, op};
+use super::rule::{One, Rule, one};
+use crate::build::Val;
 use crate::call::{Call, Lowered};
 
 pub const RULES: &[Rule] = &[
-    one("matmul linalg_matmul mm bmm mv dot vdot", |c| Ok(op!(MatMul(c.typed(0)?, c.typed(1)?)))),
+    one("matmul linalg_matmul mm bmm mv dot vdot", |c| Ok(c.typed(0)?.matmul(c.typed(1)?))),
     one("linear", |c| Ok(linear(c.typed(0)?, c.typed(1)?, c.opt_typed("bias")?))),
     one("addmm addmv baddbmm", add_product),
     one("outer ger", |c| Ok(c.typed(0)?.unsqueeze(1) * c.typed(1)?)),
-    one("einsum", einsum),
     one("tensordot", tensor_dot),
     one("pairwise_distance", |c| {
         let difference = c.typed(0)? - c.typed(1)? + c.or("eps", 1e-6)?;
@@ -26,7 +24,7 @@ pub const RULES: &[Rule] = &[
     one("linalg_cross", cross),
     one("cosine_similarity", cosine_similarity),
     one("cdist _cdist_forward", |c| {
-        c.ignore("compute_mode");
+        c.ignore(&["compute_mode"]);
         Ok(distances(c.typed(0)?, c.typed(1)?, c.or("p", 2.0)?))
     }),
     one("pdist _pdist_forward", pdist),
@@ -35,124 +33,99 @@ pub const RULES: &[Rule] = &[
 /// `x` times the transpose of `weight`, plus `bias`.
 pub fn linear<'a>(x: Val<'a>, weight: Val<'a>, bias: Option<Val<'a>>) -> Val<'a> {
     if x.rank() == 2 && weight.rank() == 2 && x.dtype().is_float() {
-        return op!(Gemm(x, weight, bias; transB = 1));
+        return op!(x.builder, Gemm(x, weight, bias.map(Val::id); transB = 1));
     }
-    op!(MatMul(x, weight.transposed())).plus(bias)
+    x.matmul(weight.transposed()).plus(bias)
 }
 
 fn add_product<'a>(c: &Call<'a>) -> One<'a> {
-    let (a, b) = (c.typed(1)?, c.typed(2)?);
+    let a = c.typed(1)?;
+    let b = c.typed(2)?;
+    let beta_is_zero = c.opt::<Val>("beta")?.is_some_and(|beta| beta.item() == Some(0.0));
+    let term = times(c, c.typed(0)?, "beta")?;
     // With a factor of 0 the term is ignored, even where it is NaN.
-    let ignored = c.opt::<Val>("beta")?.is_some_and(|beta| beta.item() == Some(0.0));
-    let term = Some(times(c, c.typed(0)?, "beta")?).filter(|_| !ignored);
+    let term = if beta_is_zero { None } else { Some(term) };
     if c.name == "addmm" && c.dtype().is_float() && c.or("alpha", 1.0) == Ok(1.0) {
-        return Ok(op!(Gemm(a, b, term)));
+        return Ok(op!(c.builder, Gemm(a, b, term.map(Val::id))));
     }
-    Ok(times(c, op!(MatMul(a, b)), "alpha")?.plus(term))
+    Ok(times(c, a.matmul(b), "alpha")?.plus(term))
 }
 
-/// ONNX wants every ellipsis to be as long as the others and to reach the result, and ONNX Runtime
-/// takes capitals only where the result is spelled out.
-fn einsum<'a>(c: &Call<'a>) -> One<'a> {
-    c.ignore("path");
-    let equation = c.get::<&str>(0)?.replace(' ', "");
-    let (terms, result) = match equation.split_once("->") {
-        Some((terms, result)) => (terms, result.to_string()),
-        None => (&*equation, implied_result(&equation)),
-    };
-    let operands = c.vals(1)?;
-    let hidden = |(term, x): (&str, &Val<'a>)| {
-        term.contains("...").then(|| x.rank() + 3 - term.len() as i64)
-    };
-    let hidden = terms.split(',').zip(&operands).map(hidden).collect_vec();
-    let longest = hidden.iter().flatten().copied().max();
-    let aligned = |(term, &x, own): (&str, &Val<'a>, Option<i64>)| {
-        let missing = longest.zip(own).map_or(0, |(longest, own)| longest - own);
-        let axis = term.find("...").unwrap_or(0) as i64;
-        Operand::from((0..missing).fold(x.cast(c.dtype()), |x, _| x.unsqueeze(axis)))
-    };
-    let operands = izip!(terms.split(','), &operands, hidden).map(aligned).collect();
-    // These axes are summed afterwards. ONNX Runtime's own sum of integers is not exact.
-    let ellipsis = if result.contains("...") { None } else { longest };
-    let mut letters = String::new();
-    if c.dtype().is_integer() {
-        let is_lone =
-            |&letter: &char| terms.split(',').filter(|term| term.contains(letter)).count() == 1;
-        let labels = terms.chars().filter(char::is_ascii_alphabetic).unique();
-        letters.extend(labels.filter(is_lone).filter(|&letter| !result.contains(letter)));
-    }
-    let equation =
-        format!("{terms}->{letters}{}{result}", if ellipsis.is_some() { "..." } else { "" });
-    let product = c.builder.emit("Einsum", operands, attrs![equation = equation.as_str()], 1)[0];
-    Ok(sum(product, &(0..letters.len() as i64 + ellipsis.unwrap_or(0)).collect_vec(), false))
+/// An operand of `tensordot` as a matrix, in which each row holds the elements that are summed.
+struct Flattened<'a> {
+    matrix: Val<'a>,
+    /// The sizes of the axes that number the rows.
+    kept_sizes: Vec<Val<'a>>,
 }
 
-/// The ellipsis, and then the letters that occur once, in order.
-fn implied_result(terms: &str) -> String {
-    let counts = terms.chars().filter(char::is_ascii_alphabetic).counts();
-    let single = counts.into_iter().filter(|&(_, count)| count == 1).map(|(letter, _)| letter);
-    let ellipsis = if terms.contains("...") { "..." } else { "" };
-    ellipsis.chars().chain(single.sorted()).collect()
+impl<'a> Flattened<'a> {
+    fn of(c: &Call<'a>, position: usize) -> Lowered<Flattened<'a>> {
+        let x = c.typed(position)?;
+        let summed: Vec<i64> = c.get(position + 2)?;
+        let summed: Vec<_> = summed.into_iter().map(|axis| x.axis(axis)).try_collect()?;
+        let kept = (0..x.rank()).filter(|axis| !summed.contains(axis)).collect_vec();
+        let sides = [&kept, &summed].map(|axes| c.builder.product(&x.sizes_of(axes.clone())));
+        let matrix = x.permute([&kept[..], &summed].concat()).reshape(&sides);
+        Ok(Flattened { matrix, kept_sizes: x.sizes_of(kept) })
+    }
 }
 
 fn tensor_dot<'a>(c: &Call<'a>) -> One<'a> {
-    // Each operand as a matrix with the summed axes last, and the sizes of its other axes.
-    let matrix = |position: usize| -> Lowered<(Val<'a>, Vec<Val<'a>>)> {
-        let x = c.typed(position)?;
-        let summed: Vec<_> =
-            c.get::<Vec<i64>>(position + 2)?.into_iter().map(|axis| x.axis(axis)).try_collect()?;
-        let kept = (0..x.rank()).filter(|axis| !summed.contains(axis)).collect_vec();
-        let sides = [&kept, &summed].map(|axes| c.builder.product(&x.sizes_of(axes.clone())));
-        Ok((x.permute([&kept[..], &summed].concat()).reshape(&sides), x.sizes_of(kept)))
-    };
-    let ((a, rows), (b, columns)) = (matrix(0)?, matrix(1)?);
-    Ok(op!(MatMul(a, b.transposed())).reshape(&[rows, columns].concat()))
-}
-
-/// Whether an einsum has one operand, of which it may then return a view.
-pub fn is_rearrangement(c: &Call<'_>) -> bool {
-    c.vals(1).is_ok_and(|operands| operands.len() == 1)
+    let a = Flattened::of(c, 0)?;
+    let b = Flattened::of(c, 1)?;
+    Ok(a.matrix.matmul(b.matrix.transposed()).reshape(&[a.kept_sizes, b.kept_sizes].concat()))
 }
 
 /// Each run of rows times a matrix of its own, as in a mixture of experts. Rows left over are 0.
 fn grouped_product<'a>(c: &Call<'a>) -> One<'a> {
     const MAX_GROUPS: i64 = 4096;
-    let (rows, matrices, ends) = (c.typed(0)?, c.typed(1)?, c.val("offs")?.cast(DType::I64));
-    let groups = matrices
-        .dim(0)
-        .fixed()
-        .filter(|&groups| groups <= MAX_GROUPS && (rows.rank(), matrices.rank()) == (2, 3));
-    let groups = 0..groups.ok_or("it does not multiply rows by a fixed stack of matrices")?;
-    let cuts =
-        [c.builder.int(0)].into_iter().chain(groups.clone().map(|group| ends.select(0, group)));
-    let product =
-        |(group, (start, end))| op!(MatMul(rows.slice(0, start, end), matrices.select(0, group)));
-    let products = c.builder.concat(groups.zip(cuts.tuple_windows()).map(product), 0);
+    let rows = c.typed(0)?;
+    let matrices = c.typed(1)?;
+    let ends = c.val("offs")?.cast(DType::I64);
+    let group_count = match matrices.dim(0).fixed() {
+        Some(count) if count <= MAX_GROUPS && rows.rank() == 2 && matrices.rank() == 3 => count,
+        _ => return Err("it does not multiply rows by a fixed stack of matrices".into()),
+    };
+    let mut products = Vec::new();
+    let mut start = c.builder.int(0);
+    for group in 0..group_count {
+        let end = ends.select(0, group);
+        products.push(rows.slice(0, start, end).matmul(matrices.select(0, group)));
+        start = end;
+    }
+    let products = c.builder.concat(products, 0);
     let sizes = [rows.size(0), matrices.size(2)];
-    Ok(op!(Reshape(products.fitted(0, sizes[0]), sizes.to_vec(); allowzero = 1)))
+    let padded = products.pad_or_crop(0, sizes[0]);
+    Ok(op!(c.builder, Reshape(padded, c.builder.vector(&sizes); allowzero = 1)))
 }
 
 fn bilinear<'a>(c: &Call<'a>) -> One<'a> {
-    let (a, b, weight) = (c.typed(0)?, c.typed(1)?, c.typed(2)?);
+    let a = c.typed(0)?;
+    let b = c.typed(1)?;
+    let weight = c.typed(2)?;
     let pairs = (a.unsqueeze(-1) * b.unsqueeze(-2)).merge(a.rank() - 1, a.rank());
     Ok(linear(pairs, weight.merge(1, 2), c.opt_typed("bias")?))
 }
 
 fn cross<'a>(c: &Call<'a>) -> One<'a> {
-    let (a, b, axis) = (c.typed(0)?, c.typed(1)?, c.axis(-1)?);
-    let next = |x: Val<'a>| op!(Gather(x, vec![1, 2, 0]; axis = axis));
+    let a = c.typed(0)?;
+    let b = c.typed(1)?;
+    let axis = c.axis(-1)?;
+    let next = |x: Val<'a>| op!(x.builder, Gather(x, vec![1, 2, 0]; axis = axis));
     Ok(next(a * next(b) - next(a) * b))
 }
 
 fn cosine_similarity<'a>(c: &Call<'a>) -> One<'a> {
-    let (a, b, eps) = (c.typed(0)?.widened(), c.typed(1)?.widened(), c.or("eps", 1e-8)?);
+    let a = c.typed(0)?.widened();
+    let b = c.typed(1)?.widened();
+    let eps = c.or("eps", 1e-8)?;
     let both = a * b;
     let axis = [both.axis(c.or("dim", 1)?)?];
     let unit = |x: Val<'a>| {
         let x = x.expand(&both.sizes());
         x / vector_norm(x, 2.0, &axis, true).max(eps)
     };
-    Ok((unit(a) * unit(b)).reduce("ReduceSum", &axis, false))
+    Ok((unit(a) * unit(b)).reduce(Op::ReduceSum, &axis, false))
 }
 
 /// Between each row of `a` and each row of `b`.
@@ -164,5 +137,5 @@ fn pdist<'a>(c: &Call<'a>) -> One<'a> {
     let x = c.val(0)?;
     let rows = x.size(0).range();
     let above_diagonal = rows.unsqueeze(1).less(rows).flat();
-    Ok(op!(Compress(distances(x, x, c.or("p", 2.0)?).flat(), above_diagonal; axis = 0)))
+    Ok(op!(c.builder, Compress(distances(x, x, c.or("p", 2.0)?).flat(), above_diagonal; axis = 0)))
 }

@@ -10,6 +10,9 @@ mod arithmetic;
 mod attention;
 mod complex;
 mod convolution;
+mod cumulative;
+mod division;
+mod einsum;
 mod extremes;
 mod factories;
 mod fourier;
@@ -21,12 +24,15 @@ mod linear;
 mod logic;
 mod norms;
 mod pooling;
+mod promotion;
 mod quantization;
 mod recurrent;
 mod reductions;
 mod resizing;
+mod rule;
 mod scatter;
 mod slices;
+mod special;
 mod ties;
 mod views;
 
@@ -34,8 +40,9 @@ use std::sync::LazyLock;
 
 use rustc_hash::FxHashMap;
 
-use crate::build::Val;
-use crate::call::{Call, Lowered};
+use crate::call::Call;
+use rule::Many;
+pub use rule::{Aliasing, Inverse, Rule};
 
 const FAMILIES: &[&[Rule]] = &[
     activations::RULES,
@@ -43,6 +50,9 @@ const FAMILIES: &[&[Rule]] = &[
     attention::RULES,
     complex::RULES,
     convolution::RULES,
+    cumulative::RULES,
+    division::RULES,
+    einsum::RULES,
     extremes::RULES,
     factories::RULES,
     fourier::RULES,
@@ -59,54 +69,16 @@ const FAMILIES: &[&[Rule]] = &[
     resizing::RULES,
     scatter::RULES,
     slices::RULES,
+    special::RULES,
     views::RULES,
 ];
 
 static BY_NAME: LazyLock<FxHashMap<&str, &Rule>> = LazyLock::new(|| named_rules().collect());
 
-type One<'a> = Lowered<Val<'a>>;
-/// The first results, in order. It is an error only to use one that is left out.
-type Many<'a> = Lowered<Vec<Val<'a>>>;
-
-pub struct Rule {
-    /// Separated by spaces, with no overload, and with no namespace if that is `aten`.
-    names: &'static str,
-    body: Body,
-    sharing: Sharing,
-    takes_complex: bool,
-    pub needs_older_opset: bool,
-}
-
-enum Body {
-    One(for<'a> fn(&Call<'a>) -> One<'a>),
-    Many(for<'a> fn(&Call<'a>) -> Many<'a>),
-}
-
-/// What the results share with the first argument.
+/// The rule that serves an operator.
 #[derive(Clone, Copy)]
-pub enum Sharing {
-    Fresh,
-    /// The result is that very tensor.
-    Same,
-    View(Inverse),
-    /// A view of all elements in their order if the strides allow it, and otherwise a copy.
-    ViewIfPossible,
-    /// The results may view any argument, so none of them may be written afterwards.
-    Untracked,
-}
-
-/// How a write to a view reaches the tensor that it views.
-#[derive(Clone, Copy)]
-pub enum Inverse {
-    Reshape,
-    /// From the view's call and its new value, the new value of the first argument.
-    By(for<'a> fn(&Call<'a>, Val<'a>) -> One<'a>),
-    /// Element by element, to where the view of a tensor of positions says.
-    Scatter,
-}
-
-#[derive(Clone, Copy)]
-pub struct Found {
+pub struct RuleMatch {
+    /// Which of the rule's names matched.
     pub name: &'static str,
     pub rule: &'static Rule,
     pub form: Form,
@@ -122,51 +94,8 @@ pub enum Form {
     Copy,
 }
 
-const fn one(names: &'static str, body: for<'a> fn(&Call<'a>) -> One<'a>) -> Rule {
-    Rule::new(names, Body::One(body))
-}
-
-const fn many(names: &'static str, body: for<'a> fn(&Call<'a>) -> Many<'a>) -> Rule {
-    Rule::new(names, Body::Many(body))
-}
-
 impl Rule {
-    const fn new(names: &'static str, body: Body) -> Rule {
-        Rule {
-            names,
-            body,
-            sharing: Sharing::Fresh,
-            takes_complex: false,
-            needs_older_opset: false,
-        }
-    }
-
-    /// Says that the rule is written for complex tensors as they are held.
-    const fn complex(self) -> Rule {
-        Rule { takes_complex: true, ..self }
-    }
-
-    const fn sharing(self, sharing: Sharing) -> Rule {
-        Rule { sharing, ..self }
-    }
-
-    const fn view(self, inverse: Inverse) -> Rule {
-        self.sharing(Sharing::View(inverse))
-    }
-
-    /// Says that ONNX Runtime runs the rule's nodes only up to opset 21.
-    const fn older_opset(self) -> Rule {
-        Rule { needs_older_opset: true, ..self }
-    }
-
-    pub fn sharing_in(&self, call: &Call<'_>) -> Sharing {
-        match self.sharing {
-            _ if call.name == "einsum" && linear::is_rearrangement(call) => Sharing::Untracked,
-            Sharing::View(Inverse::By(_)) if call.is_complex() => Sharing::View(Inverse::Scatter),
-            sharing => sharing,
-        }
-    }
-
+    /// Adds the nodes for one call.
     pub fn apply<'a>(&self, call: &Call<'a>) -> Many<'a> {
         if call.is_complex() && !self.takes_complex {
             complex::apply(self, call)
@@ -175,10 +104,15 @@ impl Rule {
         }
     }
 
-    fn apply_as_written<'a>(&self, call: &Call<'a>) -> Many<'a> {
-        match self.body {
-            Body::One(body) => Ok(vec![body(call)?]),
-            Body::Many(body) => body(call),
+    /// What the results of this call alias.
+    pub fn aliasing_in(&self, call: &Call<'_>) -> Aliasing {
+        if call.name == "einsum" && einsum::is_rearrangement(call) {
+            return Aliasing::Untracked;
+        }
+        match self.aliasing {
+            // An inverse function knows nothing of the axis that holds the parts.
+            Aliasing::View(Inverse::By(_)) if call.is_complex() => Aliasing::View(Inverse::Scatter),
+            aliasing => aliasing,
         }
     }
 }
@@ -192,20 +126,31 @@ fn named_rules() -> impl Iterator<Item = (&'static str, &'static Rule)> {
 }
 
 /// The rule for an operator such as `aten.relu_.default` or `_operator.add`.
-pub fn find(operator: &str) -> Option<Found> {
-    let name = match operator.matches('.').count() {
-        2 => operator.rsplit_once('.')?.0,
-        _ => operator,
-    };
+pub fn find(operator: &str) -> Option<RuleMatch> {
+    let has_overload = operator.matches('.').count() == 2;
+    let name = if has_overload { operator.rsplit_once('.')?.0 } else { operator };
     let name = name.strip_prefix("aten.").unwrap_or(name);
-    let look_up = |name: &str, form| {
-        BY_NAME.get_key_value(name).map(|(&name, &rule)| Found { name, rule, form })
-    };
-    let is_view = |found: &Found| matches!(found.rule.sharing, Sharing::Same | Sharing::View(_));
-    look_up(name, Form::Plain)
-        .or_else(|| look_up(name.strip_suffix('_')?, Form::InPlace))
+    look_up(name, Form::Plain).or_else(|| find_in_place(name)).or_else(|| find_copy(name))
+}
+
+/// The rule of `add` for `add_`, and that of `__and__` for `__iand__`.
+fn find_in_place(name: &str) -> Option<RuleMatch> {
+    look_up(name.strip_suffix('_')?, Form::InPlace)
         .or_else(|| look_up(&format!("__{}", name.strip_prefix("__i")?), Form::InPlace))
-        .or_else(|| look_up(name.strip_suffix("_copy")?, Form::Copy).filter(is_view))
+}
+
+/// The rule of `permute` for `permute_copy`.
+fn find_copy(name: &str) -> Option<RuleMatch> {
+    let matched = look_up(name.strip_suffix("_copy")?, Form::Copy)?;
+    match matched.rule.aliasing {
+        Aliasing::Same | Aliasing::View(_) => Some(matched),
+        _ => None,
+    }
+}
+
+fn look_up(name: &str, form: Form) -> Option<RuleMatch> {
+    let (&name, &rule) = BY_NAME.get_key_value(name)?;
+    Some(RuleMatch { name, rule, form })
 }
 
 #[cfg(test)]

@@ -1,13 +1,13 @@
 //! Normalisations. The statistics that some return, for the backward pass, are left out.
 
-use graphlathe_ir::DType;
+use graphlathe_ir::{DType, Op, op};
 use itertools::Itertools;
 
 use super::activations::TRAINING;
-use super::logic::join;
-use super::reductions::{moments, vector_norm};
-use super::{One, Rule, one};
-use crate::build::{Val, op};
+use super::promotion::join;
+use super::reductions::{Moments, moments, vector_norm};
+use super::rule::{One, Rule, one};
+use crate::build::Val;
 use crate::call::{Call, Lowered, ensure};
 
 pub const RULES: &[Rule] = &[
@@ -35,10 +35,18 @@ fn parameter<'a>(c: &Call<'a>, name: &str, x: Val<'a>, sizes: &[Val<'a>], neutra
     Ok(given.unwrap_or_else(|| x.like(neutral).fill(sizes)))
 }
 
-/// The weight and bias for each channel.
-fn affine<'a>(c: &Call<'a>, x: Val<'a>) -> Lowered<(Val<'a>, Val<'a>)> {
+/// A weight and a bias for each channel.
+struct Affine<'a> {
+    weight: Val<'a>,
+    bias: Val<'a>,
+}
+
+fn affine<'a>(c: &Call<'a>, x: Val<'a>) -> Lowered<Affine<'a>> {
     let channels = [x.size(1)];
-    Ok((parameter(c, "weight", x, &channels, 1.0)?, parameter(c, "bias", x, &channels, 0.0)?))
+    Ok(Affine {
+        weight: parameter(c, "weight", x, &channels, 1.0)?,
+        bias: parameter(c, "bias", x, &channels, 0.0)?,
+    })
 }
 
 fn epsilon(c: &Call<'_>) -> Lowered<f32> {
@@ -46,30 +54,33 @@ fn epsilon(c: &Call<'_>) -> Lowered<f32> {
 }
 
 fn channel_norm<'a>(c: &Call<'a>, own_statistics: bool) -> One<'a> {
-    let (mut x, epsilon) = (input(c)?, epsilon(c)?);
-    // It would update the running statistics.
-    ensure(!(own_statistics && c.has("running_mean")), TRAINING)?;
+    let mut x = input(c)?;
+    let epsilon = epsilon(c)?;
+    let updates_running_statistics = own_statistics && c.has("running_mean");
+    ensure(!updates_running_statistics, TRAINING)?;
     if own_statistics && c.name == "instance_norm" {
-        let (weight, bias) = affine(c, x.widened())?;
+        let Affine { weight, bias } = affine(c, x.widened())?;
         return Ok(instance_norm(x.widened(), weight, bias, epsilon));
     }
-    let (mean, variance) = if own_statistics {
+    let Moments { mean, variance } = if own_statistics {
         let axes = (0..x.rank()).filter(|&axis| axis != 1).collect_vec();
         x = centred(x.widened(), &axes);
         moments(x, &axes, false)
     } else {
-        (c.val("running_mean")?, c.val("running_var")?)
+        Moments { mean: c.val("running_mean")?, variance: c.val("running_var")? }
     };
-    let (weight, bias) = affine(c, x)?;
+    let Affine { weight, bias } = affine(c, x)?;
     let [mean, variance] = [mean, variance].map(|statistic| statistic.cast(x.dtype()));
-    Ok(op!(BatchNormalization(x, weight, bias, mean, variance; epsilon = epsilon)))
+    Ok(op!(x.builder, BatchNormalization(x, weight, bias, mean, variance; epsilon = epsilon)))
 }
 
-/// `x` less its mean, which changes no normalisation over those axes. Runtimes sum an image in f32,
-/// and on a flat one the error of that mean would be normalised to 1. What is left here is so small
-/// that its own mean is right. One axis is averaged at a time, which keeps the sums short.
+/// `x` less its mean over `axes`, which does not change a normalisation over them.
+///
+/// Runtimes sum an image in f32, and in an image of one colour they would scale the rounding error
+/// of the mean up to 1. The centred values are so small that their own mean comes out right. One
+/// axis is averaged at a time, which keeps the sums short.
 fn centred<'a>(x: Val<'a>, axes: &[i64]) -> Val<'a> {
-    x - axes.iter().rev().fold(x, |means, &axis| means.reduce("ReduceMean", &[axis], true))
+    x - axes.iter().rev().fold(x, |means, &axis| means.reduce(Op::ReduceMean, &[axis], true))
 }
 
 fn instance_norm<'a>(x: Val<'a>, weight: Val<'a>, bias: Val<'a>, epsilon: f32) -> Val<'a> {
@@ -80,26 +91,37 @@ fn instance_norm<'a>(x: Val<'a>, weight: Val<'a>, bias: Val<'a>, epsilon: f32) -
         return over_root_mean_square(x, &axes, epsilon.into()) * weight.along(x, 1)
             + bias.along(x, 1);
     }
-    op!(InstanceNormalization(x, weight, bias; epsilon = epsilon))
+    op!(x.builder, InstanceNormalization(x, weight, bias; epsilon = epsilon))
 }
 
 fn over_root_mean_square<'a>(x: Val<'a>, axes: &[i64], epsilon: f64) -> Val<'a> {
-    x / ((x * x).reduce("ReduceMean", axes, true) + epsilon).apply("Sqrt")
+    x / ((x * x).reduce(Op::ReduceMean, axes, true) + epsilon).apply(Op::Sqrt)
 }
 
-/// The input, its weight, and the first normalised axis, counted from the back.
-fn trailing<'a>(c: &Call<'a>) -> Lowered<(Val<'a>, Val<'a>, i64)> {
-    let (x, sizes) = (input(c)?, c.vals("normalized_shape")?);
-    Ok((x, parameter(c, "weight", x, &sizes, 1.0)?, -(sizes.len() as i64)))
+/// The operands of a normalisation over the last axes.
+struct Trailing<'a> {
+    x: Val<'a>,
+    weight: Val<'a>,
+    /// The first normalised axis, counted from the back.
+    axis: i64,
+}
+
+fn trailing<'a>(c: &Call<'a>) -> Lowered<Trailing<'a>> {
+    let x = input(c)?;
+    let sizes = c.vals("normalized_shape")?;
+    let weight = parameter(c, "weight", x, &sizes, 1.0)?;
+    Ok(Trailing { x, weight, axis: -(sizes.len() as i64) })
 }
 
 fn layer_norm<'a>(c: &Call<'a>) -> One<'a> {
-    let (x, weight, axis) = trailing(c)?;
+    let Trailing { x, weight, axis } = trailing(c)?;
     let bias = c.opt::<Val>("bias")?.map(|bias| bias.cast(x.dtype()));
     let epsilon = epsilon(c)?;
     // ONNX Runtime's fused norms reject an empty axis.
     if !x.may_be_empty(axis..0) {
-        return Ok(op!(LayerNormalization(x, weight, bias; axis = axis, epsilon = epsilon)));
+        return Ok(
+            op!(x.builder, LayerNormalization(x, weight, bias.map(Val::id); axis = axis, epsilon = epsilon)),
+        );
     }
     let axes = (axis..0).collect_vec();
     let deviations = centred(centred(x.widened(), &axes), &axes);
@@ -108,40 +130,48 @@ fn layer_norm<'a>(c: &Call<'a>) -> One<'a> {
 }
 
 fn rms_norm<'a>(c: &Call<'a>) -> One<'a> {
-    let (x, weight, axis) = trailing(c)?;
+    let Trailing { x, weight, axis } = trailing(c)?;
     let is_double = x.dtype() == DType::F64;
     let epsilon = c.or("eps", if is_double { f64::EPSILON } else { f32::EPSILON.into() })?;
     if c.builder.opset >= 23 && !is_double && !x.may_be_empty(axis..0) {
-        return Ok(op!(RMSNormalization(x, weight; axis = axis, epsilon = epsilon as f32)));
+        return Ok(
+            op!(x.builder, RMSNormalization(x, weight; axis = axis, epsilon = epsilon as f32)),
+        );
     }
     let normalised = over_root_mean_square(x.widened(), &(axis..0).collect_vec(), epsilon);
     Ok(normalised.cast(x.dtype()) * weight)
 }
 
 /// An instance norm of the groups. GroupNormalization is defined to take the variance as a
-/// difference of squares, which loses every digit on a flat image.
+/// difference of squares, which loses every digit on an image of one colour.
 fn group_norm<'a>(c: &Call<'a>) -> One<'a> {
-    c.ignore("N C HxW");
+    c.ignore(&["N", "C", "HxW"]);
     let x = input(c)?.widened();
     let groups: i64 = c.get(if c.has("group") { "group" } else { "num_groups" })?;
     ensure(groups > 0, "it has no groups")?;
     let groups = c.builder.int(groups);
-    let members = [vec![(x.size(1) / groups).settled()], x.sizes_of(2..x.rank())].concat();
-    // The rows of an image stay apart, for `centred`.
-    let (rows, width) = members.split_at(members.len() - usize::from(x.rank() > 3));
+    let members = [vec![(x.size(1) / groups).folded()], x.sizes_of(2..x.rank())].concat();
+    // An image keeps its width as an axis, so that `centred` sums it row by row.
+    let width_axes = if x.rank() > 3 { 1 } else { 0 };
+    let (rows, width) = members.split_at(members.len() - width_axes);
     let grouped = x.reshape(&[&[x.size(0), groups, c.builder.product(rows)], width].concat());
     let [ones, zeros] = [1.0, 0.0].map(|number| x.like(number).fill(&[groups]));
     let normalised = instance_norm(grouped, ones, zeros, epsilon(c)?).reshape(&x.sizes());
     let by_channel = |name| -> Lowered<_> {
         Ok(c.opt::<Val>(name)?.map(|vector| vector.cast(x.dtype()).along(x, 1)))
     };
-    let scaled = by_channel("weight")?.map_or(normalised, |weight| normalised * weight);
+    let scaled = match by_channel("weight")? {
+        Some(weight) => normalised * weight,
+        None => normalised,
+    };
     Ok(scaled.plus(by_channel("bias")?))
 }
 
 /// A `dim` of -1 stands for a norm over all axes.
 fn weight_norm<'a>(c: &Call<'a>) -> One<'a> {
-    let (direction, length, kept) = (c.typed(0)?, c.typed(1)?, c.or("dim", 0)?);
+    let direction = c.typed(0)?;
+    let length = c.typed(1)?;
+    let kept = c.or("dim", 0)?;
     let kept = if kept == -1 { None } else { Some(direction.axis(kept)?) };
     let axes = (0..direction.rank()).filter(|&axis| Some(axis) != kept).collect_vec();
     Ok(direction * (length / vector_norm(direction, 2.0, &axes, true)))

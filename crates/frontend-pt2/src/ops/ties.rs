@@ -1,7 +1,9 @@
-//! Where a quantizer's ties can be seen. PyTorch multiplies by the reciprocal of the scale and ONNX
-//! divides, so a value next to a tie can land one step apart. After a layer, the last digit of the
-//! value itself differs from one runtime to the next, and nothing could make the two agree. Inputs,
-//! weights and dequantized values have every digit fixed.
+//! Where QuantizeLinear would round otherwise than PyTorch.
+//!
+//! PyTorch multiplies by the reciprocal of the scale and ONNX divides, so a value next to a tie can
+//! land one step apart. That is worth correcting only for a value that is the same to the last
+//! digit in every runtime: an input, a weight or a dequantized value. The result of a layer differs
+//! from one runtime to the next anyway.
 
 use graphlathe_ir::{DType, Graph, Op, Tensor, ValueId};
 use rustc_hash::FxHashSet;
@@ -29,25 +31,26 @@ impl Rounding {
     fn correction(&self, x: f32, channel: usize) -> Option<f32> {
         let scale = *self.scales.get(channel)?;
         let product = f64::from(x) * self.reciprocals.get(channel)?;
-        let steps = match self.multiplies_in_f64 {
-            true => product.round_ties_even() as f32,
-            false => (product as f32).round_ties_even(),
+        let steps = if self.multiplies_in_f64 {
+            product.round_ties_even() as f32
+        } else {
+            (product as f32).round_ties_even()
         };
         let differs = steps.is_finite() && steps != (x / scale).round_ties_even();
         if differs { Some(steps * scale) } else { None }
     }
 
     /// If `x` is a weight: itself, or a copy in which the elements at ties are on the grid.
-    pub fn mended_weight<'a>(&self, x: Val<'a>, axis: Option<i64>) -> Option<Val<'a>> {
+    pub fn corrected_weight<'a>(&self, x: Val<'a>, axis: Option<i64>) -> Option<Val<'a>> {
         let weight = x.builder.graph.borrow().constant(x.id)?;
-        let run: usize = match axis {
+        let channel_stride: usize = match axis {
             Some(axis) => weight.shape().iter().skip(axis as usize + 1).product(),
             None => weight.len(),
         };
         let mut elements: Vec<f32> = weight.to_vec()?;
         let mut is_changed = false;
         for (index, element) in elements.iter_mut().enumerate() {
-            let channel = (index / run).checked_rem(self.scales.len())?;
+            let channel = (index / channel_stride).checked_rem(self.scales.len())?;
             if let Some(corrected) = self.correction(*element, channel) {
                 *element = corrected;
                 is_changed = true;
@@ -56,11 +59,12 @@ impl Rounding {
         Some(if is_changed { x.builder.constant(Tensor::new(weight.shape(), elements)) } else { x })
     }
 
-    /// Whether `x` has all its digits fixed, and can be a number on which the two disagree.
+    /// Whether `x` is the same in every runtime, and can be a number on which the two disagree.
     pub fn may_differ_on(&self, x: Val<'_>) -> bool {
         // Only a power of two has an exact reciprocal.
         let is_exact = |(&scale, &reciprocal): (&f32, &f64)| {
-            f64::from(scale) * reciprocal == 1.0 && scale.to_bits() << 9 == 0
+            let has_no_mantissa = scale.to_bits() << 9 == 0;
+            has_no_mantissa && f64::from(scale) * reciprocal == 1.0
         };
         if self.scales.iter().zip(&self.reciprocals).all(is_exact) {
             return false;

@@ -1,31 +1,32 @@
 //! Views of a whole tensor, copies, conversions and sizes.
 
-use graphlathe_ir::{DType, Dim};
+use graphlathe_ir::{DType, Dim, op};
 use itertools::Itertools;
 
-use super::Inverse::{By, Reshape, Scatter};
-use super::{Many, One, Rule, Sharing, many, one};
-use crate::build::{Val, op};
-use crate::call::{Call, Lowered, ensure, is_among};
+use super::rule::Inverse::{By, Reshape, Scatter};
+use super::rule::{Aliasing, Many, One, Rule, many, one};
+use crate::build::Val;
+use crate::call::{Call, Lowered, ensure};
 use crate::program::TensorMeta;
 
 pub const RULES: &[Rule] = &[
     one("alias detach lift_fresh positive resolve_conj resolve_neg", |c| c.val(0))
-        .sharing(Sharing::Same),
+        .aliasing(Aliasing::Same),
     one("clone _to_copy prims.convert_element_type", |c| c.val(0)),
-    one("to type_as contiguous", convert).sharing(Sharing::ViewIfPossible),
+    one("to type_as contiguous", convert).aliasing(Aliasing::ViewIfPossible),
     one("view _unsafe_view", reshape).view(Reshape),
     one("atleast_1d atleast_2d", |c| {
-        c.val(0).map(|x| x.framed(c.dims().len() as i64 - x.rank(), 0))
+        c.val(0).map(|x| x.unsqueeze_ends(c.dims().len() as i64 - x.rank(), 0))
     })
     .view(Reshape),
     one("view_as", |c| Ok(c.val(0)?.reshape(&c.val(1)?.sizes()))).view(Reshape),
-    one("reshape", reshape).sharing(Sharing::ViewIfPossible),
+    one("reshape", reshape).aliasing(Aliasing::ViewIfPossible),
     one("reshape_as", |c| Ok(c.val(0)?.reshape(&c.val(1)?.sizes())))
-        .sharing(Sharing::ViewIfPossible),
-    one("flatten ravel", flatten).sharing(Sharing::ViewIfPossible),
+        .aliasing(Aliasing::ViewIfPossible),
+    one("flatten ravel", flatten).aliasing(Aliasing::ViewIfPossible),
     one("unflatten", |c| {
-        c.axis(0).and_then(|axis| Ok(c.val(0)?.regroup(axis, axis, &c.vals("sizes")?)))
+        let axis = c.axis(0)?;
+        Ok(c.val(0)?.regroup(axis, axis, &c.vals("sizes")?))
     })
     .view(Reshape),
     one("unsqueeze", |c| Ok(c.val(0)?.unsqueeze(c.get("dim")?))).view(Reshape),
@@ -40,7 +41,7 @@ pub const RULES: &[Rule] = &[
     one("expand_as", |c| Ok(c.val(0)?.expand(&c.val(1)?.sizes()))).view(Scatter),
     one("sym_size", |c| Ok(c.val(0)?.size(c.axis(0)?))),
     one("sym_numel", |c| Ok(c.val(0)?.count())),
-    one("item _local_scalar_dense is_nonzero", |c| Ok(c.val(0)?.only())),
+    one("item _local_scalar_dense is_nonzero", |c| Ok(c.val(0)?.as_scalar())),
     many(
         "_assert_tensor_metadata _assert_scalar _assert_async sym_constrain_range \
         sym_constrain_range_for_size",
@@ -50,23 +51,25 @@ pub const RULES: &[Rule] = &[
 
 /// ONNX has no assertion.
 fn assertion<'a>(c: &Call<'a>) -> Many<'a> {
-    c.args.iter().for_each(|(name, ..)| c.ignore(name));
+    for arg in &c.args {
+        arg.is_read.set(true);
+    }
     Ok(Vec::new())
 }
 
 fn convert<'a>(c: &Call<'a>) -> One<'a> {
-    c.ignore("other");
+    c.ignore(&["other"]);
     c.val(0)
 }
 
 fn reshape<'a>(c: &Call<'a>) -> One<'a> {
     let x = c.val(0)?;
     if let Ok(dtype) = c.get::<DType>(1) {
-        return ensure(dtype == x.dtype() && !c.is_complex(), "it reads the bits as another type")
-            .map(|()| x);
+        ensure(dtype == x.dtype() && !c.is_complex(), "it reads the bits as another type")?;
+        return Ok(x);
     }
     let given = c.vals(1)?;
-    // Beside a size of 0, -1 could stand for anything.
+    // PyTorch rejects a size of 0 beside a -1, which could then stand for anything.
     if given.iter().any(|size| size.fixed() == Some(-1)) {
         let others = given.iter().zip(c.dims()).filter(|(size, _)| size.fixed() != Some(-1));
         c.builder.rule_out_zero(&others.map(|(_, dim)| dim.clone()).collect_vec());
@@ -87,48 +90,52 @@ fn flatten<'a>(c: &Call<'a>) -> One<'a> {
 /// A dynamic axis stays, as in the exported program.
 fn squeeze<'a>(c: &Call<'a>) -> One<'a> {
     let x = c.val(0)?;
-    let mut axes = if c.has("dim") { c.axes("dim")? } else { (0..x.rank()).collect() };
+    let mut axes = c.axes_or_all(x)?;
     let stated: &TensorMeta = c.get(0)?;
     axes.retain(|&axis| stated.sizes.get(axis as usize).is_some_and(|size| size.dim().is(1)));
-    Ok(if axes.is_empty() { x } else { op!(Squeeze(x, axes)) })
+    Ok(if axes.is_empty() { x } else { op!(x.builder, Squeeze(x, axes)) })
 }
 
 /// For each axis of the result, the axis of the argument.
 fn order(c: &Call<'_>) -> Lowered<Vec<i64>> {
     let x = c.val(0)?;
-    ensure(!(c.is_complex() && is_among("matrix_H mH adjoint", c.name)), "it conjugates")?;
-    let all = 0..x.rank();
-    let swapped = |a: i64, b: i64| {
-        let other = move |axis| {
-            if axis == a {
-                b
-            } else if axis == b {
-                a
-            } else {
-                axis
-            }
-        };
-        all.clone().map(other).collect()
-    };
+    let conjugates = c.is_complex() && matches!(c.name, "matrix_H" | "mH" | "adjoint");
+    ensure(!conjugates, "it conjugates")?;
+    let rank = x.rank();
     Ok(match c.name {
         "permute" => c.axes(1)?,
-        "t" | "numpy_T" | "matrix_H" => all.rev().collect(),
-        "mT" | "mH" | "adjoint" => swapped(x.axis(-2)?, x.axis(-1)?),
-        "movedim" | "moveaxis" => {
-            let (sources, targets) = (c.axes(1)?, c.axes(2)?);
-            let mut others = all.clone().filter(|axis| !sources.contains(axis));
-            let moved_to = |axis| sources.iter().zip(&targets).find(|(_, target)| **target == axis);
-            all.filter_map(|axis| {
-                moved_to(axis).map(|(source, _)| *source).or_else(|| others.next())
-            })
-            .collect()
-        }
-        _ => swapped(x.axis(c.get(1)?)?, x.axis(c.get(2)?)?),
+        "t" | "numpy_T" | "matrix_H" => (0..rank).rev().collect(),
+        "mT" | "mH" | "adjoint" => order_swapping(rank, x.axis(-2)?, x.axis(-1)?),
+        "movedim" | "moveaxis" => order_moving(rank, &c.axes(1)?, &c.axes(2)?),
+        _ => order_swapping(rank, x.axis(c.get(1)?)?, x.axis(c.get(2)?)?),
     })
 }
 
+fn order_swapping(rank: i64, a: i64, b: i64) -> Vec<i64> {
+    let mut order = (0..rank).collect_vec();
+    // A scalar has no axes, though PyTorch lets it be asked for the axis 0.
+    if rank > 0 {
+        order.swap(a as usize, b as usize);
+    }
+    order
+}
+
+/// Puts each of `sources` at its target, and the other axes in their order between them.
+fn order_moving(rank: i64, sources: &[i64], targets: &[i64]) -> Vec<i64> {
+    let mut others = (0..rank).filter(|axis| !sources.contains(axis));
+    let mut order = Vec::new();
+    for axis in 0..rank {
+        match sources.iter().zip(targets).find(|&(_, &target)| target == axis) {
+            Some((&source, _)) => order.push(source),
+            None => order.extend(others.next()),
+        }
+    }
+    order
+}
+
 fn expand<'a>(c: &Call<'a>) -> One<'a> {
-    let (x, sizes) = (c.val(0)?, c.vals(1)?);
+    let x = c.val(0)?;
+    let sizes = c.vals(1)?;
     let from_back = -(sizes.len() as i64)..0;
     let size =
         |(size, axis): (Val<'a>, i64)| if size.fixed() == Some(-1) { x.size(axis) } else { size };

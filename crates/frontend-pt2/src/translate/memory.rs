@@ -32,13 +32,22 @@ struct Tensor<'a> {
     writes: usize,
 }
 
+impl<'a> Tensor<'a> {
+    fn update(&mut self, value: Val<'a>, writes: usize) {
+        value.retype(&self.value.ty());
+        self.value = value;
+        self.writes = writes;
+    }
+}
+
 #[derive(Default)]
 struct Storage {
     writes: usize,
-    /// Why it may not be written.
-    frozen: Option<&'static str>,
+    /// Why it may not be written, if it may not.
+    read_only: Option<&'static str>,
 }
 
+/// The current value of every tensor of the program.
 #[derive(Default)]
 pub struct Memory<'a> {
     tensors: Vec<Tensor<'a>>,
@@ -46,22 +55,30 @@ pub struct Memory<'a> {
 }
 
 impl<'a> Memory<'a> {
-    /// A tensor with a storage of its own, unless it is a view.
-    pub fn add(&mut self, value: Val<'a>, view: Option<View<'a>>) -> Slot {
-        let shared = view.as_ref().map(|view| self.tensors[view.parent.0].storage);
-        let storage = shared.unwrap_or_else(|| {
-            self.storages.push(Storage::default());
-            self.storages.len() - 1
-        });
-        self.tensors.push(Tensor { value, view, storage, writes: self.storages[storage].writes });
+    /// A tensor with a storage of its own.
+    pub fn add(&mut self, value: Val<'a>) -> Slot {
+        self.storages.push(Storage::default());
+        self.push(Tensor { value, view: None, storage: self.storages.len() - 1, writes: 0 })
+    }
+
+    /// A tensor that shares the storage of the view's parent.
+    pub fn add_view(&mut self, value: Val<'a>, view: View<'a>) -> Slot {
+        let storage = self.tensors[view.parent.0].storage;
+        let writes = self.storages[storage].writes;
+        self.push(Tensor { value, view: Some(view), storage, writes })
+    }
+
+    fn push(&mut self, tensor: Tensor<'a>) -> Slot {
+        self.tensors.push(tensor);
         Slot(self.tensors.len() - 1)
     }
 
     /// Makes any write to the tensor's storage fail with `reason`.
-    pub fn freeze(&mut self, slot: Slot, reason: &'static str) {
-        self.storages[self.tensors[slot.0].storage].frozen = Some(reason);
+    pub fn forbid_writes(&mut self, slot: Slot, reason: &'static str) {
+        self.storages[self.tensors[slot.0].storage].read_only = Some(reason);
     }
 
+    /// Whether the tensor, or another view of its storage, has been written.
     pub fn was_written(&self, slot: Slot) -> bool {
         self.storages[self.tensors[slot.0].storage].writes > 0
     }
@@ -69,6 +86,7 @@ impl<'a> Memory<'a> {
     /// The tensor's value after all writes so far.
     pub fn read(&mut self, mut slot: Slot) -> Lowered<Val<'a>> {
         let writes = self.storages[self.tensors[slot.0].storage].writes;
+        // Climb to the nearest ancestor that is up to date, then apply the views on the way again.
         let mut stale = Vec::new();
         while let Tensor { view: Some(view), writes: seen, .. } = &self.tensors[slot.0]
             && *seen != writes
@@ -79,22 +97,23 @@ impl<'a> Memory<'a> {
         let mut value = self.tensors[slot.0].value;
         for (slot, view) in stale.into_iter().rev() {
             value = view.apply(value)?;
-            value.retype(&self.tensors[slot.0].value.ty());
-            (self.tensors[slot.0].value, self.tensors[slot.0].writes) = (value, writes);
+            self.tensors[slot.0].update(value, writes);
         }
         Ok(value)
     }
 
+    /// Gives the tensor a new value, and with it each tensor that it is a view of.
     pub fn write(&mut self, mut slot: Slot, mut value: Val<'a>) -> Lowered<()> {
         // The inverses need every ancestor as it is just before the write.
         self.read(slot)?;
         let storage = &mut self.storages[self.tensors[slot.0].storage];
-        storage.frozen.map_or(Ok(()), Err)?;
+        if let Some(reason) = storage.read_only {
+            return Err(reason.into());
+        }
         storage.writes += 1;
         loop {
             let tensor = &mut self.tensors[slot.0];
-            value.retype(&tensor.value.ty());
-            (tensor.value, tensor.writes) = (value, storage.writes);
+            tensor.update(value, storage.writes);
             let Some(view) = tensor.view.clone() else { return Ok(()) };
             slot = view.parent;
             value = view.undo(self.tensors[slot.0].value, value)?;
@@ -106,7 +125,9 @@ impl<'a> View<'a> {
     /// The view's call, on another value of the parent.
     fn call_on(&self, parent: Val<'a>) -> Call<'a> {
         let mut call = Call::clone(&self.call);
-        if let Some((_, Arg::Tensor(source, _), _)) = call.args.first_mut() {
+        if let Some(first) = call.args.first_mut()
+            && let Arg::Tensor(source, _) = &mut first.value
+        {
             *source = parent;
         }
         call

@@ -1,16 +1,13 @@
-//! The names of one graph of the program, and the arguments that refer to them.
+//! The names of one graph of the program.
 
-use std::cell::Cell;
-
-use graphlathe_ir::{DType, Name, Type, name};
-use itertools::Itertools;
+use graphlathe_ir::{Name, Type, name};
 use rustc_hash::FxHashMap;
 
-use super::{Slot, Translator};
-use crate::build::Val;
-use crate::call::{Arg, Call, Lowered, Output};
+use super::memory::Slot;
+use crate::call::{Lowered, Output};
 use crate::program::{Argument, Graph, Node, Subgraph};
 
+/// A graph of the program, and the tensor that each of its names means so far.
 pub struct Scope<'a> {
     pub graph: &'a Graph,
     /// How many graphs are around this one.
@@ -30,6 +27,7 @@ impl<'a> Scope<'a> {
         Scope { depth: self.depth + 1, prefix, ..Scope::main(&subgraph.graph) }
     }
 
+    /// `name`, after the names of the subgraphs around it.
     pub fn qualified(&self, name: &str) -> Name {
         name!("{}{name}", self.prefix)
     }
@@ -45,85 +43,30 @@ impl<'a> Scope<'a> {
 
     /// The type of a tensor or symbolic number.
     pub fn type_of(&self, argument: &Argument) -> Lowered<Type> {
-        let meta = argument.name().and_then(|name| self.graph.tensor_values.get(name));
-        match argument.symbol_dtype() {
-            Some(dtype) => Ok(Type::scalar(dtype)),
-            None => meta.ok_or("it is no tensor, or has no type")?.ty(),
+        if let Some(dtype) = argument.symbol_dtype() {
+            return Ok(Type::scalar(dtype));
         }
+        let meta = argument.name().and_then(|name| self.graph.tensor_values.get(name));
+        meta.ok_or("it is no tensor, or has no type")?.ty()
     }
 
     /// A node's results, with lists flattened. One whose type the IR lacks has an unknown type.
     pub fn outputs_of(&self, node: &'a Node) -> Vec<Output<'a>> {
-        let typed = |(name, symbol): (&'a Name, Option<DType>)| {
-            let meta = self.graph.tensor_values.get(name).filter(|_| symbol.is_none());
-            let ty = symbol.map(Type::scalar).or_else(|| meta?.ty().ok());
-            Output { name, ty: ty.unwrap_or_default(), meta }
-        };
-        let named = |output: &'a Argument| {
-            output.names().into_iter().map(|name| (name, output.symbol_dtype()))
-        };
-        node.outputs.iter().flat_map(named).map(typed).collect()
-    }
-}
-
-impl<'a> Translator<'a> {
-    pub(super) fn call(
-        &mut self,
-        scope: &Scope<'a>,
-        node: &'a Node,
-        name: &'static str,
-        outputs: &[Output<'a>],
-    ) -> Lowered<Call<'a>> {
-        if let Some(untyped) = outputs.iter().find(|output| output.ty == Type::Unknown) {
-            untyped.meta.ok_or("its result has no type")?.ty()?;
+        let mut outputs = Vec::new();
+        for argument in &node.outputs {
+            for name in argument.names() {
+                outputs.push(match argument.symbol_dtype() {
+                    Some(dtype) => Output { name, ty: Type::scalar(dtype), meta: None },
+                    None => self.tensor_output(name),
+                });
+            }
         }
-        let mut args = Vec::with_capacity(node.inputs.len());
-        for input in &node.inputs {
-            args.push((input.name.as_str(), self.resolve(scope, &input.arg)?, Cell::new(false)));
-        }
-        Ok(Call { builder: self.builder, name, args, outputs: outputs.to_vec() })
+        outputs
     }
 
-    /// A tensor or number as it is now.
-    pub(super) fn value(&mut self, scope: &Scope<'a>, argument: &'a Argument) -> Lowered<Val<'a>> {
-        let value = self.resolve(scope, argument)?.read(self.builder);
-        Ok(value.ok_or("it is neither a tensor nor a number")?)
-    }
-
-    fn resolve(&mut self, scope: &Scope<'a>, argument: &'a Argument) -> Lowered<Arg<'a>> {
-        use Argument::*;
-        Ok(match argument {
-            AsNone(_) => Arg::None,
-            AsBool(flag) => Arg::Bool(*flag),
-            AsBools(flags) => Arg::List(flags.iter().copied().map(Arg::Bool).collect()),
-            AsInt(number) => Arg::Int(*number),
-            AsInts(numbers) => Arg::List(numbers.iter().copied().map(Arg::Int).collect()),
-            AsFloat(number) => Arg::Float(number.0),
-            AsFloats(numbers) => Arg::List(numbers.iter().map(|x| Arg::Float(x.0)).collect()),
-            AsComplex { real, imag } => Arg::Complex([real.0, imag.0]),
-            AsString(text) => Arg::Text(text),
-            AsScalarType(code) => code.dtype().map_or(Arg::Other, Arg::DType),
-            AsTensor(tensor) => self.tensor(scope, &tensor.name)?,
-            AsTensors(list) => {
-                Arg::List(list.iter().map(|x| self.tensor(scope, &x.name)).try_collect()?)
-            }
-            AsName(name) => Arg::Symbol(self.memory.read(scope.slot(Some(name))?)?),
-            AsSymInt(inner) | AsSymFloat(inner) | AsSymBool(inner) | AsOptionalTensor(inner) => {
-                self.resolve(scope, inner)?
-            }
-            AsOptionalTensors(list) => {
-                Arg::List(list.iter().map(|x| self.resolve(scope, x)).try_collect()?)
-            }
-            AsGraph(graph) => Arg::Graph(graph),
-            Other(_) => Arg::Other,
-        })
-    }
-
-    fn tensor(&mut self, scope: &Scope<'a>, name: &Name) -> Lowered<Arg<'a>> {
-        let value = self.memory.read(scope.slot(Some(name))?)?;
-        let meta =
-            scope.graph.tensor_values.get(name).ok_or_else(|| format!("{name:?} has no type"))?;
-        meta.ty()?;
-        Ok(Arg::Tensor(value, meta))
+    fn tensor_output(&self, name: &'a Name) -> Output<'a> {
+        let meta = self.graph.tensor_values.get(name);
+        let ty = meta.and_then(|meta| meta.ty().ok()).unwrap_or(Type::Unknown);
+        Output { name, ty, meta }
     }
 }
