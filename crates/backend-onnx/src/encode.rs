@@ -1,17 +1,20 @@
-//! The IR as ONNX messages.
+//! The IR's graphs as ONNX messages, in a rope that refers to the large tensors.
 
-use bytes::Bytes;
 use graphlathe_ir::{
-    AttrValue, Attribute, BlockId, Function, Graph, Model, Name, Names, NodeId, Notes, Operator,
-    Opsets, Port, Source, SparseTensor, Tensor, Type, ValueId, Weight,
+    AttrValue, Attribute, BlockId, Function, Graph, Model, Name, Names, NodeId, Notes, Opsets,
+    Port, Source, Tensor, Type, ValueId, Weight,
 };
 use graphlathe_onnx_wire::{
-    AttributeProto, EXTERNAL, FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto,
-    SparseTensorProto, StringStringEntryProto, TensorProto, ValueInfoProto, field,
+    EXTERNAL, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, field,
 };
 
+use crate::error::{Error, Unsupported};
+use crate::messages::{
+    attribute, attribute_header, denotations, doc, entry, imports, metadata, sparse_tensor,
+    tensor_header,
+};
 use crate::rope::Rope;
-use crate::{Error, types};
+use crate::types;
 
 /// Smaller tensors stay in the model file, where shape inference can read them.
 const EXTERNAL_FROM: usize = 1024;
@@ -22,6 +25,23 @@ pub(crate) struct External<'a> {
     pub data: Rope,
 }
 
+impl External<'_> {
+    /// Appends a tensor to the data file, and makes its `header` point there.
+    fn store(&mut self, tensor: &Tensor, header: &mut TensorProto) {
+        let len = tensor.byte_len();
+        // Runtimes map large tensors, which needs page alignment.
+        self.data.align(if len >= 1 << 20 { 4096 } else { 64 });
+        header.external_data = vec![
+            entry("location", self.location.to_string()),
+            entry("offset", self.data.len().to_string()),
+            entry("length", len.to_string()),
+        ];
+        header.data_location = EXTERNAL;
+        self.data.tensor(tensor);
+    }
+}
+
+/// Encodes a model. With `external`, its larger tensors go there.
 pub(crate) fn encode(
     model: &Model,
     mut external: Option<&mut External<'_>>,
@@ -53,105 +73,14 @@ pub(crate) fn encode(
     Ok(rope)
 }
 
-fn imports(opsets: &Opsets) -> Vec<OperatorSetIdProto> {
-    let import = |(domain, version): &(Name, i64)| OperatorSetIdProto {
-        domain: Some(domain.to_string()),
-        version: Some(*version),
-    };
-    opsets.0.iter().map(import).collect()
-}
-
-fn entry(key: impl Into<Bytes>, value: impl Into<Bytes>) -> StringStringEntryProto {
-    StringStringEntryProto { key: Some(key.into()), value: Some(value.into()) }
-}
-
-fn metadata(notes: Option<&Notes>) -> Vec<StringStringEntryProto> {
-    notes
-        .iter()
-        .flat_map(|notes| &notes.metadata)
-        .map(|(key, value)| entry(key.clone(), value.clone()))
-        .collect()
-}
-
-fn doc(notes: Option<&Notes>) -> Bytes {
-    notes.map(|notes| notes.doc.clone()).unwrap_or_default()
-}
-
-/// Everything of a tensor but its raw data. `name` is `None` where the tensor's label gives it.
-fn tensor_header(tensor: &Tensor, name: Option<&str>) -> TensorProto {
-    let (label, notes) =
-        tensor.label().map_or(("", None), |(label, notes)| (label.as_str(), Some(notes)));
-    TensorProto {
-        dims: tensor.shape().iter().map(|&size| size as i64).collect(),
-        data_type: tensor.dtype() as i32,
-        name: name.unwrap_or(label).into(),
-        string_data: tensor.strings().unwrap_or_default().to_vec(),
-        doc_string: doc(notes),
-        metadata_props: metadata(notes),
-        ..TensorProto::default()
-    }
-}
-
-/// For the rare places that hold tensors which are never large.
-fn whole_tensor(tensor: &Tensor, name: Option<&str>) -> TensorProto {
-    let raw_data = tensor.strings().is_none().then(|| tensor.bytes().into_owned().into());
-    TensorProto { raw_data, ..tensor_header(tensor, name) }
-}
-
-fn sparse_tensor(sparse: &SparseTensor, name: Option<&str>) -> SparseTensorProto {
-    SparseTensorProto {
-        values: Some(whole_tensor(&sparse.values, name)),
-        indices: Some(whole_tensor(&sparse.indices, None)),
-        dims: sparse.shape.iter().map(|&size| size as i64).collect(),
-    }
-}
-
-/// An attribute without its subgraphs, which only a streaming encoder writes.
-fn attribute(attribute: &Attribute) -> AttributeProto {
-    let mut proto = attribute_header(attribute);
-    let mut denotations =
-        attribute.notes.as_ref().map_or(&[][..], |notes| &notes.denotations).iter();
-    match &attribute.value {
-        AttrValue::Float(x) => proto.f = Some(*x),
-        AttrValue::Int(x) => proto.i = Some(*x),
-        AttrValue::String(x) => proto.s = Some(x.clone()),
-        AttrValue::Tensor(x) => proto.t = Some(Box::new(whole_tensor(x, None))),
-        AttrValue::Sparse(x) => proto.sparse_tensor = Some(Box::new(sparse_tensor(x, None))),
-        AttrValue::Type(x) => {
-            proto.tp = Some(Box::new(types::proto(x, &mut denotations).unwrap_or_default()))
-        }
-        AttrValue::Floats(x) => proto.floats.clone_from(x),
-        AttrValue::Ints(x) => proto.ints.clone_from(x),
-        AttrValue::Strings(x) => proto.strings.clone_from(x),
-        AttrValue::Tensors(x) => proto.tensors = x.iter().map(|x| whole_tensor(x, None)).collect(),
-        AttrValue::Sparses(x) => {
-            proto.sparse_tensors = x.iter().map(|x| sparse_tensor(x, None)).collect()
-        }
-        AttrValue::Types(x) => {
-            proto.type_protos =
-                x.iter().map(|x| types::proto(x, &mut denotations).unwrap_or_default()).collect()
-        }
-        AttrValue::Reference(name, _) => proto.ref_attr_name = name.to_string(),
-        AttrValue::Graph(_) | AttrValue::Graphs(_) => {}
-    }
-    proto
-}
-
-fn attribute_header(attribute: &Attribute) -> AttributeProto {
-    AttributeProto {
-        name: attribute.name.to_string(),
-        r#type: attribute.value.kind() as i32,
-        doc_string: doc(attribute.notes.as_deref()),
-        ..AttributeProto::default()
-    }
-}
-
+/// Encodes one graph or function body, with its subgraphs.
 struct Encoder<'a, 'e> {
     graph: &'a Graph,
     opsets: &'a Opsets,
     names: Names,
     external: Option<&'a mut External<'e>>,
-    /// False if some subgraph can never run. A runtime that is shown why refuses the whole model.
+    /// Whether the results of known operators get a `value_info`. They do not if some subgraph can
+    /// never run, because a runtime that sees its contradictory shapes refuses the whole model.
     states_shapes: bool,
 }
 
@@ -193,14 +122,11 @@ impl<'a, 'e> Encoder<'a, 'e> {
     fn function(&mut self, function: &Function) -> Result<Rope, Error> {
         let graph = self.graph;
         if graph.weights(Graph::MAIN).next().is_some() {
-            return Err(Error::Unsupported(format!(
-                "the function {} has weights, not Constant nodes",
-                function.op
-            )));
+            return Err(Unsupported::FunctionWeights { function: function.op.clone() }.into());
         }
         let mut rope = self.nodes(Graph::MAIN, field::FUNCTION_NODE)?;
-        let (inputs, outputs) =
-            (self.ports(graph.inputs(), Graph::MAIN)?, self.ports(graph.outputs(), Graph::MAIN)?);
+        let inputs = self.ports(graph.inputs(), Graph::MAIN)?;
+        let outputs = self.ports(graph.outputs(), Graph::MAIN)?;
         let names = |ports: &[ValueInfoProto]| ports.iter().map(|port| port.name.clone()).collect();
         let typed = inputs.iter().chain(&outputs).filter(|port| port.r#type.is_some()).cloned();
         let notes = Some(&graph[Graph::MAIN].notes);
@@ -231,21 +157,29 @@ impl<'a, 'e> Encoder<'a, 'e> {
         ports.iter().map(port).collect()
     }
 
+    /// For the constants that have notes, and the typed results that are not outputs.
     fn value_infos(&self, block: BlockId) -> Result<Vec<ValueInfoProto>, Error> {
         let graph = self.graph;
-        let nodes = graph.nodes(block);
-        let nodes = nodes.filter(|&node| self.states_shapes || graph[node].op.schema().is_none());
-        let results = nodes.flat_map(|node| graph[node].results());
-        let stated = |ty: &Type| ty.leaf_dtype().is_some() || matches!(ty, Type::Opaque(_));
-        let typed = results.filter(|&value| stated(&graph[value].ty) && !graph.is_output(value));
-        let weights = graph.weights(block).map(|(value, _)| value);
-        let noted = weights.filter(|&value| {
-            graph[value].notes.is_some() && graph[value].source() == Source::Constant
-        });
-        noted
-            .chain(typed)
-            .map(|value| self.value_info(value, &graph[value].ty, graph[value].notes.as_deref()))
-            .collect()
+        let info = |value| self.value_info(value, &graph[value].ty, graph[value].notes.as_deref());
+        let mut infos = Vec::new();
+        for (weight, _) in graph.weights(block) {
+            if graph[weight].notes.is_some() && graph[weight].source() == Source::Constant {
+                infos.push(info(weight)?);
+            }
+        }
+        for node in graph.nodes(block) {
+            if !self.states_shapes && graph[node].op.schema().is_some() {
+                continue;
+            }
+            for result in graph[node].results() {
+                let ty = &graph[result].ty;
+                let is_typed = ty.leaf_dtype().is_some() || matches!(ty, Type::Opaque(_));
+                if is_typed && !graph.is_output(result) {
+                    infos.push(info(result)?);
+                }
+            }
+        }
+        Ok(infos)
     }
 
     fn value_info(
@@ -256,13 +190,11 @@ impl<'a, 'e> Encoder<'a, 'e> {
     ) -> Result<ValueInfoProto, Error> {
         let name = &self.names[value];
         if ty.leaf().is_some_and(|tensor| tensor.quantization.is_some()) {
-            return Err(Error::Unsupported(format!(
-                "the type of {name:?} has quantization parameters"
-            )));
+            return Err(Unsupported::QuantizedType { value: name.clone() }.into());
         }
         Ok(ValueInfoProto {
             name: name.to_string(),
-            r#type: types::encode(ty, notes.map_or(&[], |notes| &notes.denotations)),
+            r#type: types::encode(ty, denotations(notes)),
             doc_string: doc(notes),
             metadata_props: metadata(notes),
         })
@@ -276,20 +208,22 @@ impl<'a, 'e> Encoder<'a, 'e> {
         Ok(rope)
     }
 
+    /// Fails if a reader would take the node for another version of its operator.
+    fn check_version(&self, id: NodeId) -> Result<(), Unsupported> {
+        let operator = &self.graph[id].op;
+        let Some(schema) = operator.schema() else { return Ok(()) };
+        match self.opsets.get(operator.domain()) {
+            Some(opset) if (schema.since..=schema.until).contains(&opset) => Ok(()),
+            _ => Err(Unsupported::OperatorVersion {
+                node: self.graph.describe(id).to_string(),
+                version: schema.since,
+            }),
+        }
+    }
+
     fn node(&mut self, id: NodeId) -> Result<Rope, Error> {
         let node = &self.graph[id];
-        if let Operator::Known(schema) = node.op
-            && !self
-                .opsets
-                .get(node.op.domain())
-                .is_some_and(|opset| (schema.since..=schema.until).contains(&opset))
-        {
-            let node = self.graph.describe(id);
-            return Err(Error::Unsupported(format!(
-                "{node} has version {}, which its opset does not; run `legalize`",
-                schema.since
-            )));
-        }
+        self.check_version(id)?;
         let names = |values: &[Option<ValueId>]| {
             values
                 .iter()
@@ -308,7 +242,9 @@ impl<'a, 'e> Encoder<'a, 'e> {
             metadata_props: metadata(node.notes.as_deref()),
             ..NodeProto::default()
         });
-        node.notes.iter().for_each(|notes| rope.raw(&notes.carried));
+        if let Some(notes) = &node.notes {
+            rope.raw(&notes.carried);
+        }
         for attribute in node.attributes() {
             rope.nest(field::NODE_ATTRIBUTE, self.attribute(attribute)?);
         }
@@ -335,28 +271,20 @@ impl<'a, 'e> Encoder<'a, 'e> {
     }
 
     fn tensor(&mut self, tensor: &Tensor, name: Option<&str>) -> Rope {
-        let (mut header, mut rope, len) =
-            (tensor_header(tensor, name), Rope::default(), tensor.byte_len());
-        match self.external.as_deref_mut() {
-            _ if tensor.strings().is_some() => rope.fields(&header),
-            Some(External { location, data }) if len >= EXTERNAL_FROM => {
-                // Runtimes map large tensors, which needs page alignment.
-                data.align(if len >= 1 << 20 { 4096 } else { 64 });
-                let place = [
-                    ("location", location.to_string()),
-                    ("offset", data.len().to_string()),
-                    ("length", len.to_string()),
-                ];
-                header.external_data = place.map(|(key, value)| entry(key, value)).into();
-                header.data_location = EXTERNAL;
-                data.tensor(tensor);
-                rope.fields(&header);
-            }
-            _ => {
-                rope.fields(&header);
-                rope.header(field::TENSOR_RAW_DATA, len);
-                rope.tensor(tensor);
-            }
+        let mut header = tensor_header(tensor, name);
+        let mut rope = Rope::default();
+        if tensor.strings().is_some() {
+            // The header holds the strings.
+            rope.fields(&header);
+        } else if let Some(external) = &mut self.external
+            && tensor.byte_len() >= EXTERNAL_FROM
+        {
+            external.store(tensor, &mut header);
+            rope.fields(&header);
+        } else {
+            rope.fields(&header);
+            rope.header(field::TENSOR_RAW_DATA, tensor.byte_len());
+            rope.tensor(tensor);
         }
         rope
     }

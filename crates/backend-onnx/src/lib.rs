@@ -1,6 +1,8 @@
 //! Writes the IR as ONNX. Tensors are streamed.
 
 mod encode;
+mod error;
+mod messages;
 mod rope;
 mod types;
 
@@ -11,18 +13,11 @@ use std::path::Path;
 use graphlathe_ir::Model;
 
 use encode::{External, encode};
+pub use error::{Error, Unsupported};
 use rope::Rope;
 
 /// Protobuf readers refuse longer messages.
 const MAX_MESSAGE: usize = i32::MAX as usize;
-
-/// Why a model was not written.
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    /// The model has something that the format lacks, or is too large for it.
-    #[error("ONNX cannot hold this model: {0}")]
-    Unsupported(String),
-}
 
 /// A model that is encoded and laid out, but whose tensors have not been read yet.
 pub struct Layout {
@@ -31,8 +26,8 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// The weights are for the file `data`, beside the model, if `external` or if the model would
-    /// pass 2 GiB. What that file holds does not depend on its name.
+    /// The weights go to the file `data`, beside the model, if `external` is set or if the model
+    /// would pass 2 GiB. What that file holds does not depend on its name.
     pub fn new(model: &Model, data: &Path, external: bool) -> Result<Layout, Error> {
         if !external {
             let message = encode(model, None)?;
@@ -41,8 +36,7 @@ impl Layout {
             }
         }
         let location = data.file_name().and_then(|name| name.to_str());
-        let location = location
-            .ok_or_else(|| Error::Unsupported("the name of its data file is not UTF-8".into()))?;
+        let location = location.ok_or(Unsupported::DataFileName)?;
         let mut external = External { location, data: Rope::default() };
         let message = within_limit(encode(model, Some(&mut external))?)?;
         Ok(Layout { message, data: external.data })
@@ -93,10 +87,8 @@ pub fn to_bytes(model: &Model) -> Result<Vec<u8>, Error> {
 }
 
 fn within_limit(message: Rope) -> Result<Rope, Error> {
-    match message.len() {
-        ..=MAX_MESSAGE => Ok(message),
-        len => Err(Error::Unsupported(format!(
-            "{len} bytes must be in one message, and the limit is 2 GiB"
-        ))),
+    if message.len() > MAX_MESSAGE {
+        return Err(Unsupported::TooLarge { bytes: message.len() }.into());
     }
+    Ok(message)
 }

@@ -20,6 +20,7 @@ fn next(denotations: &mut Iter<'_, Name>) -> String {
     denotations.next().map(Name::to_string).unwrap_or_default()
 }
 
+/// Takes one denotation for each level of the type, and then one for each axis.
 pub(crate) fn proto(ty: &Type, denotations: &mut Iter<'_, Name>) -> Option<TypeProto> {
     let denotation = next(denotations);
     let mut inner = |ty| proto(ty, denotations).map(Box::new);
@@ -43,11 +44,19 @@ pub(crate) fn proto(ty: &Type, denotations: &mut Iter<'_, Name>) -> Option<TypeP
     Some(TypeProto { value: Some(kind), denotation })
 }
 
+/// The name of a symbolic size: its symbol, or else its expression as text.
+fn dim_param(dim: &Dim) -> Option<String> {
+    let Dim::Expr(_) = dim else { return None };
+    Some(match dim.as_symbol() {
+        Some(symbol) => symbol.to_string(),
+        None => dim.to_string(),
+    })
+}
+
 fn tensor(ty: &TensorType, denotations: &mut Iter<'_, Name>) -> TensorTypeProto {
     let dim = |dim: &Dim| DimensionProto {
         dim_value: dim.fixed(),
-        dim_param: matches!(dim, Dim::Expr(_))
-            .then(|| dim.as_symbol().map_or_else(|| dim.to_string(), Name::to_string)),
+        dim_param: dim_param(dim),
         denotation: next(denotations),
     };
     let shape =

@@ -2,7 +2,7 @@
 
 use prost::DecodeError;
 
-use crate::Error;
+use crate::error::Error;
 
 /// `error` is `None` if the bytes decode, but hold no graph.
 pub(crate) fn explain(bytes: &[u8], error: Option<DecodeError>) -> Error {
@@ -34,6 +34,7 @@ pub(crate) fn explain(bytes: &[u8], error: Option<DecodeError>) -> Error {
     Error::Unreadable(cause)
 }
 
+/// The error for bytes that are not a valid message.
 pub(crate) fn undecodable(error: DecodeError) -> Error {
     let error = error.to_string();
     if error.contains("recursion limit") {

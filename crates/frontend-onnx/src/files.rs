@@ -10,9 +10,17 @@ use rustc_hash::FxHashMap;
 /// The external data of one model. A model is untrusted, so it may not name files elsewhere.
 pub(crate) struct DataFiles {
     folder: PathBuf,
-    /// Where the model really lies, if it is a link. A Hugging Face cache keeps all blobs there.
+    /// The folder that the model's path leads to, if that is a link. A Hugging Face cache keeps the
+    /// data files there too.
     blobs: PathBuf,
-    open: FxHashMap<String, (PathBuf, Arc<Mapping>)>,
+    /// By the location that the model names.
+    open: FxHashMap<String, DataFile>,
+}
+
+struct DataFile {
+    /// With links resolved.
+    real_path: PathBuf,
+    mapping: Arc<Mapping>,
 }
 
 impl DataFiles {
@@ -22,33 +30,42 @@ impl DataFiles {
         Ok(DataFiles { folder, blobs: parent(model.canonicalize()?), open: FxHashMap::default() })
     }
 
+    /// Maps the file at `location`, or gives the mapping that an earlier call made.
     pub fn open(&mut self, location: &str) -> Result<Arc<Mapping>, String> {
         if !self.open.contains_key(location) {
-            let failed =
-                |error: io::Error| format!("its data file {location:?} cannot be read: {error}");
-            let outside = || {
-                format!("its data file {location:?} is outside the model's folder; move it inside")
-            };
-            if !Path::new(location)
-                .components()
-                .all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
-            {
-                return Err(outside());
-            }
-            let path = self.folder.join(location).canonicalize().map_err(failed)?;
-            if !path.starts_with(&self.folder) && path.parent() != Some(&self.blobs) {
-                return Err(outside());
-            }
-            let mapping = Mapping::open(&path).map_err(failed)?;
-            self.open.insert(location.into(), (path, mapping));
+            let file = self.map(location)?;
+            self.open.insert(location.into(), file);
         }
-        Ok(Arc::clone(&self.open[location].1))
+        Ok(Arc::clone(&self.open[location].mapping))
     }
 
+    fn map(&self, location: &str) -> Result<DataFile, String> {
+        let failed =
+            |error: io::Error| format!("its data file {location:?} cannot be read: {error}");
+        let outside =
+            || format!("its data file {location:?} is outside the model's folder; move it inside");
+        let only_descends = Path::new(location)
+            .components()
+            .all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
+        if !only_descends {
+            return Err(outside());
+        }
+        // A link can still lead elsewhere.
+        let real_path = self.folder.join(location).canonicalize().map_err(failed)?;
+        let is_inside =
+            real_path.starts_with(&self.folder) || real_path.parent() == Some(&self.blobs);
+        if !is_inside {
+            return Err(outside());
+        }
+        let mapping = Mapping::open(&real_path).map_err(failed)?;
+        Ok(DataFile { real_path, mapping })
+    }
+
+    /// Each file that was opened, by the path that the model names and by its real one.
     pub fn into_paths(self) -> Vec<PathBuf> {
         self.open
             .into_iter()
-            .flat_map(|(location, (real, _))| [self.folder.join(location), real])
+            .flat_map(|(location, file)| [self.folder.join(location), file.real_path])
             .collect()
     }
 }

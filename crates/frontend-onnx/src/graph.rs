@@ -5,18 +5,20 @@ use std::sync::Arc;
 use graphlathe_ir::dialect::STANDARD;
 use graphlathe_ir::verify::MAX_NESTING;
 use graphlathe_ir::{
-    AttrKind, AttrValue, Attribute, BlockId, Function, Graph, Name, Notes, Operator, Opsets,
-    Origin, Place, Scopes, Source, Type, ValueId, Weight, name,
+    AttrKind, AttrValue, Attribute, BlockId, Function, Graph, Name, Operator, Opsets, Origin,
+    Place, Scopes, Source, Type, ValueId, Weight,
 };
 use graphlathe_onnx_wire::{
     AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto, TypeProto,
     ValueInfoProto,
 };
-use prost::Message;
 use rustc_hash::FxHashSet;
 
+use crate::diagnose;
+use crate::error::{Error, invalid};
+use crate::notes::{notes, notes_carrying, source_line, without_blank_denotations};
 use crate::tensor::TensorReader;
-use crate::{Error, diagnose, invalid, notes, types};
+use crate::types::{self, Declaration};
 
 /// The standard domain has two spellings, of which checkers accept only the empty one everywhere.
 fn domain(name: &str) -> &str {
@@ -28,18 +30,19 @@ pub(crate) fn opsets(imports: Vec<OperatorSetIdProto>) -> Opsets {
     Opsets(imports.into_iter().map(import).collect())
 }
 
+/// The operator that calls this function.
 pub(crate) fn function_op(proto: &FunctionProto) -> Operator {
     Operator::opaque(domain(proto.domain()), &proto.name, &proto.overload)
 }
 
+/// Reads the main graph. `functions` has the operator of each of the model's functions.
 pub(crate) fn main(
     proto: GraphProto,
     opsets: &Opsets,
     functions: &FxHashSet<Operator>,
     tensors: &mut TensorReader,
 ) -> Result<Graph, Error> {
-    let mut reader =
-        Reader { graph: Graph::default(), scopes: Scopes::default(), opsets, functions, tensors };
+    let mut reader = Reader::new(opsets, functions, tensors);
     reader.block(proto, Graph::MAIN)?;
     Ok(reader.graph)
 }
@@ -49,7 +52,9 @@ pub(crate) fn function(
     functions: &FxHashSet<Operator>,
     tensors: &mut TensorReader,
 ) -> Result<Function, Error> {
-    let (op, opsets) = (function_op(&proto), opsets(proto.opset_import));
+    let op = function_op(&proto);
+    let opsets = opsets(proto.opset_import);
+    // A function lists its ports by name, and may declare their types among its other values.
     let ports = |names: Vec<String>| {
         let declared = |name: &str| proto.value_info.iter().find(|info| info.name == name).cloned();
         let port = |name: String| {
@@ -66,13 +71,7 @@ pub(crate) fn function(
         metadata_props: proto.metadata_props,
         ..GraphProto::default()
     };
-    let mut reader = Reader {
-        graph: Graph::default(),
-        scopes: Scopes::default(),
-        opsets: &opsets,
-        functions,
-        tensors,
-    };
+    let mut reader = Reader::new(&opsets, functions, tensors);
     let defaults = reader.attributes(proto.attribute_proto, &proto.name)?;
     if defaults.iter().any(|default| !default.value.blocks().is_empty()) {
         return Err(invalid(
@@ -81,10 +80,12 @@ pub(crate) fn function(
         ));
     }
     reader.block(body, Graph::MAIN)?;
-    let (body, parameters) = (reader.graph, proto.attribute.into_iter().map(Name::from).collect());
+    let body = reader.graph;
+    let parameters = proto.attribute.into_iter().map(Name::from).collect();
     Ok(Function { op, parameters, defaults, opsets, body })
 }
 
+/// Reads one graph or function body, with its subgraphs.
 struct Reader<'a> {
     graph: Graph,
     scopes: Scopes,
@@ -93,17 +94,22 @@ struct Reader<'a> {
     tensors: &'a mut TensorReader,
 }
 
-impl Reader<'_> {
+impl<'a> Reader<'a> {
+    fn new(
+        opsets: &'a Opsets,
+        functions: &'a FxHashSet<Operator>,
+        tensors: &'a mut TensorReader,
+    ) -> Reader<'a> {
+        Reader { graph: Graph::default(), scopes: Scopes::default(), opsets, functions, tensors }
+    }
+
     fn block(&mut self, proto: GraphProto, block: BlockId) -> Result<(), Error> {
         let carried = GraphProto {
             quantization_annotation: proto.quantization_annotation,
             ..GraphProto::default()
         };
         self.graph[block].name = proto.name.into();
-        self.graph[block].notes = Notes {
-            carried: carried.encode_to_vec().into(),
-            ..notes(proto.doc_string, proto.metadata_props)
-        };
+        self.graph[block].notes = notes_carrying(proto.doc_string, proto.metadata_props, &carried);
         self.scopes.enter(&self.graph, block);
         if block == Graph::MAIN {
             let values = proto.input.len() + proto.initializer.len() + proto.node.len();
@@ -111,10 +117,7 @@ impl Reader<'_> {
             self.scopes.reserve(values);
         }
         for input in proto.input {
-            let (name, ty, notes) = types::value_info(input)?;
-            let value = self.define(&name)?;
-            self.graph[value].ty = ty;
-            self.graph.make_input(value, block).notes = notes.boxed();
+            self.input(types::declaration(input)?, block)?;
         }
         for mut tensor in proto.initializer {
             let name = std::mem::take(&mut tensor.name);
@@ -122,11 +125,10 @@ impl Reader<'_> {
             self.weight(&name, Weight::Dense(tensor))?;
         }
         for mut sparse in proto.sparse_initializer {
-            let name = sparse
-                .values
-                .as_mut()
-                .map(|values| std::mem::take(&mut values.name))
-                .unwrap_or_default();
+            let name = match &mut sparse.values {
+                Some(values) => std::mem::take(&mut values.name),
+                None => String::new(),
+            };
             let sparse = self.tensors.sparse(sparse, &name)?;
             self.weight(&name, Weight::Sparse(sparse))?;
         }
@@ -135,21 +137,10 @@ impl Reader<'_> {
             self.node(node, block)?;
         }
         for info in proto.value_info {
-            let (name, ty, notes) = types::value_info(info)?;
-            let Some(value) = self.scopes.local(&name) else { continue };
-            let value = &mut self.graph[value];
-            value.notes = notes.boxed();
-            if matches!(value.source(), Source::Node(_)) {
-                value.ty = ty;
-            }
+            self.annotate(types::declaration(info)?);
         }
         for output in proto.output {
-            let (name, ty, notes) = types::value_info(output)?;
-            let value = self.scopes.find(&mut self.graph, &name);
-            if matches!(self.graph[value].source(), Source::Node(_)) && ty != Type::Unknown {
-                self.graph[value].ty = ty.clone();
-            }
-            self.graph.add_output(block, value, ty).notes = notes.boxed();
+            self.output(types::declaration(output)?, block);
         }
         self.scopes.leave();
         Ok(())
@@ -161,45 +152,81 @@ impl Reader<'_> {
             .ok_or_else(|| invalid(format!("value {name:?}"), "it is defined twice"))
     }
 
+    fn input(&mut self, declared: Declaration, block: BlockId) -> Result<(), Error> {
+        let value = self.define(&declared.name)?;
+        self.graph[value].ty = declared.ty;
+        self.graph.make_input(value, block).notes = declared.notes.boxed();
+        Ok(())
+    }
+
+    /// Applies a `value_info`. Inputs and weights keep the types that they have.
+    fn annotate(&mut self, declared: Declaration) {
+        let Some(value) = self.scopes.local(&declared.name) else { return };
+        let value = &mut self.graph[value];
+        value.notes = declared.notes.boxed();
+        if matches!(value.source(), Source::Node(_)) {
+            value.ty = declared.ty;
+        }
+    }
+
+    fn output(&mut self, declared: Declaration, block: BlockId) {
+        let value = self.scopes.find(&mut self.graph, &declared.name);
+        if matches!(self.graph[value].source(), Source::Node(_)) && declared.ty != Type::Unknown {
+            self.graph[value].ty = declared.ty.clone();
+        }
+        self.graph.add_output(block, value, declared.ty).notes = declared.notes.boxed();
+    }
+
+    /// An initializer is the default of the input of its name, or else a new constant.
     fn weight(&mut self, name: &str, weight: Weight) -> Result<(), Error> {
-        let input = self.scopes.local(name).filter(|&value| self.graph[value].weight.is_none());
-        let value = input.map_or_else(|| self.define(name), Ok)?;
+        let value = match self.scopes.local(name) {
+            Some(input) if self.graph[input].weight.is_none() => input,
+            _ => self.define(name)?,
+        };
         self.graph.set_weight(value, weight);
         Ok(())
     }
 
+    /// A function of the model hides a built-in operator of the same name.
+    fn operator(&self, proto: &NodeProto) -> Operator {
+        let domain = domain(&proto.domain);
+        let call = || Operator::opaque(domain, &proto.op_type, &proto.overload);
+        let is_call = !proto.overload.is_empty()
+            || (!self.functions.is_empty() && self.functions.contains(&call()));
+        if is_call { call() } else { self.opsets.resolve(domain, &proto.op_type) }
+    }
+
     fn node(&mut self, proto: NodeProto, block: BlockId) -> Result<(), Error> {
-        let call = || Operator::opaque(domain(&proto.domain), &proto.op_type, &proto.overload);
-        let op = if !proto.overload.is_empty()
-            || (!self.functions.is_empty() && self.functions.contains(&call()))
-        {
-            call()
-        } else {
-            self.opsets.resolve(domain(&proto.domain), &proto.op_type)
+        let op = self.operator(&proto);
+        // An empty name leaves an optional input or output out.
+        let mut inputs = Vec::with_capacity(proto.input.len());
+        for name in &proto.input {
+            inputs.push(if name.is_empty() {
+                None
+            } else {
+                Some(self.scopes.find(&mut self.graph, name))
+            });
+        }
+        let label = match proto.output.first() {
+            Some(first_output) if proto.name.is_empty() => first_output,
+            _ => &proto.name,
         };
-        let operand =
-            |name: &String| (!name.is_empty()).then(|| self.scopes.find(&mut self.graph, name));
-        let inputs: Vec<_> = proto.input.iter().map(operand).collect();
-        let label = proto.output.first().filter(|_| proto.name.is_empty()).unwrap_or(&proto.name);
         let attributes = self.attributes(proto.attribute, label)?;
-        let outputs = proto
-            .output
-            .iter()
-            .map(|name| (!name.is_empty()).then(|| self.define(name)).transpose());
-        let outputs = outputs.collect::<Result<Vec<_>, _>>()?;
+        let mut outputs = Vec::with_capacity(proto.output.len());
+        for name in &proto.output {
+            outputs.push(if name.is_empty() { None } else { Some(self.define(name)?) });
+        }
         let node = self.graph.add_node(Place::End(block), op, inputs, attributes, outputs);
         let carried = NodeProto {
             device_configurations: proto.device_configurations,
             ..NodeProto::default()
         };
-        let notes = Notes {
-            carried: carried.encode_to_vec().into(),
-            ..notes(proto.doc_string, proto.metadata_props)
-        };
+        let notes = notes_carrying(proto.doc_string, proto.metadata_props, &carried);
         let node = &mut self.graph[node];
         node.origin = source_line(&notes)
             .map(|line| Arc::new(Origin { line: Some(line), ..Origin::default() }));
-        (node.name, node.notes) = (proto.name.into(), notes.boxed());
+        node.name = proto.name.into();
+        node.notes = notes.boxed();
         Ok(())
     }
 
@@ -215,11 +242,11 @@ impl Reader<'_> {
             let mut notes = notes(std::mem::take(&mut proto.doc_string), Vec::new());
             let value =
                 self.attribute(proto, &mut notes.denotations).map_err(|error| match error {
-                    // Every owner on the way out would add its name.
+                    // Not wrapped, or each of the nested nodes would add its name to the message.
                     Error::TooDeep => error,
                     error => invalid(format!("attribute {name:?} of {owner:?}"), error.to_string()),
                 })?;
-            let notes = types::without_blank_denotations(notes).boxed();
+            let notes = without_blank_denotations(notes).boxed();
             attributes.push(Attribute { name, value, notes });
         }
         Ok(attributes)
@@ -232,18 +259,12 @@ impl Reader<'_> {
     ) -> Result<AttrValue, Error> {
         let kind = AttrKind::from_code(proto.r#type).or_else(|| kind_by_content(&proto));
         let kind = kind.ok_or_else(|| Error::Unreadable("it has no type".into()))?;
+        if !proto.ref_attr_name.is_empty() {
+            return Ok(AttrValue::Reference(proto.ref_attr_name.into(), kind));
+        }
         let mut ty =
             |proto: Option<TypeProto>| types::read(proto, denotations).map_err(Error::Unreadable);
-        fn each<T, U>(
-            items: Vec<T>,
-            read: impl FnMut(T) -> Result<U, Error>,
-        ) -> Result<Vec<U>, Error> {
-            items.into_iter().map(read).collect()
-        }
         Ok(match kind {
-            _ if !proto.ref_attr_name.is_empty() => {
-                AttrValue::Reference(proto.ref_attr_name.into(), kind)
-            }
             AttrKind::Float => AttrValue::Float(proto.f.unwrap_or_default()),
             AttrKind::Int => AttrValue::Int(proto.i.unwrap_or_default()),
             AttrKind::String => AttrValue::String(proto.s.unwrap_or_default()),
@@ -276,8 +297,13 @@ impl Reader<'_> {
             return Err(Error::TooDeep);
         }
         let block = self.graph.add_block("");
-        self.block(proto, block).map(|()| block)
+        self.block(proto, block)?;
+        Ok(block)
     }
+}
+
+fn each<T, U>(items: Vec<T>, read: impl FnMut(T) -> Result<U, Error>) -> Result<Vec<U>, Error> {
+    items.into_iter().map(read).collect()
 }
 
 /// IR version 1 had no field for the type.
@@ -292,15 +318,5 @@ fn kind_by_content(proto: &AttributeProto) -> Option<AttrKind> {
         (!proto.ints.is_empty(), AttrKind::Ints),
         (!proto.strings.is_empty(), AttrKind::Strings),
     ];
-    kinds.into_iter().find_map(|(present, kind)| present.then_some(kind))
-}
-
-/// The innermost frame of the stack trace that PyTorch's exporter attaches, as `file.py:line`.
-fn source_line(notes: &Notes) -> Option<Name> {
-    let (_, trace) = notes.metadata.iter().find(|(key, _)| key == "pkg.torch.onnx.stack_trace")?;
-    let frame = trace
-        .rsplit(|&byte| byte == b'\n')
-        .find_map(|line| line.trim_ascii_start().strip_prefix(b"File \""))?;
-    let (path, rest) = str::from_utf8(frame).ok()?.split_once("\", line ")?;
-    Some(name!("{}:{}", path.rsplit(['/', '\\']).next()?, rest.split(',').next()?))
+    kinds.into_iter().find(|&(is_present, _)| is_present).map(|(_, kind)| kind)
 }

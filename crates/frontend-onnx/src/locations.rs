@@ -9,8 +9,9 @@ use std::io::{self, BufReader, Read, Seek};
 use graphlathe_ir::verify::MAX_NESTING;
 use graphlathe_onnx_wire::StringStringEntryProto;
 use prost::Message;
+use prost::encoding::WireType;
 
-/// No path is longer.
+/// The most bytes of an entry of external data that is read. No path is longer.
 const LONGEST_ENTRY: u64 = 1 << 16;
 /// Each level of subgraphs is a graph, a node and an attribute.
 const MAX_DEPTH: usize = 3 * MAX_NESTING + 8;
@@ -30,7 +31,7 @@ enum Kind {
 }
 
 impl Kind {
-    /// What the field with this number holds, if that is on the way.
+    /// What the field with this number holds, if that can contain external data.
     fn field(self, number: u64) -> Option<Kind> {
         use Kind::*;
         Some(match (self, number) {
@@ -47,7 +48,8 @@ impl Kind {
     }
 }
 
-/// The locations of a model's external data, relative to its folder. None for any other file.
+/// The locations of a model's external data, relative to its folder. A file that is not a model has
+/// none.
 pub fn data_locations(file: impl Read + Seek, len: u64) -> Vec<String> {
     let mut scan = Scan { source: BufReader::new(file), position: 0, found: BTreeSet::new() };
     // An error only says where the file stops being ONNX.
@@ -62,26 +64,25 @@ struct Scan<R> {
 }
 
 impl<R: Read + Seek> Scan<R> {
+    /// Scans the fields of a message that ends at the position `end`.
     fn message(&mut self, kind: Kind, end: u64, depth: usize) -> io::Result<()> {
         while self.position < end {
             let key = self.varint()?;
-            let (number, wire_type) = (key >> 3, key & 7);
-            let len = match wire_type {
-                _ if number == 0 => return Err(io::ErrorKind::InvalidData.into()),
-                0 => self.varint().map(|_| 0)?,
-                1 => 8,
-                2 => self.varint()?,
-                5 => 4,
-                _ => return Err(io::ErrorKind::InvalidData.into()),
-            };
+            let number = key >> 3;
+            if number == 0 {
+                return Err(io::ErrorKind::InvalidData.into());
+            }
+            let wire_type = WireType::try_from(key & 7)?;
+            let len = self.payload_len(wire_type)?;
             if len > end.saturating_sub(self.position) {
                 return Err(io::ErrorKind::UnexpectedEof.into());
             }
+            let is_message = wire_type == WireType::LengthDelimited;
             match kind.field(number) {
-                Some(Kind::ExternalData) if wire_type == 2 && len <= LONGEST_ENTRY => {
+                Some(Kind::ExternalData) if is_message && len <= LONGEST_ENTRY => {
                     self.entry(len)?
                 }
-                Some(inner) if wire_type == 2 && depth < MAX_DEPTH => {
+                Some(inner) if is_message && depth < MAX_DEPTH => {
                     self.message(inner, self.position + len, depth + 1)?
                 }
                 _ => {
@@ -93,6 +94,21 @@ impl<R: Read + Seek> Scan<R> {
         Ok(())
     }
 
+    /// How many bytes of the field are still to come. A varint is read here, which leaves none.
+    fn payload_len(&mut self, wire_type: WireType) -> io::Result<u64> {
+        match wire_type {
+            WireType::Varint => {
+                self.varint()?;
+                Ok(0)
+            }
+            WireType::SixtyFourBit => Ok(8),
+            WireType::ThirtyTwoBit => Ok(4),
+            WireType::LengthDelimited => self.varint(),
+            WireType::StartGroup | WireType::EndGroup => Err(io::ErrorKind::InvalidData.into()),
+        }
+    }
+
+    /// Reads one key and value of a tensor's external data.
     fn entry(&mut self, len: u64) -> io::Result<()> {
         let mut bytes = vec![0; len as usize];
         self.source.read_exact(&mut bytes)?;

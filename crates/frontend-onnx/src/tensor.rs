@@ -1,5 +1,6 @@
 //! Tensors, in each of the ways that ONNX stores them.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -8,13 +9,17 @@ use graphlathe_ir::{DType, SparseTensor, Storage, Tensor};
 use graphlathe_onnx_wire::{EXTERNAL, SparseTensorProto, TensorProto};
 use prost::{DecodeError, Message};
 
+use crate::error::{Error, invalid};
 use crate::files::DataFiles;
-use crate::thrifty::Thrifty;
-use crate::{Error, invalid, notes};
+use crate::notes::notes;
+use crate::releasing::ReleasingBuf;
 
+/// Makes tensors that are views of the model's files, where it has any.
 pub(crate) struct TensorReader {
-    pub mapping: Option<Arc<Mapping>>,
+    /// The model's own file.
+    mapping: Option<Arc<Mapping>>,
     pub files: Option<DataFiles>,
+    /// See [`ReleasingBuf::released`].
     released: usize,
 }
 
@@ -25,7 +30,11 @@ impl TensorReader {
 
     /// Decodes a message, and leaves its tensors where they lie.
     pub fn decode<M: Message + Default>(&mut self, rest: Bytes) -> Result<M, DecodeError> {
-        M::decode(Thrifty { rest, mapping: self.mapping.as_deref(), released: &mut self.released })
+        M::decode(ReleasingBuf {
+            rest,
+            mapping: self.mapping.as_deref(),
+            released: &mut self.released,
+        })
     }
 
     /// Reads a tensor. Its name becomes its label unless the caller has taken it as `name`.
@@ -60,17 +69,20 @@ impl TensorReader {
         if proto.segment.is_some() {
             return Err("it is stored in segments, which no runtime reads".into());
         }
-        let tensor = if proto.data_location == EXTERNAL {
+        if proto.data_location == EXTERNAL {
             return self.external(proto, dtype, &shape);
-        } else if dtype == DType::Str {
+        }
+        let tensor = if dtype == DType::Str {
             Tensor::from_strings(&shape, std::mem::take(&mut proto.string_data))
-        } else if let Some(raw) = proto.raw_data.take().filter(|raw| !raw.is_empty()) {
-            match self.mapping.as_ref().and_then(|mapping| Some((mapping, mapping.range_of(&raw)?)))
+        } else if let Some(raw) = proto.raw_data.take()
+            && !raw.is_empty()
+        {
+            if let Some(mapping) = &self.mapping
+                && let Some(range) = mapping.range_of(&raw)
             {
-                Some((mapping, range)) => {
-                    Tensor::view(dtype, &shape, Arc::<Mapping>::clone(mapping), range)
-                }
-                None => Tensor::from_bytes(dtype, &shape, raw),
+                Tensor::view(dtype, &shape, Arc::<Mapping>::clone(mapping), range)
+            } else {
+                Tensor::from_bytes(dtype, &shape, raw)
             }
         } else {
             Tensor::from_bytes(dtype, &shape, typed_field(proto, dtype).into())
@@ -84,39 +96,43 @@ impl TensorReader {
         dtype: DType,
         shape: &[usize],
     ) -> Result<Tensor, String> {
-        let entry = |key: &str| {
-            let entry = proto
-                .external_data
-                .iter()
-                .rfind(|entry| entry.key.as_deref() == Some(key.as_bytes()))?;
-            Some(String::from_utf8_lossy(entry.value.as_deref()?))
-        };
-        let number = |key: &str| {
-            let parse = |text: &str| {
-                text.trim()
-                    .parse::<usize>()
-                    .map_err(|_| format!("its data {key} {text:?} is not a size"))
-            };
-            entry(key).as_deref().map(parse).transpose()
-        };
-        let location = entry("location").ok_or("its data is external, but no file is named")?;
+        let location = external_entry(proto, "location")
+            .ok_or("its data is external, but no file is named")?;
         let files = self
             .files
             .as_mut()
             .ok_or("its data is in another file, so the model must be read from a path")?;
         let mapping = files.open(&location)?;
         let count = shape.iter().fold(1, |count: usize, &size| count.saturating_mul(size));
-        let start = number("offset")?.unwrap_or(0);
-        // Runtimes read a length of 0 as "what the shape needs".
-        let length = number("length")?.filter(|&length| length > 0).or(dtype.byte_len(count));
-        let (end, size) =
-            (start.saturating_add(length.unwrap_or(usize::MAX)), mapping.bytes().len());
+        let start = external_number(proto, "offset")?.unwrap_or(0);
+        let length = match external_number(proto, "length")? {
+            // Runtimes read a length of 0 as "what the shape needs".
+            None | Some(0) => dtype.byte_len(count).unwrap_or(usize::MAX),
+            Some(length) => length,
+        };
+        let end = start.saturating_add(length);
+        let size = mapping.bytes().len();
         if end > size {
             return Err(format!(
                 "its data file {location:?} is truncated: it has {size} bytes, and {end} are needed"
             ));
         }
         Tensor::view(dtype, shape, mapping, start..end).map_err(|error| error.to_string())
+    }
+}
+
+/// The value of a key of a tensor's external data. If the key repeats, the last one counts.
+fn external_entry<'p>(proto: &'p TensorProto, key: &str) -> Option<Cow<'p, str>> {
+    let entry =
+        proto.external_data.iter().rfind(|entry| entry.key.as_deref() == Some(key.as_bytes()))?;
+    Some(String::from_utf8_lossy(entry.value.as_deref()?))
+}
+
+fn external_number(proto: &TensorProto, key: &str) -> Result<Option<usize>, String> {
+    let Some(text) = external_entry(proto, key) else { return Ok(None) };
+    match text.trim().parse() {
+        Ok(number) => Ok(Some(number)),
+        Err(_) => Err(format!("its data {key} {text:?} is not a size")),
     }
 }
 
@@ -128,15 +144,16 @@ fn shape(dims: &[i64]) -> Result<Vec<usize>, String> {
 
 /// The raw bytes of a tensor whose elements are in one of the numeric fields.
 fn typed_field(proto: &mut TensorProto, dtype: DType) -> Vec<u8> {
+    /// Takes the first `width` bytes of each value.
     fn pack<T, const N: usize>(
         values: &mut Vec<T>,
         width: usize,
         bytes: fn(T) -> [u8; N],
     ) -> Vec<u8> {
         let mut packed = Vec::with_capacity(values.len() * width);
-        std::mem::take(values)
-            .into_iter()
-            .for_each(|value| packed.extend_from_slice(&bytes(value)[..width]));
+        for value in std::mem::take(values) {
+            packed.extend_from_slice(&bytes(value)[..width]);
+        }
         packed
     }
     match dtype {

@@ -5,23 +5,24 @@ use std::sync::Arc;
 use graphlathe_ir::{DType, Dim, Name, Notes, TensorType, Type};
 use graphlathe_onnx_wire::{DimensionProto, TensorTypeProto, TypeKind, TypeProto, ValueInfoProto};
 
-use crate::{Error, invalid, notes};
+use crate::error::{Error, invalid};
+use crate::notes::{notes, without_blank_denotations};
 
-pub(crate) fn value_info(proto: ValueInfoProto) -> Result<(String, Type, Notes), Error> {
+/// What a graph says of an input, an output or another value.
+pub(crate) struct Declaration {
+    pub name: String,
+    pub ty: Type,
+    pub notes: Notes,
+}
+
+pub(crate) fn declaration(proto: ValueInfoProto) -> Result<Declaration, Error> {
     let mut notes = notes(proto.doc_string, proto.metadata_props);
     let ty = read(proto.r#type, &mut notes.denotations);
     let ty = ty.map_err(|problem| invalid(format!("value {:?}", proto.name), problem))?;
-    Ok((proto.name, ty, without_blank_denotations(notes)))
+    Ok(Declaration { name: proto.name, ty, notes: without_blank_denotations(notes) })
 }
 
-pub(crate) fn without_blank_denotations(notes: Notes) -> Notes {
-    if notes.denotations.iter().all(Name::is_empty) {
-        Notes { denotations: Vec::new(), ..notes }
-    } else {
-        notes
-    }
-}
-
+/// Appends to `denotations` that of each level of the type, and then that of each axis.
 pub(crate) fn read(proto: Option<TypeProto>, denotations: &mut Vec<Name>) -> Result<Type, String> {
     let Some(TypeProto { value: Some(kind), denotation }) = proto else { return Ok(Type::Unknown) };
     denotations.push(denotation.into());
@@ -42,18 +43,25 @@ pub(crate) fn read(proto: Option<TypeProto>, denotations: &mut Vec<Name>) -> Res
     })
 }
 
+/// The code 0 means that the element type is not stated.
 fn dtype(code: i32) -> Result<Option<DType>, String> {
-    let known = || {
-        DType::from_code(code.into()).ok_or_else(|| format!("its element type {code} is unknown"))
-    };
-    (code != 0).then(known).transpose()
+    if code == 0 {
+        return Ok(None);
+    }
+    match DType::from_code(code.into()) {
+        Some(dtype) => Ok(Some(dtype)),
+        None => Err(format!("its element type {code} is unknown")),
+    }
 }
 
 fn tensor(proto: TensorTypeProto, denotations: &mut Vec<Name>) -> Result<TensorType, String> {
     let dim = |proto: DimensionProto| {
         denotations.push(proto.denotation.into());
-        let symbol = proto.dim_param.filter(|name| !name.is_empty()).map(Dim::symbol);
-        proto.dim_value.map(Dim::Fixed).or(symbol).unwrap_or(Dim::Unknown)
+        match (proto.dim_value, proto.dim_param) {
+            (Some(size), _) => Dim::Fixed(size),
+            (None, Some(name)) if !name.is_empty() => Dim::symbol(name),
+            _ => Dim::Unknown,
+        }
     };
     let shape = proto.shape.map(|shape| shape.dim.into_iter().map(dim).collect());
     Ok(TensorType { dtype: dtype(proto.elem_type)?, shape, quantization: None })

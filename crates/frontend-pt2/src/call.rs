@@ -288,7 +288,10 @@ fn within_32_bits(number: i64) -> Option<i64> {
 }
 
 readers! {
-    i64 { Arg::Int(number) => within_32_bits(number), Arg::Symbol(value) => within_32_bits(value.fixed()?) }
+    i64 {
+        Arg::Int(number) => within_32_bits(number),
+        Arg::Symbol(value) => within_32_bits(value.fixed()?),
+    }
     f64 {
         Arg::Float(number) => Some(number),
         Arg::Int(number) => Some(number as f64),

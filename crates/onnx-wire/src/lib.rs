@@ -3,7 +3,7 @@
 //! Decode from [`Bytes`], never from a slice: tensor data and free text are then views of the
 //! input, not copies. Messages that graphlathe only carries along are left encoded. So are
 //! nodes, to be decoded one at a time: together they would take more memory than the IR.
-//! `tests/python/test_wire.py` holds these declarations against the descriptor that ONNX ships.
+//! `tests/python/test_wire.py` compares these declarations with the descriptor that ONNX ships.
 
 #![allow(missing_docs, reason = "the ONNX specification documents these fields")]
 

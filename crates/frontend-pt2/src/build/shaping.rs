@@ -238,7 +238,8 @@ impl<'a> Val<'a> {
     /// Writes `values` at `positions`, which count all elements. `reduction` is ScatterElements'.
     pub fn put(self, positions: Val<'a>, values: Val<'a>, reduction: &str) -> Val<'a> {
         let values = values.expand(&positions.sizes()).flat();
-        let flat = op!(self.builder, ScatterElements(self.flat(), positions.flat(), values; reduction = reduction));
+        let flat = op!(self.builder, ScatterElements(self.flat(), positions.flat(), values;
+            reduction = reduction));
         flat.reshape(&self.sizes())
     }
 

@@ -132,6 +132,8 @@ fn col2im<'a>(c: &Call<'a>) -> One<'a> {
     let image = c.vals("output_size")?;
     Ok(batched(c.val(0)?, 3, |x| {
         let pads = padding.repeat(2);
-        op!(x.builder, Col2Im(x, c.builder.vector(&image), kernel; dilations = dilations, pads = pads, strides = strides))
+        let image = c.builder.vector(&image);
+        op!(c.builder, Col2Im(x, image, kernel;
+            dilations = dilations, pads = pads, strides = strides))
     }))
 }

@@ -24,7 +24,8 @@ fn divide<'a>(c: &Call<'a>) -> One<'a> {
     }
 }
 
-/// Not the floor of the rounded quotient, which makes `1 // 0.1` 10 where PyTorch gives 9.
+/// Python's `//`. It is not the floor of the rounded quotient, which makes `1 // 0.1` 10 where
+/// PyTorch gives 9.
 pub fn floor_divide<'a>(a: Val<'a>, b: Val<'a>) -> Val<'a> {
     if a.dtype().is_float() {
         let rest = fmod(a, b);

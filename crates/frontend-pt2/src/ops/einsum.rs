@@ -1,5 +1,5 @@
-//! `einsum`. ONNX wants every ellipsis to be as long as the others and to reach the result, and ONNX
-//! Runtime takes capitals only where the result is written out.
+//! `einsum`. ONNX wants every ellipsis to be as long as the others and to reach the result, and
+//! ONNX Runtime takes capitals only where the result is written out.
 
 use graphlathe_ir::{Op, attrs};
 use itertools::Itertools;

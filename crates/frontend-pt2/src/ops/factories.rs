@@ -51,7 +51,8 @@ fn arange<'a>(c: &Call<'a>) -> One<'a> {
     };
     ensure(
         c.dtype().is_float() || (is_whole(start) && is_whole(step)),
-        "it makes integers from a fractional start or step, which PyTorch's own kernels disagree on",
+        "it makes integers from a fractional start or step, which PyTorch's own kernels \
+        disagree on",
     )?;
     // Range would add the step again and again, and accumulate its rounding error.
     let [start, end, step] = bounds.map(|bound| bound.cast(DType::F64));

@@ -32,9 +32,8 @@ fn grid_sample<'a>(c: &Call<'a>) -> One<'a> {
             op!(x.builder, GridSample(x.widened(), grid; mode = mode, padding_mode = "border")),
         );
     }
-    Ok(
-        op!(x.builder, GridSample(x, grid; align_corners = corners, mode = mode, padding_mode = padding)),
-    )
+    Ok(op!(x.builder, GridSample(x, grid;
+        align_corners = corners, mode = mode, padding_mode = padding)))
 }
 
 /// The centres of the pixels that PyTorch picks. It reflects and then rounds to even, and ONNX
@@ -59,9 +58,8 @@ fn affine_grid<'a>(c: &Call<'a>) -> One<'a> {
         let lengths: Vec<_> = sides.chain([c.builder.int(2)]).collect();
         theta = c.builder.vector(&lengths).equal(1).choose(0, theta);
     }
-    Ok(
-        op!(theta.builder, AffineGrid(theta, c.builder.vector(&sizes); align_corners = i64::from(corners))),
-    )
+    let sizes = c.builder.vector(&sizes);
+    Ok(op!(c.builder, AffineGrid(theta, sizes; align_corners = i64::from(corners))))
 }
 
 /// Applies what needs four axes to images with any number of leading ones.

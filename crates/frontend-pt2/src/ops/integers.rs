@@ -1,6 +1,6 @@
 //! Sums, products and powers of integers. ONNX Runtime computes these in f64, so that they lose
-//! digits above 2^53 and do not wrap. Its Add, Mul and CumSum are exact, and are used instead unless
-//! the result is provably small.
+//! digits above 2^53 and do not wrap. Its Add, Mul and CumSum are exact, and are used instead
+//! unless the result is provably small.
 
 use graphlathe_ir::{DType, Op, op};
 

@@ -119,9 +119,9 @@ fn layer_norm<'a>(c: &Call<'a>) -> One<'a> {
     let epsilon = epsilon(c)?;
     // ONNX Runtime's fused norms reject an empty axis.
     if !x.may_be_empty(axis..0) {
-        return Ok(
-            op!(x.builder, LayerNormalization(x, weight, bias.map(Val::id); axis = axis, epsilon = epsilon)),
-        );
+        let bias = bias.map(Val::id);
+        return Ok(op!(x.builder, LayerNormalization(x, weight, bias;
+            axis = axis, epsilon = epsilon)));
     }
     let axes = (axis..0).collect_vec();
     let deviations = centred(centred(x.widened(), &axes), &axes);

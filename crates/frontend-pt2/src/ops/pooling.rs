@@ -81,7 +81,8 @@ fn precedence<'a>(x: Val<'a>, nan: Val<'a>) -> Val<'a> {
     if x.bounds().nan { x.apply(Op::IsNaN).choose(nan, of_numbers) } else { of_numbers }
 }
 
-/// What `pool` gives, but NaN for a window that has one, and minus infinity for one with nothing else.
+/// What `pool` gives, but NaN for a window that has one, and minus infinity for one with nothing
+/// else.
 fn maxima<'a>(x: Val<'a>, pool: impl Fn(Val<'a>) -> Val<'a>) -> Val<'a> {
     if !may_be_skipped(x) {
         return pool(x);
@@ -114,7 +115,8 @@ fn unpool<'a>(c: &Call<'a>) -> One<'a> {
     let last = x.rank() - 1;
     let planes =
         x.like(0.0).fill(&[x.sizes_of(0..first), vec![c.builder.product(&image)]].concat());
-    let filled = op!(c.builder, ScatterElements(planes, c.val(1)?.merge(first, last), x.merge(first, last); axis = -1));
+    let indices = c.val(1)?.merge(first, last);
+    let filled = op!(c.builder, ScatterElements(planes, indices, x.merge(first, last); axis = -1));
     Ok(filled.regroup(first, first, &image))
 }
 

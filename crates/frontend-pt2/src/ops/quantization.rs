@@ -144,8 +144,9 @@ impl<'a> Grid<'a> {
     }
 }
 
-/// `1 / scale`, in the type that PyTorch multiplies in. The fake quantizers invert the scale in f32.
-/// Those of `quantized_decomposed` invert an f64 in f64, and keep that type if it is per channel.
+/// `1 / scale`, in the type that PyTorch multiplies in. The fake quantizers invert the scale in
+/// f32. Those of `quantized_decomposed` invert an f64 in f64, and keep that type if it is per
+/// channel.
 fn reciprocal<'a>(c: &Call<'a>, scale: Val<'a>) -> Val<'a> {
     let namespace = c.name.split_once('.').map(|(namespace, _)| namespace);
     let stays_wide = namespace == Some("quantized_decomposed") && scale.dtype() == DType::F64;

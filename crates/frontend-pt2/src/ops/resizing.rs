@@ -94,7 +94,8 @@ fn result_sizes<'a>(x: Val<'a>, targets: &[Target<'a>]) -> Vec<Val<'a>> {
     x.sizes_of(0..2).into_iter().chain(targets.iter().map(|target| target.size)).collect()
 }
 
-/// Resize's scales. Each is rounded up to an f32, so that no axis comes out shorter than in PyTorch.
+/// Resize's scales. Each is rounded up to an f32, so that no axis comes out shorter than in
+/// PyTorch.
 fn scales<'a>(x: Val<'a>, factors: Vec<f64>) -> Val<'a> {
     let round_up = |factor: f64| {
         if f64::from(factor as f32) < factor { (factor as f32).next_up() } else { factor as f32 }

@@ -45,7 +45,7 @@ pub enum Inverse {
     Reshape,
     /// From the view's call and its new value, the new value of the first argument.
     By(for<'a> fn(&Call<'a>, Val<'a>) -> One<'a>),
-    /// Element by element, to where the view of a tensor of positions says.
+    /// Element by element. The same view of a tensor of positions says where each one goes.
     Scatter,
 }
 

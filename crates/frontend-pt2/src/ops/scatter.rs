@@ -1,6 +1,6 @@
 //! Writes along one axis, which may combine the old values with the new.
 
-use graphlathe_ir::{DType, Op, op};
+use graphlathe_ir::{DType, Op, attrs};
 
 use super::arithmetic::times;
 use super::division::floor_divide;
@@ -78,7 +78,14 @@ pub fn reduce_rows<'a>(
     mode: &str,
     include_self: bool,
 ) -> One<'a> {
-    let put = |x: Val<'a>, new: Val<'a>, reduction: &str| op!(x.builder, ScatterElements(x, indices, new; axis = axis, reduction = reduction));
+    let put = |old: Val<'a>, new: Val<'a>, reduction: &str| {
+        let attributes = attrs![axis = axis, reduction = reduction];
+        x.builder.emit(
+            Op::ScatterElements,
+            vec![old.into(), indices.into(), new.into()],
+            attributes,
+        )
+    };
     let all = |number: f64| x.like(number).fill(&indices.sizes());
     // Any one of the new values is neutral for their maximum or minimum.
     let (reduction, neutral) = match mode {

@@ -72,9 +72,8 @@ fn slice_scatter<'a>(c: &Call<'a>, part: Val<'a>) -> One<'a> {
     if c.opt::<Val>("step")?.is_none_or(|step| step.fixed() == Some(1)) {
         return Ok(x.splice(axis, c.or("start", c.builder.int(0))?, part));
     }
-    Ok(
-        op!(x.builder, ScatterElements(x, rows.along(x, axis).expand(&part.sizes()), part; axis = axis)),
-    )
+    let indices = rows.along(x, axis).expand(&part.sizes());
+    Ok(op!(x.builder, ScatterElements(x, indices, part; axis = axis)))
 }
 
 fn select_scatter<'a>(c: &Call<'a>, part: Val<'a>) -> One<'a> {
@@ -180,6 +179,7 @@ fn embed_diagonal<'a>(c: &Call<'a>) -> One<'a> {
     Ok(filled.reshape(&matrices.sizes()).unpermute(&others.chain([rows, columns]).collect_vec()))
 }
 
+/// A stride or an offset as a constant. Fails if it depends on the sizes.
 fn fixed_layout_number<'a>(c: &Call<'a>, number: &SymInt) -> One<'a> {
     Ok(c.builder.int(number.dim().fixed().ok_or("the tensor's layout depends on its sizes")?))
 }

@@ -31,7 +31,7 @@ fn erfc(x: Val<'_>) -> Val<'_> {
     })
 }
 
-/// Keeps its precision near 0, unlike `exp(x) - 1`.
+/// `exp(x) - 1`, in a form that keeps its precision near 0.
 pub fn expm1(x: Val<'_>) -> Val<'_> {
     (x * 0.5).apply(Op::Tanh) * (x.apply(Op::Exp) + 1)
 }

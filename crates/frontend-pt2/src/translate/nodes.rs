@@ -26,7 +26,8 @@ impl<'a> Translator<'a> {
                     scope.bind(output.name, slot);
                     continue;
                 }
-                // A placeholder lets the translation go on, to report all unsupported nodes at once.
+                // A placeholder lets the translation go on, to report all unsupported nodes at
+                // once.
                 let placeholder = self.builder.placeholder(output.ty.clone());
                 if is_translated {
                     self.omitted.push(OmittedResult { placeholder: placeholder.id, node, index });

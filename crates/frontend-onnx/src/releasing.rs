@@ -8,18 +8,19 @@ use graphlathe_ir::Storage;
 
 /// Shorter fields are copied: they are read often, and each read would map a page again.
 const SMALL: usize = 256;
-/// How far the decoder gets before the pages behind it are let go.
-const STRIDE: usize = 8 << 20;
+/// How many bytes the decoder moves before the pages behind it are released.
+const RELEASE_INTERVAL: usize = 8 << 20;
 
-pub(crate) struct Thrifty<'a> {
+/// Input for the decoder that releases the mapped pages which it has passed.
+pub(crate) struct ReleasingBuf<'a> {
     pub rest: Bytes,
     /// The file that `rest` may be a part of.
     pub mapping: Option<&'a Mapping>,
-    /// Where in the file pages were last let go. It outlasts one message.
+    /// Where in the file pages were last released. It outlasts one message.
     pub released: &'a mut usize,
 }
 
-impl Buf for Thrifty<'_> {
+impl Buf for ReleasingBuf<'_> {
     fn remaining(&self) -> usize {
         self.rest.len()
     }
@@ -33,13 +34,12 @@ impl Buf for Thrifty<'_> {
     }
 
     fn copy_to_bytes(&mut self, len: usize) -> Bytes {
-        let Some((mapping, range)) =
-            self.mapping.and_then(|mapping| Some((mapping, mapping.range_of(&self.rest[..len])?)))
-        else {
+        let Some(mapping) = self.mapping else { return self.rest.split_to(len) };
+        let Some(range) = mapping.range_of(&self.rest[..len]) else {
             return self.rest.split_to(len);
         };
         // Nodes are decoded after the graph around them, so the decoder also goes back.
-        if range.end.abs_diff(*self.released) > STRIDE {
+        if range.end.abs_diff(*self.released) > RELEASE_INTERVAL {
             let last = std::mem::replace(self.released, range.end);
             mapping.release(last.min(range.end)..last.max(range.end));
         }
