@@ -17,7 +17,7 @@ pub fn has_runtime() -> bool {
         let probe = model(17, "graph g(%x: f32[1]) { %y = Relu(%x) return %y: f32[1] }");
         match RUNTIME.accepts(&probe) {
             Ok(()) => None,
-            Err(EvalError::Unavailable(reason)) => Some(reason),
+            Err(error) if !error.is_of_model() => Some(error.to_string()),
             Err(error) => panic!("{error}"),
         }
     });

@@ -132,10 +132,6 @@ impl Comparison {
         self.outputs.iter().map(|output| output.share_with_headroom(aim)).fold(0.0, f64::max)
     }
 
-    /// The same as [`Comparison::share_of_tolerance`].
-    pub fn strain(&self, aim: f64) -> f64 {
-        self.share_of_tolerance(aim)
-    }
 
     /// Whether no output misses. That is also so if none could be compared; see
     /// [`Comparison::partial`].

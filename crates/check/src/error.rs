@@ -35,7 +35,7 @@ pub enum Error {
         cause: Box<Error>,
     },
     /// An input is too large to be generated, or is no numeric tensor of known rank.
-    #[error("no data can be made up for the input {input:?}, which is {ty}; give sample inputs")]
+    #[error("no data can be made up for the input {input:?}, which is {ty}")]
     CannotGenerate {
         /// Its name.
         input: Name,
@@ -85,16 +85,16 @@ impl Error {
             Error::OnGeneratedInputs { .. }
             | Error::CannotGenerate { .. }
             | Error::RecordingNeedsInputs => Some(Remedy::Samples),
+            &Error::Runtime(EvalError::NotInstalled { is_offline, .. }) => Some(Remedy::NameRuntime { is_offline }),
             _ => None,
         }
     }
 
     /// Says which model an evaluator failed on, unless it would have failed on any.
     pub fn evaluating(model: &'static str) -> impl Fn(EvalError) -> Error {
-        move |error| match error {
-            EvalError::Unavailable(_) => Error::Runtime(error),
-            _ => Error::Evaluation { model, error },
-        }
+        move |error| {
+ if error.is_of_model() { Error::Evaluation { model, error } } else { Error::Runtime(error) }
+}
     }
 }
 

@@ -1,13 +1,13 @@
 //! The `bench` command.
 
-use std::fmt::{self, Formatter};
+use std::fmt::{Formatter, self};
 use std::path::{Path, PathBuf};
 
 use graphlathe::Error;
-use graphlathe::check::{fitted, generate_inputs};
+use graphlathe::check::{fitted, generate_inputs, self};
 use graphlathe::ir::evaluate::{EvalError, Evaluator, Samples};
 use graphlathe::runtime::Latency;
-use graphlathe::samples::{self, Batching};
+use graphlathe::samples::{Batching, self};
 use itertools::Itertools;
 
 use crate::args::RuntimeArgs;
@@ -61,7 +61,10 @@ pub fn run(args: &BenchArgs, out: &mut Output) -> Result<(), Failure> {
     let (feeds, runtime) = (feeds.unwrap_or_default(), args.runtime.runtime());
     let mut rows: Vec<Row<'_>> = Vec::new();
     for (path, model) in args.models.iter().zip(&models) {
-        let failed = |error: EvalError| Failure::Refused(format!("{}: {error}", path.display()));
+        let failed = |error: EvalError| match error {
+            EvalError::NotInstalled { .. } => Error::Check(check::Error::Runtime(error)).into(),
+            _ => Failure::Refused(format!("{}: {error}", path.display())),
+        };
         let latency = runtime
             .latency(path, &fitted(&model.graph, &feeds), args.warmup, args.runs as usize)
             .map_err(failed)?;

@@ -20,7 +20,7 @@ impl Failure {
     /// Names the model, unless the error names a file already or is not about the model.
     pub fn about(model: &Path) -> impl Fn(Error) -> Failure {
         move |error| {
-            let message = format!("{}: {}", model.display(), error.spelled(hints::spell));
+            let message = format!("{}: {}", model.display(), hints::explain(&error));
             match error {
                 Error::Read { .. }
                 | Error::Write { .. }
@@ -52,7 +52,7 @@ impl From<Error> for Failure {
     fn from(error: Error) -> Failure {
         match error {
             Error::Compile(rewrite::Error::Pipeline(message)) => Failure::Usage(message),
-            _ => Failure::Refused(error.spelled(hints::spell)),
+            _ => Failure::Refused(hints::explain(&error)),
         }
     }
 }

@@ -63,6 +63,9 @@ pub enum Error {
     /// The precision cannot be changed as asked.
     #[error(transparent)]
     Precision(#[from] graphlathe_precision::PrecisionError),
+    /// A question about a model or a table has no answer.
+    #[error(transparent)]
+    Inspect(graphlathe_inspect::Error),
     /// A bundle cannot be made, run or optimized.
     #[error(transparent)]
     Bundle(#[from] BundleError),
@@ -249,7 +252,7 @@ impl From<graphlathe_inspect::Error> for Error {
         match error {
             graphlathe_inspect::Error::Model(error) => error.into(),
             graphlathe_inspect::Error::Check(error) => error.into(),
-            other => graphlathe_rewrite::Error::Refused(other.to_string()).into(),
+            other => Error::Inspect(other),
         }
     }
 }

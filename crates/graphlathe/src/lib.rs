@@ -53,6 +53,7 @@ mod plan_file;
 mod registry;
 mod report;
 mod report_file;
+mod run;
 mod settings;
 mod source;
 mod summary;

@@ -55,12 +55,27 @@ pub enum EvalError {
     /// The runtime or the samples are missing or unusable; no model would run.
     #[error("{0}")]
     Unavailable(String),
+    /// Like [`EvalError::Unavailable`], where the cause is that the runtime's library was not found.
+    #[error("{message}")]
+    NotInstalled {
+        /// What was looked for, and how to get it.
+        message: String,
+        /// Whether it could have been fetched, had the caller allowed that.
+        is_offline: bool,
+    },
     /// The runtime refuses this model.
     #[error("the runtime cannot load it: {0}")]
     Load(String),
     /// The model has loaded, but fails on these inputs.
     #[error("it fails to run: {0}")]
     Run(String),
+}
+
+impl EvalError {
+    /// Whether the model is at fault. Otherwise no model would run.
+    pub fn is_of_model(&self) -> bool {
+        matches!(self, EvalError::Load(_) | EvalError::Run(_))
+    }
 }
 
 /// Something that runs models.

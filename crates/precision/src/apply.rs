@@ -9,7 +9,8 @@ use crate::PASS;
 use crate::flow::{Access, Flow, Slot, UnitTable, is_f32};
 use crate::form::Form;
 use crate::insert::Derived;
-use crate::options::{FP16_MAX, LowPrecision, PrecisionOptions};
+use crate::limits::FP16_MAX;
+use crate::options::{LowPrecision, PrecisionOptions};
 use crate::ranges::Ranges;
 
 /// The smallest positive value of fp16, which is subnormal.

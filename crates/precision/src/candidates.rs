@@ -135,7 +135,7 @@ impl Choices for Measured<'_, '_> {
         self.runs += 1;
         let model = opset::legalized(self.units.converted(forms), self.legality)?;
         match self.checker.measure(&model, &self.tolerances) {
-            Ok(comparison) => Ok(comparison.strain(self.aim)),
+            Ok(comparison) => Ok(comparison.share_of_tolerance(self.aim)),
             // Rounding can make a model fail, for example by an index that is out of range.
             Err(graphlathe_check::Error::Evaluation { .. }) => Ok(f64::INFINITY),
             Err(error) => Err(error.into()),

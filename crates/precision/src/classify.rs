@@ -7,7 +7,8 @@ use graphlathe_rewrite::Matching;
 
 use crate::flow::{Flow, Role, Unit};
 use crate::form::{Pin, Pins};
-use crate::hazards::{self, is_clamp_limit};
+use crate::hazards::{is_clamp_limit, self};
+use crate::limits::CalibratedOptions;
 use crate::options::PrecisionOptions;
 use crate::ranges::Ranges;
 use crate::reason::Reason;
@@ -19,7 +20,7 @@ use crate::work::{is_heavy, reduction_depth};
 pub(crate) struct Classifier<'a> {
     pub graph: &'a Graph,
     pub ranges: &'a Ranges,
-    pub options: &'a PrecisionOptions,
+    pub options: &'a CalibratedOptions,
     /// The caller's own.
     pub rules: &'a [Arc<dyn PrecisionRule>],
 }

@@ -7,11 +7,13 @@ use graphlathe_ir::{Model, NodeId};
 use graphlathe_passes::sanitize::names;
 use graphlathe_rewrite::{Context, Error, Legality};
 
+use crate::{PASS, interface, masks, plan_pins, rescale};
 use crate::apply::apply;
 use crate::candidates::LowOrFp32;
 use crate::classify::Classifier;
 use crate::error::Error as PrecisionError;
 use crate::flow::Flow;
+use crate::limits::CalibratedOptions;
 use crate::options::{LowPrecision, PrecisionOptions};
 use crate::placement::place;
 use crate::plan::Plan;
@@ -19,7 +21,6 @@ use crate::prepare::prepare;
 use crate::ranges::Ranges;
 use crate::report::PrecisionReport;
 use crate::rule::PrecisionRule;
-use crate::{PASS, interface, masks, plan_pins, rescale};
 
 /// What the pass needs and a pipeline's text cannot give it. A checker or a plan is required.
 #[derive(Default)]
@@ -63,7 +64,7 @@ pub(crate) fn convert(
 
     let Calibration { mut ranges, unchecked, generated_inputs } =
         calibrate(model, &context.legality, resources)?;
-    let options = &PrecisionOptions { distrusts_samples: generated_inputs, ..options.clone() };
+    let options = &CalibratedOptions { options: options.clone(), generated_inputs };
     let peaks = ranges.measurements(&model.graph);
     ranges.bound_the_rest(&model.graph);
 

@@ -27,6 +27,7 @@ mod form;
 mod hazards;
 mod insert;
 mod interface;
+mod limits;
 mod masks;
 mod max_flow;
 mod options;

@@ -10,9 +10,6 @@ use graphlathe_rewrite::{Error, declare_options};
 
 use super::selector::{CustomPrecision, Selector};
 
-/// The largest finite value of fp16.
-pub(super) const FP16_MAX: f32 = 65504.0;
-
 /// A 16-bit float type to convert to.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -50,8 +47,6 @@ declare_options! {
         pub weight_bytes_max: Option<usize> = Declaration::key("weight-bytes-max").no_flag(),
         /// Make a pattern that matches nothing a note, not an error
         pub lenient: bool = Declaration::key("lenient").no_flag(),
-        /// TEMPORARY
-        pub distrusts_samples: bool = Declaration::key("distrusts").no_flag(),
     }
 }
 
@@ -101,36 +96,6 @@ impl PrecisionOptions {
         // What raises the aim for the plain error raises it for the other too.
         tolerances.centred_slack = self.precision.aim(generated_inputs) / self.precision.aim(false);
         tolerances
-    }
-
-    /// How often a value can be rounded before the errors, which add in squares, use up the default tolerance.
-    pub(super) fn most_roundings(&self) -> usize {
-        let typical_error = if self.precision == LowPrecision::Fp16 { 2.1e-4 } else { 1.7e-3 };
-        (self.precision.default_tolerance() * self.precision.aim(false) / typical_error).powi(2)
-            as usize
-    }
-
-    pub(super) fn weight_limit(&self) -> f32 {
-        self.weight_max.unwrap_or(if self.precision == LowPrecision::Fp16 {
-            FP16_MAX
-        } else {
-            f32::INFINITY
-        })
-    }
-
-    /// A part of fp16's range, which leaves room for inputs that calibration has not seen.
-    pub(super) fn activation_limit(&self) -> f32 {
-        self.activation_max.unwrap_or(match self.precision {
-            LowPrecision::Fp16 if self.distrusts_samples => 4096.0,
-            LowPrecision::Fp16 => 16384.0,
-            LowPrecision::Bf16 => f32::INFINITY,
-        })
-    }
-
-    /// The peak to which a residual stream is scaled down. That costs nothing, so made-up inputs,
-    /// which have shown a two-hundredth of the real peak, get far more headroom here.
-    pub(super) fn stream_limit(&self) -> f32 {
-        self.activation_limit().min(if self.distrusts_samples { 256.0 } else { 16384.0 })
     }
 
     /// Reads the options as a pipeline spells them.

@@ -3,12 +3,12 @@
 use std::cell::RefCell;
 
 use graphlathe_ir::Model;
-use graphlathe_rewrite::manager::{Options, PassInfo, PassManager};
 use graphlathe_rewrite::{Context, Error};
+use graphlathe_rewrite::manager::{Declared, Options, PassInfo, PassManager};
 
 use crate::PASS;
 use crate::convert::{Converted, Resources, convert};
-use crate::options::{self, PrecisionOptions};
+use crate::options::PrecisionOptions;
 
 /// The pass as a registry holds it. It refuses to run unless a [`Conversion`] is bound in its place.
 pub fn passes() -> Vec<PassInfo> {
@@ -22,7 +22,7 @@ pub fn passes() -> Vec<PassInfo> {
         })
     };
     let info = PassInfo::with_options(PASS, summary, build).canonical().essential();
-    vec![options::DESCRIPTIONS.iter().fold(info, |info, (name, help)| info.option(name, help))]
+    vec![info.options_of::<PrecisionOptions>()]
 }
 
 /// Gives the pass its [`Resources`] for one run of a pipeline, and collects what it reports.

@@ -11,7 +11,7 @@ use rayon::prelude::*;
 
 use crate::bounds::bound;
 use crate::flow::is_f32;
-use crate::options::FP16_MAX;
+use crate::limits::FP16_MAX;
 
 #[derive(Clone, Copy)]
 struct Range {

@@ -125,7 +125,7 @@ impl Score {
         aim: f64,
     ) -> Score {
         Score {
-            error: check.map_or(0.0, |check| check.strain(aim)),
+            error: check.map_or(0.0, |check| check.share_of_tolerance(aim)),
             passed: check.is_none_or(Comparison::passed),
             gains_nothing: reports.into_iter().all(PrecisionReport::gains_nothing),
         }

@@ -6,6 +6,7 @@ use graphlathe_ir::{DType, Graph, Name, Node, Op, ValueId};
 
 use crate::flow::{Flow, UnitTable};
 use crate::form::{Form, Pin, Pins};
+use crate::limits::CalibratedOptions;
 use crate::options::{LowPrecision, PrecisionOptions};
 use crate::reason::Reason;
 use crate::work::product_weights;
@@ -53,7 +54,7 @@ impl PrecisionReport {
         flow: &Flow,
         pins: &Pins,
         forms: &UnitTable<Form>,
-        options: &PrecisionOptions,
+        options: &CalibratedOptions,
         peaks: BTreeMap<Name, f32>,
     ) -> PrecisionReport {
         let names = flow.names(graph);
@@ -90,7 +91,7 @@ impl PrecisionReport {
             casts: 0,
             decisions,
             peaks,
-            generated_inputs: options.distrusts_samples,
+            generated_inputs: options.generated_inputs,
         }
     }
 

@@ -10,6 +10,7 @@ use graphlathe_passes::sanitize::dead_code::remove_dead;
 use graphlathe_rewrite::{Context, Matching, Trade};
 
 use crate::insert::Derived;
+use crate::limits::CalibratedOptions;
 use crate::options::PrecisionOptions;
 use crate::ranges::Ranges;
 
@@ -30,7 +31,7 @@ struct Stream {
 pub(crate) fn shrink_streams(
     graph: &mut Graph,
     ranges: &mut Ranges,
-    options: &PrecisionOptions,
+    options: &CalibratedOptions,
     context: &mut Context<'_>,
 ) {
     let limit = options.stream_limit();

@@ -19,9 +19,6 @@ pub enum Error {
         /// Each node, with what stands in its way.
         nodes: Diagnostics,
     },
-    /// What was asked for cannot be done with this model.
-    #[error("{0}")]
-    Refused(String),
     /// A hook ended the run.
     #[error("the run was cancelled")]
     Cancelled,

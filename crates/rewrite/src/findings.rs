@@ -52,6 +52,11 @@ pub enum Remedy {
         /// One of the dimensions that is not fixed, if any has a name.
         dim: Option<Name>,
     },
+    /// Say where the runtime's library is.
+    NameRuntime {
+        /// Whether allowing it to be fetched would help too.
+        is_offline: bool,
+    },
     /// Give sample inputs.
     Samples,
     /// Have the result run against the original.

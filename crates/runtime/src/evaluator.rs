@@ -47,12 +47,6 @@ impl OnnxRuntime {
         let _ = self.runs.get().map(RunOptions::terminate);
     }
 
-    /// Why the library could not be loaded, if that has been tried and has failed. It is then the
-    /// cause of every [`EvalError::Unavailable`] that this evaluator gives.
-    pub fn library_error(&self) -> Option<&LibraryError> {
-        self.library.get()?.as_ref().err()
-    }
-
     fn unless_interrupted(&self) -> Result<(), EvalError> {
         if self.interrupted.load(Ordering::SeqCst) {
             return Err(EvalError::Unavailable("the run was interrupted".into()));
@@ -71,7 +65,7 @@ impl OnnxRuntime {
         self.library
             .get_or_init(|| library::load(&self.options))
             .as_ref()
-            .map_err(|error| EvalError::Unavailable(error.to_string()))
+            .map_err(EvalError::from)
     }
 
     pub(crate) fn provider(&self) -> Provider {

@@ -11,7 +11,6 @@ mod telemetry;
 mod values;
 mod weights;
 
-pub use binding as resident;
 pub use evaluator::OnnxRuntime;
 pub use latency::{Latency, PlacedNode};
 pub use library::{Host, LibraryError, set_host};

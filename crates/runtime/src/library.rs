@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::{Mutex, PoisonError};
 
+use graphlathe_ir::evaluate::EvalError;
 use ort::environment::Environment;
 use ort::logging::LogLevel;
 
@@ -62,6 +63,19 @@ pub enum LibraryError {
         /// Its release.
         version: String,
     },
+}
+
+impl From<&LibraryError> for EvalError {
+    fn from(error: &LibraryError) -> EvalError {
+        let message = error.to_string();
+        match error {
+            LibraryError::Offline => EvalError::NotInstalled { message, is_offline: true },
+            LibraryError::FetchFailed { .. } | LibraryError::NotInCache { .. } => {
+                EvalError::NotInstalled { message, is_offline: false }
+            }
+            LibraryError::Unloadable { .. } | LibraryError::TooOld { .. } => EvalError::Unavailable(message),
+        }
+    }
 }
 
 #[derive(Clone)]

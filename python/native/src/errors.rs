@@ -32,6 +32,10 @@ pub fn spell(remedy: &Remedy) -> String {
             let dim = dim.as_deref().unwrap_or("NAME");
             format!("pass input_shapes={{\"NAME\": [1, 3, 224, 224]}} or dims={{{dim:?}: 1}}")
         }
+        Remedy::NameRuntime { is_offline: false } => "Runtime(library=...) also names it".into(),
+        Remedy::NameRuntime { is_offline: true } => {
+            "Runtime(library=...) also names it, and without offline=True it is fetched".into()
+        }
         Remedy::Samples => "pass real inputs as `calibration`".into(),
         Remedy::Verify => "see verify=True".into(),
     }

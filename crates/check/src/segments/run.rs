@@ -145,7 +145,7 @@ impl<'a> Run<'a> {
             let nodes = self.runnable(&range, given);
             match self.run_piece(&nodes, end, given, watched) {
                 Ok(results) => seen.extend(results),
-                Err(error @ EvalError::Unavailable(_)) => return Err(Error::Runtime(error)),
+                Err(error) if !error.is_of_model() => return Err(Error::Runtime(error)),
                 Err(error) => {
                     if let Some(middle) = self.schedule.middle(&range) {
                         ends.push(middle);

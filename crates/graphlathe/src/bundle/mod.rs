@@ -35,6 +35,3 @@ pub use report::{Created, ModelReport, Optimized, Outline, Run, Verification};
 pub use run::Sessions;
 pub use sequence::read_sequence;
 
-fn refused(why: impl ToString) -> crate::Error {
-    graphlathe_rewrite::Error::Refused(why.to_string()).into()
-}

@@ -10,10 +10,11 @@ use graphlathe_ir::evaluate::{Evaluator, Feeds};
 use graphlathe_precision::{Advice, Attempt, Fallback, Repair, Repaired, Score};
 use graphlathe_rewrite::Error as PassError;
 
-use super::write::{Contents, Member, Writer};
-use super::{Bundle, ModelReport, Optimized, refused};
-use crate::compiler::same_precision_tolerances;
 use crate::{Compiler, Error, PrecisionOptions, Report, Saved, Settings};
+use crate::error::BundleError;
+use crate::run::same_precision_tolerances;
+use super::{Bundle, ModelReport, Optimized};
+use super::write::{Contents, Member, Writer};
 
 /// A shorter sequence is repeated, with the state carried on, until it has this many steps.
 const MIN_STEPS: usize = 100;
@@ -153,10 +154,10 @@ impl Bundle {
     /// The inputs of each step on which the pipeline is checked.
     fn sequence(&self, how: &Optimization<'_>, models: &[Model]) -> Result<Vec<Feeds>, Error> {
         if self.pipeline.outputs().is_empty() {
-            return Err(refused("the pipeline has no outputs, so nothing can be checked"));
+            return Err(BundleError::NoOutputs.into());
         }
         match how.sequence.as_deref() {
-            Some([]) => Err(refused("the sequence has no steps")),
+            Some([]) => Err(BundleError::NoSteps.into()),
             Some(given) => {
                 Ok(given.iter().cycle().take(given.len().max(MIN_STEPS)).cloned().collect())
             }
@@ -280,6 +281,6 @@ fn in_model(name: &str, error: Error) -> Error {
     match error {
         Error::Compile(PassError::Pipeline(_))
         | Error::Check(graphlathe_check::Error::Runtime(_)) => error,
-        _ => refused(format!("model {name:?}: {error}")),
+        _ => BundleError::InModel { model: format!("model {name:?}"), cause: error.into() }.into(),
     }
 }

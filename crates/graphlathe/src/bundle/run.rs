@@ -8,7 +8,7 @@ use graphlathe_files::npz;
 use graphlathe_ir::Tensor;
 use graphlathe_ir::evaluate::{EvalError, Evaluator, Feeds};
 use graphlathe_runtime::OnnxRuntime;
-use graphlathe_runtime::resident::{BoundSession, Held};
+use graphlathe_runtime::binding::{BoundSession, Held};
 use itertools::Itertools;
 
 use super::{Bundle, Outline, Run};

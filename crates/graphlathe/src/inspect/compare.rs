@@ -13,7 +13,7 @@ use graphlathe_ir::evaluate::{Evaluator, Samples};
 use graphlathe_ir::{Graph, Model, Opsets};
 use graphlathe_passes::run;
 
-use crate::compiler::EXACT_TOLERANCE;
+use crate::run::EXACT_TOLERANCE;
 use crate::error::Cause;
 use crate::{Error, LowPrecision, PrecisionOptions, Source};
 

@@ -250,10 +250,6 @@ impl Tensor {
         })
     }
 
-    /// The same as [`Tensor::partial_hash`].
-    pub fn glance(&self) -> u64 {
-        self.partial_hash()
-    }
 
     fn byte_range(&self, elements: Range<usize>) -> Range<usize> {
         let bits = self.dtype().bits();

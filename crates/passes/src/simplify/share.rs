@@ -50,7 +50,7 @@ fn share_weights(graph: &mut Graph, context: &mut Context<'_>) {
                     && graph[other].ty == graph[value].ty
                     && graph.constant(other).as_ref() == Some(&tensor)
             };
-            if let Some(twin) = seen.twin(tensor.glance(), value, is_twin).filter(|_| {
+            if let Some(twin) = seen.twin(tensor.partial_hash(), value, is_twin).filter(|_| {
                 context.permit("identical-weight", || format!("{:?}", graph[value].name))
             }) {
                 graph.replace_uses(value, twin);

@@ -12,6 +12,7 @@ mod sums;
 use graphlathe_ir::Graph;
 
 use crate::flow::{Flow, Unit, UnitId, UnitTable};
+use crate::limits::CalibratedOptions;
 use crate::options::{LowPrecision, PrecisionOptions};
 use crate::ranges::Ranges;
 use crate::reason::Reason;
@@ -23,7 +24,7 @@ pub(crate) fn find(
     graph: &Graph,
     flow: &Flow,
     ranges: &Ranges,
-    options: &PrecisionOptions,
+    options: &CalibratedOptions,
 ) -> UnitTable<Option<Reason>> {
     let precision = options.precision;
     let forward = Forward::new(graph, flow, ranges);
@@ -37,7 +38,7 @@ pub(crate) fn find(
         found.spread(Reason::GrowingSum, |unit| sources::sums_a_dynamic_axis(graph, unit));
         found.spread(Reason::Epsilon, |unit| sources::guards_with_epsilon(graph, unit, precision));
         found.spread(Reason::Mask, |unit| sources::makes_a_mask(graph, ranges, unit));
-        if options.distrusts_samples {
+        if options.generated_inputs {
             found.add(Reason::Statistics, backward::power_spectra(graph, flow));
         }
     }

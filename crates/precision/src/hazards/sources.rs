@@ -4,8 +4,9 @@ use graphlathe_ir::{Graph, NodeId, Op, Source, ValueId};
 use graphlathe_rewrite::Matching;
 
 use crate::flow::Unit;
+use crate::limits::FP16_MAX;
 use crate::masks::ATTENTION_MASK;
-use crate::options::{FP16_MAX, LowPrecision};
+use crate::options::LowPrecision;
 use crate::ranges::Ranges;
 use crate::work::{is_heavy, reduction_depth};
 

@@ -2,23 +2,28 @@
 
 use std::collections::BTreeMap;
 
+use graphlathe_ir::{Name, text};
 use graphlathe_ir::dialect::NEWEST_OPSET;
 use graphlathe_ir::infer::infer_node;
-use graphlathe_ir::{Name, text};
 use graphlathe_rewrite::{Legality, Target};
 use itertools::Itertools;
 
+use crate::limits::CalibratedOptions;
 use super::*;
 
 /// A graph, and what calibration is supposed to have found in it.
 struct Case {
     graph: String,
     peaks: BTreeMap<Name, f32>,
-    options: PrecisionOptions,
+    options: CalibratedOptions,
+}
+
+fn defaults(precision: LowPrecision) -> CalibratedOptions {
+    CalibratedOptions { options: PrecisionOptions::new(precision), generated_inputs: false }
 }
 
 fn case(graph: &str) -> Case {
-    let options = PrecisionOptions::new(LowPrecision::Fp16);
+    let options = defaults(LowPrecision::Fp16);
     Case { graph: graph.into(), peaks: BTreeMap::new(), options }
 }
 
@@ -29,11 +34,11 @@ impl Case {
     }
 
     fn bf16(self) -> Case {
-        Case { options: PrecisionOptions::new(LowPrecision::Bf16), ..self }
+        Case { options: defaults(LowPrecision::Bf16), ..self }
     }
 
     fn on_generated_inputs(mut self) -> Case {
-        self.options.distrusts_samples = true;
+        self.options.generated_inputs = true;
         self
     }
 
@@ -255,7 +260,7 @@ fn a_chain_of_additions_is_a_hazard_from_a_certain_length() {
         let additions = (0..length).map(|n| format!("%s{} = Add(%s{n}, %x)", n + 1)).join("\n");
         case(&format!("graph g(%s0: f32[4], %x: f32[4]) {{\n{additions}\nreturn %s{length}\n}}"))
     };
-    let most = PrecisionOptions::new(LowPrecision::Fp16).most_roundings();
+    let most = defaults(LowPrecision::Fp16).most_roundings();
     assert_eq!(chain(most + 1).found(Reason::RunningSum).split(' ').count(), most + 1);
     assert_eq!(chain(most).found(Reason::RunningSum), "");
 }

@@ -6,15 +6,14 @@
 
 mod find;
 
-use graphlathe_ir::{
-    Graph, NodeBuilder, NodeId, Op, Origin, Place, Source, Tensor, Use, ValueId, name,
-};
+use graphlathe_ir::{Graph, NodeBuilder, NodeId, Op, Origin, Place, Source, Tensor, Use, ValueId, name};
 use graphlathe_passes::sanitize::dead_code::remove_dead;
-use graphlathe_rewrite::matchers::masks::bias_as_given;
 use graphlathe_rewrite::{Context, Matching};
+use graphlathe_rewrite::matchers::masks::bias_as_given;
 use rustc_hash::FxHashMap;
 
-use crate::options::{FP16_MAX, PrecisionOptions};
+use crate::limits::{CalibratedOptions, FP16_MAX};
+use crate::options::PrecisionOptions;
 use crate::ranges::Ranges;
 use find::{Mask, Masks, find_masks};
 
@@ -26,7 +25,7 @@ pub(crate) const ATTENTION_MASK: usize = 3;
 pub(crate) fn fit_to_fp16(
     graph: &mut Graph,
     ranges: &mut Ranges,
-    options: &PrecisionOptions,
+    options: &CalibratedOptions,
     context: &mut Context<'_>,
 ) {
     let masks = find_masks(graph, ranges);

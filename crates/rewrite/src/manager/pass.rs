@@ -28,7 +28,9 @@ pub(super) struct Rules {
 impl Pass for Rules {
     fn run(&self, model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
         let mut rules = self.rules.clone();
-        rules.retain(|rule| !context.skips(rule.name));
+        if self.need == Need::Optional {
+            rules.retain(|rule| !context.skips(rule.name));
+        }
         let declines = engine::apply(&mut model.graph, context, &rules, self.need);
         if context.trace {
             self.trace(model, &declines, &mut context.findings.trace);

@@ -1,6 +1,4 @@
-//! Runs a pipeline, checks its result, and has a result that misses the check repaired.
-
-mod attempt;
+//! The library's front door: each task as a pipeline, with the caller's passes, samples and hooks.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -17,8 +15,7 @@ use crate::backend::{Backend, Format};
 use crate::error::PlanError;
 use crate::report::Report;
 use crate::{Error, Settings};
-use attempt::Run;
-pub(crate) use attempt::{EXACT_TOLERANCE, same_precision_tolerances};
+use crate::run::Run;
 
 /// Runs pipelines on models. A result is only returned if it has passed its checks.
 pub struct Compiler<'a> {
@@ -78,7 +75,7 @@ impl<'a> Compiler<'a> {
             options.check_limits()?;
         }
         let pipeline = self.settings.optimize(precision)?;
-        self.run(model, pipeline, precision.cloned(), None)
+        Run { precision: precision.cloned(), ..self.run(pipeline) }.on(model)
     }
 
     /// Changes only what the settings ask for. With none, nothing changes.
@@ -90,7 +87,7 @@ impl<'a> Compiler<'a> {
     pub fn transform(&mut self, model: Model, passes: Pipeline) -> Result<(Model, Report), Error> {
         let pipeline = self.settings.transform(passes)?;
         let precision = precision_in(&pipeline)?;
-        self.run(model, pipeline, precision, None)
+        Run { precision, ..self.run(pipeline) }.on(model)
     }
 
     /// Runs the back end of `format` on a copy of `model`, with this compiler's passes and hooks and
@@ -111,10 +108,7 @@ impl<'a> Compiler<'a> {
             skip: self.settings.skip.clone(),
             ..Settings::default()
         };
-        let callers = std::mem::replace(&mut self.settings, settings);
-        let outcome = self.run(model.clone(), pipeline, None, None);
-        self.settings = callers;
-        let (model, report) = outcome?;
+        let (model, report) = Run { settings: &settings, ..self.run(pipeline) }.on(model.clone())?;
         Ok(Lowered { format, model: Cow::Owned(model), report: Some(report) })
     }
 
@@ -140,39 +134,24 @@ impl<'a> Compiler<'a> {
         }
         let pipeline = self.settings.restore(plan)?;
         let precision = precision_in(&pipeline)?;
-        let (model, mut report) = self.run(model, pipeline, precision, Some(plan))?;
+        let (model, mut report) = Run { precision, plan: Some(plan), ..self.run(pipeline) }.on(model)?;
         report.plan_is_unedited = Some(!plan.is_edited());
         Ok((model, report))
     }
 
-    fn run(
-        &mut self,
-        model: Model,
-        pipeline: Pipeline,
-        precision: Option<PrecisionOptions>,
-        plan: Option<&Plan>,
-    ) -> Result<(Model, Report), Error> {
-        let runs = self.settings.verify
-            || (precision.is_some() && (plan.is_none() || self.samples.is_some()));
-        let given = self.samples;
-        let shaped = (runs && given.is_none()).then(|| self.settings.with_fixed_shapes(&model));
-        let shaped = shaped.transpose()?.map(|shaped| shaped.graph.clone());
-        let mut compile = |model: Model, samples: Option<&dyn Samples>| {
-            let checker = samples.map(|samples| Checker::new(self.evaluator, &model, samples));
-            let (pipeline, precision) = (pipeline.clone(), precision.clone());
-            self.run_and_repair(model, &mut Run { pipeline, precision, plan, checker })
-        };
-        let Some(shaped) = shaped else {
-            return Ok(compile(model, if runs { given } else { None })?);
-        };
-        let outcome = with_generated_inputs(&shaped, |inputs| compile(model.clone(), Some(inputs)));
-        outcome.map_err(|error| match error {
-            Error::Check(graphlathe_check::Error::Evaluation { .. }) => PassError::Refused(
-                format!("{error}\nThe inputs were generated. Give real ones with --calibration."),
-            )
-            .into(),
-            _ => error,
-        })
+    /// A run that keeps the precision, with all that this compiler has.
+    fn run(&mut self, pipeline: Pipeline) -> Run<'_, 'a> {
+        Run {
+            pipeline,
+            precision: None,
+            plan: None,
+            settings: &self.settings,
+            registry: &self.registry,
+            precision_rules: &self.precision_rules,
+            hooks: &mut self.hooks,
+            evaluator: self.evaluator,
+            samples: self.samples,
+        }
     }
 }
 

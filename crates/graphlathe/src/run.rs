@@ -1,19 +1,18 @@
-//! One run of a pipeline with its check, and a second if the first has too much error.
+//! One run of a pipeline with its check, repeated if the result has too much error.
 
+use std::sync::Arc;
 use std::time::Instant;
 
-use graphlathe_check::{Checker, Comparison, Tolerances};
+use graphlathe_check::{Checker, Comparison, Error as CheckError, Tolerances, with_generated_inputs};
 use graphlathe_ir::{DType, Graph, Model, Op};
-use graphlathe_precision::{
-    Attempt, Conversion, Converted, Fallback, LowPrecision, Plan, PrecisionOptions, Repair,
-    Repaired, Resources, Score,
-};
-use graphlathe_rewrite::manager::{Hook, PassManager, PassRecord, Pipeline, Size, announce};
+use graphlathe_ir::evaluate::{Evaluator, Samples};
+use graphlathe_precision::{Attempt, Conversion, Converted, Fallback, LowPrecision, Plan, PrecisionOptions, PrecisionRule, Repair, Repaired, Resources, Score};
 use graphlathe_rewrite::{Context, Findings, Note};
+use graphlathe_rewrite::manager::{Hook, PassManager, PassRecord, Pipeline, Registry, Size, announce};
 
-use super::Compiler;
 use crate::Error;
 use crate::report::{Report, Summary};
+use crate::settings::Settings;
 
 /// The relative L2 error that `verify` allows rewrites that keep the precision.
 pub(crate) const EXACT_TOLERANCE: f64 = 1e-4;
@@ -45,15 +44,19 @@ fn product_types(graph: &Graph) -> impl Iterator<Item = DType> {
     products.filter_map(|node| graph[graph[node].results().next()?].ty.dtype())
 }
 
-/// What is to be done with one model.
-pub(super) struct Run<'a> {
+/// What is to be done with a model, and all that it is done with.
+pub(crate) struct Run<'a, 'h> {
     pub pipeline: Pipeline,
     /// The options of the pipeline's last change of precision, which the result is checked by.
     pub precision: Option<PrecisionOptions>,
     /// Decides the precisions, in place of calibration and repair.
     pub plan: Option<&'a Plan>,
-    /// Without one, no model is run.
-    pub checker: Option<Checker<'a>>,
+    pub settings: &'a Settings,
+    pub registry: &'a Registry,
+    pub precision_rules: &'a [Arc<dyn PrecisionRule>],
+    pub hooks: &'a mut [&'h mut dyn Hook],
+    pub evaluator: &'a dyn Evaluator,
+    pub samples: Option<&'a dyn Samples>,
 }
 
 /// The result of one run. It may have missed its check.
@@ -67,25 +70,50 @@ struct Passes {
     records: Vec<PassRecord>,
     findings: Findings,
     converted: Option<Converted>,
+    rewrites_left: Option<usize>,
 }
 
-impl Compiler<'_> {
+impl Run<'_, '_> {
+    /// Runs the pipeline and, where that is due, checks the result on the samples or on generated inputs.
+    pub fn on(mut self, model: Model) -> Result<(Model, Report), Error> {
+        let trusts_plan = self.plan.is_some() && self.samples.is_none();
+        let is_checked = self.settings.verify || (self.precision.is_some() && !trusts_plan);
+        if !is_checked {
+            return self.run_and_repair(model, None);
+        }
+        if let Some(samples) = self.samples {
+            let checker = Checker::new(self.evaluator, &model, samples);
+            return self.run_and_repair(model, Some(checker));
+        }
+        let shaped = self.settings.with_fixed_shapes(&model)?;
+        let outcome = with_generated_inputs(&shaped.graph, |inputs| {
+            let checker = Checker::new(self.evaluator, &model, inputs);
+            self.run_and_repair(model.clone(), Some(checker))
+        });
+        outcome.map_err(|error| match error {
+            Error::Check(cause @ CheckError::Evaluation { .. }) => {
+                CheckError::OnGeneratedInputs { cause: cause.into() }.into()
+            }
+            _ => error,
+        })
+    }
+
     /// Runs the pipeline, and again with a search if a change of precision has too much error.
     /// A result that still misses its tolerance is an error.
-    pub(super) fn run_and_repair(
+    fn run_and_repair(
         &mut self,
         model: Model,
-        run: &mut Run<'_>,
+        mut checker: Option<Checker<'_>>,
     ) -> Result<(Model, Report), Error> {
-        let Some(aim) = run.repair_aim() else {
-            return self.attempt(model, run, None)?.unless_it_misses(Vec::new());
+        let Some(aim) = self.repair_aim(checker.as_ref()) else {
+            return self.attempt(model, checker.as_mut(), None)?.unless_it_misses(Vec::new());
         };
         let quantizes_dynamically = quantizes_dynamically(&model.graph);
-        let first = self.attempt(model.clone(), run, None)?;
+        let first = self.attempt(model.clone(), checker.as_mut(), None)?;
         // There is one retry, and it starts from the original again.
+        let retry = |original, error| self.attempt(original, checker.as_mut(), Some(error));
         let repair = Repair { aim, fallback: Fallback::LeastError };
-        let Repaired { best, advice } = repair
-            .run(first, [model], |original, error| self.attempt(original, run, Some(error)))?;
+        let Repaired { best, advice } = repair.run(first, [model], retry)?;
 
         let mut advice = Vec::from_iter(advice.map(|advice| advice.to_string()));
         if quantizes_dynamically {
@@ -98,15 +126,18 @@ impl Compiler<'_> {
     fn attempt(
         &mut self,
         mut model: Model,
-        run: &mut Run<'_>,
+        mut checker: Option<&mut Checker<'_>>,
         error_to_repair: Option<f64>,
     ) -> Result<Compiled, Error> {
         let before = Summary::of(&model);
-        let mut passes = self.run_passes(&mut model, run, error_to_repair)?;
-        let check = self.check(&model, run, &mut passes)?;
+        let mut passes = self.run_passes(&mut model, checker.as_deref_mut(), error_to_repair)?;
+        let mut check = None;
+ if let Some(checker) = checker {
+ check = Some(self.check(&model, checker, &mut passes)?);
+}
 
         let mut report = Report {
-            pipeline: run.pipeline.to_string(),
+            pipeline: self.pipeline.to_string(),
             before,
             after: Summary::of(&model),
             passes: passes.records,
@@ -115,6 +146,9 @@ impl Compiler<'_> {
             precision: None,
             check,
             plan_is_unedited: None,
+ lowering: None,
+ rewrites_left: passes.rewrites_left,
+ spelling: None,
         };
         if let Some(mut converted) = passes.converted {
             // Later passes have removed some casts.
@@ -128,12 +162,12 @@ impl Compiler<'_> {
     fn run_passes(
         &mut self,
         model: &mut Model,
-        run: &mut Run<'_>,
+        checker: Option<&mut Checker<'_>>,
         error_to_repair: Option<f64>,
     ) -> Result<Passes, Error> {
-        let settings = &self.settings;
+        let settings = self.settings;
         let mut target = settings.target_for(model);
-        if run.precision.is_some() {
+        if self.precision.is_some() {
             // Fusing the norm shows that its input's scale does not matter. Where the target lacks
             // it, it is decomposed again afterwards, with its statistics in fp32.
             target.spelled_out.push(Op::RMSNormalization);
@@ -144,39 +178,38 @@ impl Compiler<'_> {
         context.trace = settings.trace;
 
         let resources = Resources {
-            checker: run.checker.as_mut(),
-            rules: &self.precision_rules,
-            plan: run.plan,
+            checker,
+            rules: self.precision_rules,
+            plan: self.plan,
             error_to_repair,
         };
-        let conversion = run.precision.as_ref().map(|options| Conversion::new(options, resources));
+        let conversion = self.precision.as_ref().map(|options| Conversion::new(options, resources));
         let records = {
-            let mut manager = PassManager::new(&self.registry);
+            let mut manager = PassManager::new(self.registry);
             manager.verify_each = settings.verify_each;
             manager.hooks =
                 self.hooks.iter_mut().map(|hook| &mut **hook as &mut dyn Hook).collect();
             if let Some(conversion) = &conversion {
                 conversion.bind(&mut manager);
             }
-            manager.run(&run.pipeline, model, &mut context)?;
+            manager.run(&self.pipeline, model, &mut context)?;
             manager.records
         };
         let converted = conversion.and_then(Conversion::finish);
-        Ok(Passes { records, findings: context.findings, converted })
+        Ok(Passes { records, findings: context.findings, converted, rewrites_left: context.rewrites_left })
     }
 
     /// Compares `model` with the original, and records that among the passes.
     fn check(
         &mut self,
         model: &Model,
-        run: &mut Run<'_>,
+        checker: &mut Checker<'_>,
         passes: &mut Passes,
-    ) -> Result<Option<Comparison>, Error> {
-        let Some(checker) = &mut run.checker else { return Ok(None) };
-        announce(&mut self.hooks, CHECK, model)?;
+    ) -> Result<Comparison, Error> {
+        announce(self.hooks, CHECK, model)?;
         let start = Instant::now();
         checker.vary_padding(&passes.findings.branching_masks)?;
-        let tolerances = match &run.precision {
+        let tolerances = match &self.precision {
             Some(options) => options.tolerances(checker.has_generated_inputs()),
             None => same_precision_tolerances([model]),
         };
@@ -184,17 +217,15 @@ impl Compiler<'_> {
         let seconds = start.elapsed().as_secs_f64();
         let size = Size::of(model);
         passes.records.push(PassRecord { pass: CHECK.into(), seconds, rewrites: 0, size });
-        Ok(Some(comparison))
+        Ok(comparison)
     }
-}
 
-impl Run<'_> {
     /// The share of the tolerance that a repair aims for; `None` if there is nothing to repair.
-    fn repair_aim(&self) -> Option<f64> {
+    fn repair_aim(&self, checker: Option<&Checker<'_>>) -> Option<f64> {
         if self.plan.is_some() {
             return None;
         }
-        let generated_inputs = self.checker.as_ref().is_some_and(Checker::has_generated_inputs);
+        let generated_inputs = checker.is_some_and(Checker::has_generated_inputs);
         Some(self.precision.as_ref()?.precision.aim(generated_inputs))
     }
 }
