@@ -3,128 +3,81 @@
 use graphlathe_ir::{Op, Tensor};
 use itertools::izip;
 
-use super::array::{Call, Kernel, Number};
+use super::call::{Call, Kernel, Results, on_floats_or_integers};
+use super::number::Number;
+
+/// Those that [`combine`] computes.
+#[rustfmt::skip]
+const COMBINING: &[Op] = &[
+    Op::Add, Op::And, Op::BitShift, Op::BitwiseAnd, Op::BitwiseOr, Op::BitwiseXor, Op::Div,
+    Op::Max, Op::Mean, Op::Min, Op::Mod, Op::Mul, Op::Or, Op::PRelu, Op::Pow, Op::Sub, Op::Sum,
+    Op::Xor,
+];
+/// Those that [`map_floats`] computes, and that take no integers.
+#[rustfmt::skip]
+const FLOAT_FUNCTIONS: &[Op] = &[
+    Op::Acos, Op::Acosh, Op::Asin, Op::Asinh, Op::Atan, Op::Atanh, Op::Ceil, Op::Cos, Op::Cosh,
+    Op::Elu, Op::Erf, Op::Exp, Op::Expm1, Op::Floor, Op::HardSigmoid, Op::IsInf, Op::IsNaN,
+    Op::LeakyRelu, Op::Log, Op::Log1p, Op::Reciprocal, Op::Round, Op::Selu, Op::Shrink,
+    Op::Sigmoid, Op::Sin, Op::Sinh, Op::Softplus, Op::Softsign, Op::Sqrt, Op::Tan, Op::Tanh,
+    Op::ThresholdedRelu,
+];
 
 pub fn kernel(op: Op) -> Option<Kernel> {
     Some(match op {
-        Op::Cast => |call| {
-            if call.is_float(0) {
-                call.only_result(call.array::<f64>(0)?)
-            } else {
-                call.only_result(call.array::<i64>(0)?)
-            }
-        },
-        Op::BitCast => |call| {
-            Some(vec![
-                Tensor::from_bytes(
-                    call.dtype(0)?,
-                    &call.shape(0)?,
-                    call.input(0)?.bytes().into_owned().into(),
-                )
-                .ok()?,
-            ])
-        },
-        Op::Where => choose,
-        Op::Clip => |call| if call.is_float(0) { clip::<f64>(call) } else { clip::<i64>(call) },
+        Op::Cast => on_floats_or_integers!(cast),
+        Op::BitCast => bit_cast,
+        Op::Where => select,
+        Op::Clip => on_floats_or_integers!(clip),
         Op::Equal | Op::Greater | Op::GreaterOrEqual | Op::Less | Op::LessOrEqual => {
-            |call| if call.is_float(0) { compare::<f64>(call) } else { compare::<i64>(call) }
+            on_floats_or_integers!(compare)
         }
-        Op::Add
-        | Op::And
-        | Op::BitShift
-        | Op::BitwiseAnd
-        | Op::BitwiseOr
-        | Op::BitwiseXor
-        | Op::Div
-        | Op::Max
-        | Op::Mean
-        | Op::Min
-        | Op::Mod
-        | Op::Mul
-        | Op::Or
-        | Op::PRelu
-        | Op::Pow
-        | Op::Sub
-        | Op::Sum
-        | Op::Xor => |call| {
-            if call.is_float(0) || call.is_float(1) {
-                combine(call, on_floats)
-            } else {
-                combine(call, on_integers)
-            }
-        },
+        _ if COMBINING.contains(&op) => combine,
         Op::Abs | Op::BitwiseNot | Op::Neg | Op::Not | Op::Relu | Op::Sign => {
             |call| if call.is_float(0) { map_floats(call) } else { map_integers(call) }
         }
-        Op::Acos
-        | Op::Acosh
-        | Op::Asin
-        | Op::Asinh
-        | Op::Atan
-        | Op::Atanh
-        | Op::Ceil
-        | Op::Cos
-        | Op::Cosh
-        | Op::Elu
-        | Op::Erf
-        | Op::Exp
-        | Op::Expm1
-        | Op::Floor
-        | Op::HardSigmoid
-        | Op::IsInf
-        | Op::IsNaN
-        | Op::LeakyRelu
-        | Op::Log
-        | Op::Log1p
-        | Op::Reciprocal
-        | Op::Round
-        | Op::Selu
-        | Op::Shrink
-        | Op::Sigmoid
-        | Op::Sin
-        | Op::Sinh
-        | Op::Softplus
-        | Op::Softsign
-        | Op::Sqrt
-        | Op::Tan
-        | Op::Tanh
-        | Op::ThresholdedRelu => map_floats,
+        _ if FLOAT_FUNCTIONS.contains(&op) => map_floats,
         _ => return None,
     })
 }
 
-fn choose(call: &Call<'_>) -> Option<Vec<Tensor>> {
-    let (shape, [when, otherwise]) = (call.shape(0)?, [1, 2].map(|input| call.positions(input)));
-    let (when, otherwise) = (when?, otherwise?);
-    let options = izip!(
-        call.broadcast::<i64>(0)?,
-        when.broadcast(shape.as_slice())?,
-        otherwise.broadcast(shape.as_slice())?
-    );
-    Some(vec![call.pick(
-        &shape,
-        options.map(|(condition, &when, &otherwise)| if condition != 0 { when } else { otherwise }),
-    )?])
+fn cast<T: Number>(call: &Call<'_>) -> Results {
+    call.only_result(call.array::<T>(0)?)
 }
 
-fn clip<T: Number>(call: &Call<'_>) -> Option<Vec<Tensor>> {
-    let [low, high] = [1, 2].map(|input| {
-        call.input(input).map_or(Some(None), |limit| T::read(limit)?.first().copied().map(Some))
-    });
-    let (low, high) = (low?, high?);
+fn bit_cast(call: &Call<'_>) -> Results {
+    let bytes = call.input(0)?.bytes().into_owned();
+    Some(vec![Tensor::from_bytes(call.dtype(0)?, &call.shape(0)?, bytes.into()).ok()?])
+}
+
+fn select(call: &Call<'_>) -> Results {
+    let shape = call.shape(0)?;
+    let when = call.positions(1)?;
+    let otherwise = call.positions(2)?;
+    let conditions = call.broadcast::<i64>(0)?;
+    let choices = izip!(conditions, when.broadcast(&shape[..])?, otherwise.broadcast(&shape[..])?);
+    let chosen =
+        choices.map(|(condition, &when, &otherwise)| if condition != 0 { when } else { otherwise });
+    Some(vec![call.pick(&shape, chosen)?])
+}
+
+fn clip<T: Number>(call: &Call<'_>) -> Results {
+    let low = if let Some(limit) = call.input(1) { Some(T::read_first(limit)?) } else { None };
+    let high = if let Some(limit) = call.input(2) { Some(T::read_first(limit)?) } else { None };
     // An absent limit is the largest finite number of the type that the runtime computes in.
     let is_finite = call.input(0)?.to_f64s()?.iter().all(|x| x.is_finite());
     if !is_finite && (low.is_none() || high.is_none()) {
         return None;
     }
-    let clipped = call
-        .array::<T>(0)?
-        .into_iter()
-        .map(|x| x.larger(low.unwrap_or(x)).and_then(|x| x.smaller(high.unwrap_or(x))));
-    call.only_result(clipped.collect::<Option<Vec<T>>>()?)
+    let mut elements = call.array::<T>(0)?;
+    for x in &mut elements {
+        *x = x.larger(low.unwrap_or(*x))?;
+        *x = x.smaller(high.unwrap_or(*x))?;
+    }
+    call.only_result(elements)
 }
 
-fn compare<T: Number>(call: &Call<'_>) -> Option<Vec<Tensor>> {
+fn compare<T: Number>(call: &Call<'_>) -> Results {
     let test: fn(&T, &T) -> bool = match call.node.kind() {
         Op::Equal => T::eq,
         Op::Greater => T::gt,
@@ -132,29 +85,33 @@ fn compare<T: Number>(call: &Call<'_>) -> Option<Vec<Tensor>> {
         Op::Less => T::lt,
         _ => T::le,
     };
-    call.only_result(
-        call.broadcast::<T>(0)?
-            .iter()
-            .zip(&call.broadcast::<T>(1)?)
-            .map(|(a, b)| i64::from(test(a, b))),
-    )
+    let left = call.broadcast::<T>(0)?;
+    let right = call.broadcast::<T>(1)?;
+    call.only_result(left.iter().zip(&right).map(|(a, b)| i64::from(test(a, b))))
 }
 
-/// Folds all inputs from the left.
-fn combine<T: Number>(
-    call: &Call<'_>,
-    step: fn(&Call<'_>, T, T, usize) -> Option<T>,
-) -> Option<Vec<Tensor>> {
+/// An operator of two or more inputs. Those of Pow can be an integer and a float.
+fn combine(call: &Call<'_>) -> Results {
+    if call.is_float(0) || call.is_float(1) {
+        fold_inputs(call, |a, b, count| combine_floats(call, a, b, count))
+    } else {
+        fold_inputs(call, |a, b, _| combine_integers(call, a, b))
+    }
+}
+
+/// Folds the inputs from the left. `step` is given the total so far, the next element, and the
+/// number of inputs in that total.
+fn fold_inputs<T: Number>(call: &Call<'_>, step: impl Fn(T, T, usize) -> Option<T>) -> Results {
     let mut totals = call.broadcast::<T>(0)?;
     for input in 1..call.inputs.len() {
         for (total, next) in totals.iter_mut().zip(call.broadcast::<T>(input)?) {
-            *total = step(call, *total, next, input)?;
+            *total = step(*total, next, input)?;
         }
     }
     call.only_result(totals)
 }
 
-fn on_floats(call: &Call<'_>, a: f64, b: f64, count: usize) -> Option<f64> {
+fn combine_floats(call: &Call<'_>, a: f64, b: f64, count: usize) -> Option<f64> {
     Some(match call.node.kind() {
         Op::Add | Op::Sum => a + b,
         Op::Sub => a - b,
@@ -166,6 +123,7 @@ fn on_floats(call: &Call<'_>, a: f64, b: f64, count: usize) -> Option<f64> {
         Op::Mean => (a * count as f64 + b) / (count + 1) as f64,
         Op::PRelu if a < 0.0 => a * b,
         Op::PRelu => a,
+        // Without `fmod`, the remainder has the sign of the divisor.
         Op::Mod if call.node.flag("fmod") || a % b * b > 0.0 => a % b,
         Op::Mod if a % b == 0.0 => 0f64.copysign(b),
         Op::Mod => a % b + b,
@@ -173,7 +131,7 @@ fn on_floats(call: &Call<'_>, a: f64, b: f64, count: usize) -> Option<f64> {
     })
 }
 
-fn on_integers(call: &Call<'_>, a: i64, b: i64, _: usize) -> Option<i64> {
+fn combine_integers(call: &Call<'_>, a: i64, b: i64) -> Option<i64> {
     Some(match call.node.kind() {
         Op::Add => a.wrapping_add(b),
         Op::Sub => a.wrapping_sub(b),
@@ -187,26 +145,28 @@ fn on_integers(call: &Call<'_>, a: i64, b: i64, _: usize) -> Option<i64> {
         Op::Min => a.min(b),
         Op::PRelu if a < 0 => a.wrapping_mul(b),
         Op::PRelu => a,
-        Op::Mod => match a.checked_rem(b)? {
-            rest if rest != 0 && (rest < 0) != (b < 0) && !call.node.flag("fmod") => rest + b,
-            rest => rest,
-        },
+        Op::Mod => {
+            let rest = a.checked_rem(b)?;
+            let has_sign_of_divisor = rest == 0 || (rest < 0) == (b < 0);
+            if has_sign_of_divisor || call.node.flag("fmod") { rest } else { rest + b }
+        }
         Op::And | Op::BitwiseAnd => a & b,
         Op::Or | Op::BitwiseOr => a | b,
         Op::Xor | Op::BitwiseXor => a ^ b,
         Op::BitShift => {
-            match (call.node.string("direction")?, (0..call.dtype(0)?.bits() as i64).contains(&b)) {
-                ("LEFT", true) => a << b,
-                ("LEFT", false) => 0,
-                (_, true) => a >> b,
-                (_, false) => a >> 63,
+            let shifts_all_out = !(0..call.dtype(0)?.bits() as i64).contains(&b);
+            match call.node.string("direction")? {
+                "LEFT" if shifts_all_out => 0,
+                "LEFT" => a << b,
+                _ if shifts_all_out => a >> 63,
+                _ => a >> b,
             }
         }
         _ => return None,
     })
 }
 
-fn map_integers(call: &Call<'_>) -> Option<Vec<Tensor>> {
+fn map_integers(call: &Call<'_>) -> Results {
     let map: fn(i64) -> i64 = match call.node.kind() {
         Op::Abs => i64::wrapping_abs,
         Op::BitwiseNot => |x| !x,
@@ -218,11 +178,11 @@ fn map_integers(call: &Call<'_>) -> Option<Vec<Tensor>> {
     call.only_result(call.array::<i64>(0)?.into_iter().map(map))
 }
 
-fn map_floats(call: &Call<'_>) -> Option<Vec<Tensor>> {
+fn map_floats(call: &Call<'_>) -> Results {
     let node = call.node;
-    let [alpha, beta, gamma, lambda, bias] = ["alpha", "beta", "gamma", "lambd", "bias"]
-        .map(|name| f64::from(node.float(name).unwrap_or(0.0)));
-    let negative = |x: f64, otherwise: f64| if x < 0.0 { otherwise } else { x };
+    let attribute = |name: &str| f64::from(node.float(name).unwrap_or(0.0));
+    let [alpha, beta, gamma, lambda, bias] =
+        ["alpha", "beta", "gamma", "lambd", "bias"].map(attribute);
     let map = |x: f64| match node.kind() {
         Op::Abs => x.abs(),
         Op::Acos => x.acos(),
@@ -234,25 +194,25 @@ fn map_floats(call: &Call<'_>) -> Option<Vec<Tensor>> {
         Op::Ceil => x.ceil(),
         Op::Cos => x.cos(),
         Op::Cosh => x.cosh(),
-        Op::Elu => negative(x, alpha * x.exp_m1()),
+        Op::Elu if x < 0.0 => alpha * x.exp_m1(),
         Op::Erf => libm::erf(x),
         Op::Exp => x.exp(),
         Op::Expm1 => x.exp_m1(),
         Op::Floor => x.floor(),
         Op::HardSigmoid => (alpha * x + beta).clamp(0.0, 1.0),
-        Op::IsInf => f64::from(
-            x.is_infinite()
-                && node.flag(if x < 0.0 { "detect_negative" } else { "detect_positive" }),
-        ),
+        Op::IsInf if x == f64::NEG_INFINITY => f64::from(node.flag("detect_negative")),
+        Op::IsInf if x == f64::INFINITY => f64::from(node.flag("detect_positive")),
         Op::IsNaN => f64::from(x.is_nan()),
-        Op::LeakyRelu => negative(x, alpha * x),
+        Op::LeakyRelu if x < 0.0 => alpha * x,
         Op::Log => x.ln(),
         Op::Log1p => x.ln_1p(),
         Op::Neg => -x,
         Op::Reciprocal => x.recip(),
-        Op::Relu => negative(x, 0.0),
+        Op::Relu if x < 0.0 => 0.0,
+        Op::Elu | Op::LeakyRelu | Op::Relu => x,
         Op::Round => x.round_ties_even(),
-        Op::Selu => gamma * negative(x, alpha * x.exp_m1()),
+        Op::Selu if x < 0.0 => gamma * (alpha * x.exp_m1()),
+        Op::Selu => gamma * x,
         Op::Shrink if x < -lambda => x + bias,
         Op::Shrink if x > lambda => x - bias,
         Op::Sigmoid => 1.0 / (1.0 + (-x).exp()),
@@ -265,6 +225,7 @@ fn map_floats(call: &Call<'_>) -> Option<Vec<Tensor>> {
         Op::Tan => x.tan(),
         Op::Tanh => x.tanh(),
         Op::ThresholdedRelu if x > alpha => x,
+        // The remaining cases of IsInf, Shrink, Sign and ThresholdedRelu.
         _ => 0.0,
     };
     call.only_result(call.array::<f64>(0)?.into_iter().map(map))

@@ -1,9 +1,10 @@
 //! Kernels that rearrange, repeat, join or cut whole tensors.
 
-use graphlathe_ir::{Op, Tensor};
-use ndarray::{ArrayView, Axis};
+use graphlathe_ir::Op;
+use itertools::izip;
+use ndarray::{ArrayView, Axis, Dimension};
 
-use super::array::{Call, Kernel};
+use super::call::{Call, Kernel, Results};
 
 pub fn kernel(op: Op) -> Option<Kernel> {
     Some(match op {
@@ -16,71 +17,83 @@ pub fn kernel(op: Op) -> Option<Kernel> {
     })
 }
 
-/// A result whose element at given coordinates is the first input's `offset + coordinates · strides`.
+/// A result that reads the first input at `offset + coordinates · strides`.
 pub struct View {
     pub shape: Vec<usize>,
     pub offset: usize,
     pub strides: Vec<isize>,
 }
 
-pub fn strided_views(call: &Call<'_>) -> Option<Vec<View>> {
-    let source = call.input(0)?.shape();
-    let strides: Vec<isize> = (0..source.len())
-        .map(|axis| source[axis + 1..].iter().product::<usize>() as isize)
-        .collect();
-    let mut view = View { shape: call.shape(0)?, offset: 0, strides: strides.clone() };
-    match call.node.kind() {
-        Op::Transpose => match call.node.ints("perm") {
-            Some(order) => {
-                view.strides = order
-                    .iter()
-                    .map(|&axis| Some(strides[call.axis(axis)?]))
-                    .collect::<Option<_>>()?
-            }
-            None => view.strides.reverse(),
-        },
-        Op::Slice => {
-            let (axes, steps) = (call.ints(3), call.ints(4));
-            for (index, start) in call.ints(1)?.into_iter().enumerate() {
-                let axis = call.axis(
-                    axes.as_ref().map_or(Some(index as i64), |axes| axes.get(index).copied())?,
-                )?;
-                let (size, step) = (
-                    source[axis] as i64,
-                    steps.as_ref().map_or(Some(1), |steps| steps.get(index).copied())?,
-                );
-                let first = (if start < 0 { start + size } else { start }).min(size - 1).max(0);
-                view.offset += first as usize * strides[axis] as usize;
-                view.strides[axis] = strides[axis] * step.clamp(-size, size) as isize;
-            }
-        }
-        Op::Split => {
-            let (axis, mut offset) = (call.own_axis()?, 0);
-            let part = |index: usize| {
-                let view = View { shape: call.shape(index)?, offset, strides: strides.clone() };
-                offset += view.shape[axis] * strides[axis] as usize;
-                Some(view)
-            };
-            return (0..call.node.outputs().len()).map(part).collect();
-        }
-        _ => return None,
+impl View {
+    fn position(&self, at: &[usize]) -> usize {
+        let steps = at.iter().zip(&self.strides).map(|(&index, stride)| index as isize * stride);
+        steps.fold(self.offset, usize::wrapping_add_signed)
     }
-    Some(vec![view])
 }
 
-fn strided(call: &Call<'_>) -> Option<Vec<Tensor>> {
-    let pick = |View { shape, offset, strides }: View| {
-        let position = |at: ndarray::IxDyn| {
-            (0..shape.len()).fold(offset, |sum, axis| {
-                sum.wrapping_add_signed(at[axis] as isize * strides[axis])
-            })
-        };
-        call.pick(&shape, ndarray::indices(shape.as_slice()).into_iter().map(position))
+/// The results of a Transpose, a Slice or a Split. `None` for any other operator.
+pub fn strided_views(call: &Call<'_>) -> Option<Vec<View>> {
+    let shape = call.input(0)?.shape();
+    let strides = (0..shape.len()).map(|axis| shape[axis + 1..].iter().product::<usize>() as isize);
+    match call.node.kind() {
+        Op::Transpose => Some(vec![transposed_view(call, strides.collect())?]),
+        Op::Slice => Some(vec![sliced_view(call, strides.collect())?]),
+        Op::Split => split_views(call, strides.collect()),
+        _ => None,
+    }
+}
+
+fn transposed_view(call: &Call<'_>, strides: Vec<isize>) -> Option<View> {
+    let strides = match call.node.ints("perm") {
+        Some(order) => {
+            order.iter().map(|&axis| Some(strides[call.axis(axis)?])).collect::<Option<_>>()?
+        }
+        None => strides.into_iter().rev().collect(),
     };
-    strided_views(call)?.into_iter().map(pick).collect()
+    Some(View { shape: call.shape(0)?, offset: 0, strides })
 }
 
-fn repeat(call: &Call<'_>) -> Option<Vec<Tensor>> {
+/// The ends are not read, since inference has applied them to the shape.
+fn sliced_view(call: &Call<'_>, strides: Vec<isize>) -> Option<View> {
+    let source = call.input(0)?.shape();
+    let starts = call.ints(1)?;
+    let axes = call.ints(3).unwrap_or_else(|| (0..starts.len() as i64).collect());
+    let steps = call.ints(4).unwrap_or_else(|| vec![1; starts.len()]);
+    let mut view = View { shape: call.shape(0)?, offset: 0, strides: strides.clone() };
+    for (index, start) in starts.into_iter().enumerate() {
+        let axis = call.axis(*axes.get(index)?)?;
+        let size = source[axis] as i64;
+        let start = if start < 0 { start + size } else { start };
+        let first = start.min(size - 1).max(0);
+        let step = (*steps.get(index)?).clamp(-size, size);
+        view.offset += first as usize * strides[axis] as usize;
+        view.strides[axis] = strides[axis] * step as isize;
+    }
+    Some(view)
+}
+
+fn split_views(call: &Call<'_>, strides: Vec<isize>) -> Option<Vec<View>> {
+    let axis = call.own_axis()?;
+    let mut views = Vec::new();
+    let mut offset = 0;
+    for result in 0..call.node.outputs().len() {
+        let view = View { shape: call.shape(result)?, offset, strides: strides.clone() };
+        offset += view.shape[axis] * strides[axis] as usize;
+        views.push(view);
+    }
+    Some(views)
+}
+
+fn strided(call: &Call<'_>) -> Results {
+    let pick = |view: &View| {
+        let coordinates = ndarray::indices(view.shape.as_slice()).into_iter();
+        call.pick(&view.shape, coordinates.map(|at| view.position(at.slice())))
+    };
+    strided_views(call)?.iter().map(pick).collect()
+}
+
+/// Expand and Tile both start an axis again where it ends.
+fn repeat(call: &Call<'_>) -> Results {
     let positions = call.positions(0)?;
     call.pick_each(|at| {
         let own = at[at.len() - positions.ndim()..].iter().zip(positions.shape());
@@ -89,7 +102,7 @@ fn repeat(call: &Call<'_>) -> Option<Vec<Tensor>> {
     })
 }
 
-fn concat(call: &Call<'_>) -> Option<Vec<Tensor>> {
+fn concat(call: &Call<'_>) -> Results {
     let parts: Vec<_> =
         (0..call.inputs.len()).map(|input| call.positions(input)).collect::<Option<_>>()?;
     let views: Vec<_> = parts.iter().map(ArrayView::from).collect();
@@ -97,43 +110,50 @@ fn concat(call: &Call<'_>) -> Option<Vec<Tensor>> {
     Some(vec![call.pick(joined.shape(), joined.iter().copied())?])
 }
 
-fn pad(call: &Call<'_>) -> Option<Vec<Tensor>> {
-    let (positions, pads, mode) = (call.positions(0)?, call.ints(1)?, call.node.string("mode")?);
-    let axes = call.ints(3).unwrap_or_else(|| (0..positions.ndim() as i64).collect());
-    let mut before = vec![0; positions.ndim()];
-    axes.iter()
-        .zip(&pads)
-        .try_for_each(|(&axis, &pad)| call.axis(axis).map(|axis| before[axis] = pad))?;
-    // Whether such a mode sees what negative pads cut off differs between runtimes.
+fn pad(call: &Call<'_>) -> Results {
+    let positions = call.positions(0)?;
+    let pads = call.ints(1)?;
+    let mode = call.node.string("mode")?;
+    // Runtimes differ on whether the other modes see what negative pads cut off.
     if mode != "constant" && pads.iter().any(|&pad| pad < 0) {
         return None;
     }
+    let axes = call.ints(3).unwrap_or_else(|| (0..positions.ndim() as i64).collect());
+    let mut before = vec![0; positions.ndim()];
+    for (&axis, &pad) in axes.iter().zip(&pads) {
+        before[call.axis(axis)?] = pad;
+    }
+    // Without a filler, a position past all inputs gives zero.
     let filler = call.positions(2).and_then(|value| value.first().copied()).unwrap_or(usize::MAX);
     call.pick_each(|at| {
         let mut source = Vec::with_capacity(at.len());
-        for ((&at, before), &size) in at.iter().zip(&before).zip(positions.shape()) {
-            let (index, size) = (at as i64 - before, size as i64);
-            source.push(match mode {
+        for (&at, before, &size) in izip!(at, &before, positions.shape()) {
+            let index = at as i64 - before;
+            let size = size as i64;
+            let last = size - 1;
+            let inside = match mode {
                 _ if (0..size).contains(&index) => index,
-                "edge" => index.min(size - 1).max(0),
+                "edge" => index.min(last).max(0),
                 "wrap" => index.checked_rem_euclid(size)?,
-                "reflect" => {
-                    (size - 1) - (index.checked_rem_euclid(2 * (size - 1))? - (size - 1)).abs()
-                }
+                "reflect" => last - (index.checked_rem_euclid(2 * last)? - last).abs(),
                 _ => return Some(filler),
-            } as usize);
+            };
+            source.push(inside as usize);
         }
         positions.get(source.as_slice()).copied()
     })
 }
 
-fn depth_to_space(call: &Call<'_>) -> Option<Vec<Tensor>> {
-    let (positions, block, depth) =
-        (call.positions(0)?, usize::try_from(call.node.int("blocksize")?).ok()?, call.shape(0)?[1]);
-    let depth_first = call.node.string("mode")? == "DCR";
+fn depth_to_space(call: &Call<'_>) -> Results {
+    let positions = call.positions(0)?;
+    let block = usize::try_from(call.node.int("blocksize")?).ok()?;
+    let depth = call.shape(0)?[1];
+    let is_depth_first = call.node.string("mode")? == "DCR";
     call.pick_each(|at| {
-        let cell = at[2] % block * block + at[3] % block;
-        let channel = if depth_first { cell * depth + at[1] } else { at[1] * block * block + cell };
-        positions.get([at[0], channel, at[2] / block, at[3] / block].as_slice()).copied()
+        let &[batch, channel, row, column] = at else { return None };
+        let cell = row % block * block + column % block;
+        let source_channel =
+            if is_depth_first { cell * depth + channel } else { channel * block * block + cell };
+        positions.get([batch, source_channel, row / block, column / block].as_slice()).copied()
     })
 }
