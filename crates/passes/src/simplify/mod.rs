@@ -1,16 +1,15 @@
 //! Rewrites that leave fewer or cheaper nodes, and the same results.
 
-pub(crate) mod arithmetic;
+mod arithmetic;
 pub(crate) mod control_flow;
-pub(crate) mod layout;
+mod layout;
 mod linear;
-pub(crate) mod positions;
-pub(crate) mod reshape;
-mod scaling;
+mod positions;
+mod reshape;
 mod sequences;
 mod share;
-pub(crate) mod sizes;
-pub(crate) mod tied;
+mod sizes;
+mod tied;
 mod transposes;
 
 use graphlathe_ir::Model;
@@ -35,7 +34,7 @@ pub fn rules() -> Vec<Rule> {
     .concat()
 }
 
-/// For a pass that has added arithmetic on sizes, after the main clean-up.
+/// Simplifies again, for a pass that runs after the main clean-up and has added arithmetic on sizes.
 pub(crate) fn tidy(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
     engine::apply(&mut model.graph, context, &rules(), Need::Optional);
     share::run(model, context)?;
@@ -55,14 +54,14 @@ pub(crate) fn passes() -> Vec<PassInfo> {
             "Inlines an If with a known condition, hoists loop state that never changes, and drops what is unused.",
             control_flow::run,
         )
-        .with_rewrites(&["constant-if", "unused-branch-result", "invariant-loop-state", "unused-loop-state"])
+        .with_rewrites(control_flow::REWRITES)
         .canonical(),
         PassInfo::new(
             "share",
             "Merges identical weights, common subexpressions and equal sizes.",
             share::run,
         )
-        .with_rewrites(&["identical-weight", "tied-weight", "common-subexpression"])
+        .with_rewrites(share::REWRITES)
         .canonical(),
         PassInfo::of_rules(
             "fold-linear",

@@ -1,127 +1,128 @@
 //! Sequences whose length is known, as plain tensors.
 
-use graphlathe_ir::{Dim, Graph, NodeId, Op, Operand, Tensor, ValueId, attrs, op};
+use std::ops::Range;
+
+use graphlathe_ir::{Dim, Graph, Node, NodeId, Op, Operand, Tensor, ValueId, attrs, op};
 use graphlathe_rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, ensure, matches};
 use itertools::Itertools;
 
 pub const RULES: &[Rule] = &[
     Rule { name: "split-sequence", roots: &[Op::SplitToSequence], rewrite: split },
-    Rule {
-        name: "known-sequence",
-        roots: &[
-            Op::ConcatFromSequence,
-            Op::SequenceAt,
-            Op::SequenceErase,
-            Op::SequenceInsert,
-            Op::SequenceLength,
-        ],
-        rewrite: known_elements,
-    },
+    Rule { name: "known-sequence", roots: READERS, rewrite: known_elements },
+];
+
+/// The operators that can be resolved once the elements of their sequence are known.
+const READERS: &[Op] = &[
+    Op::ConcatFromSequence,
+    Op::SequenceAt,
+    Op::SequenceErase,
+    Op::SequenceInsert,
+    Op::SequenceLength,
 ];
 
 /// Longer sequences stay, since each edit of one lists all its elements.
 const MAX_LENGTH: usize = 1024;
 
-fn construct(patch: &mut Patch<'_>, elements: Vec<ValueId>) -> Rewrite {
+fn replace_by_sequence(patch: &mut Patch<'_>, elements: Vec<ValueId>) -> Rewrite {
     ensure((1..=MAX_LENGTH).contains(&elements.len()), "the sequence is empty or very long")?;
-    let sequence = patch.emit(
-        Op::SequenceConstruct,
-        elements.into_iter().map(Operand::from).collect(),
-        Vec::new(),
-    );
+    let inputs = elements.into_iter().map(Operand::from).collect();
+    let sequence = patch.emit(Op::SequenceConstruct, inputs, Vec::new());
     patch.finish(sequence)
 }
 
+/// A SplitToSequence as a Split and a SequenceConstruct, which [`known_elements`] then removes.
 fn split(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
-    let ([x], node, sequence) = (patch.operands(id)?, patch[id].clone(), patch.result(id)?);
-    let resolves = |user: NodeId| {
-        patch[user].kind() != Op::SequenceAt
-            || patch[user].input(1).and_then(|index| patch.ints(index)).is_some()
-    };
-    let reads = |user: NodeId| RULES[1].roots.contains(&patch[user].kind()) && resolves(user);
-    ensure(
-        !patch.is_output(sequence) && patch.consumers(sequence).all(reads),
-        "the sequence itself is needed",
-    )?;
+    let [x] = patch.operands(id)?;
+    let sequence = patch.result(id)?;
+    let node = &patch[id];
+
+    let will_vanish = !patch.is_output(sequence)
+        && patch.consumers(sequence).all(|user| can_be_resolved(patch, &patch[user]));
+    ensure(will_vanish, "the sequence itself is needed")?;
     let axis = patch.axis(x, node.int("axis").or_no_match()?)?;
-    ensure(
-        node.input(1).is_none() || node.flag("keepdims"),
-        "runtimes differ on whether it keeps the axis",
-    )?;
-    let given = patch.constant_ints(id, 1)?;
-    let sizes = match given
-        .clone()
-        .filter(|_| node.input(1).is_some_and(|sizes| patch[sizes].ty.rank() == Some(1)))
-    {
-        Some(sizes) => sizes,
-        None => {
-            let total = patch
-                .shape(x)?
-                .get(axis as usize)
-                .and_then(Dim::fixed)
-                .or_decline("the length is not known")?;
-            let each = given
-                .as_ref()
-                .map_or(Some(1), |size| size.first().copied())
-                .filter(|&each| each > 0)
-                .or_no_match()?;
-            (0..total)
-                .step_by(each as usize)
-                .take(MAX_LENGTH + 1)
-                .map(|start| each.min(total - start))
-                .collect()
-        }
-    };
+    let keeps_axis = node.flag("keepdims");
+    ensure(node.input(1).is_none() || keeps_axis, "runtimes differ on whether it keeps the axis")?;
+    let sizes = part_sizes(patch, id, axis)?;
     matches(!sizes.is_empty())?;
+
     let count = sizes.len();
     let mut parts =
         patch.emit_results(Op::Split, vec![x.into(), sizes.into()], attrs![axis = axis], count);
-    if given.is_none() && !node.flag("keepdims") {
-        parts = parts.into_iter().map(|part| op!(patch, Squeeze(part, [axis]))).collect();
+    if !keeps_axis {
+        for part in &mut parts {
+            *part = op!(patch, Squeeze(*part, [axis]));
+        }
     }
-    construct(patch, parts)
+    replace_by_sequence(patch, parts)
 }
 
-fn elements(graph: &Graph, sequence: ValueId) -> Option<Vec<ValueId>> {
-    let node = &graph[graph.producer(sequence)?];
-    matches!(node.kind(), Op::SequenceConstruct | Op::SequenceEmpty)
-        .then(|| node.operands().collect())
+fn can_be_resolved(graph: &Graph, reader: &Node) -> bool {
+    match reader.kind() {
+        Op::SequenceAt => reader.input(1).is_some_and(|index| graph.ints(index).is_some()),
+        op => READERS.contains(&op),
+    }
 }
 
+/// The sizes of the parts of a SplitToSequence. Its second input lists them, or gives one for all.
+fn part_sizes(graph: &Graph, split: NodeId, axis: i64) -> Rewrite<Vec<i64>> {
+    let [x] = graph.operands(split)?;
+    let given = graph.constant_ints(split, 1)?.unwrap_or_else(|| vec![1]);
+    if graph[split].input(1).is_some_and(|sizes| graph[sizes].ty.rank() == Some(1)) {
+        return Ok(given);
+    }
+    let length = graph.shape(x)?.get(axis as usize).and_then(Dim::fixed);
+    let total = length.or_decline("the length is not known")?;
+    let each = *given.first().or_no_match()?;
+    matches(each > 0)?;
+    // One part too many is enough to have the sequence declined as too long.
+    let starts = (0..total).step_by(each as usize).take(MAX_LENGTH + 1);
+    Ok(starts.map(|start| each.min(total - start)).collect())
+}
+
+/// One of the [`READERS`], on a sequence that is constructed from a list of tensors.
 fn known_elements(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
-    let ([sequence], node) = (patch.operands(id)?, patch[id].clone());
-    let mut elements = elements(patch, sequence).or_no_match()?;
+    let [sequence] = patch.operands(id)?;
+    let source = &patch[patch.producer(sequence).or_no_match()?];
+    matches(matches!(source.kind(), Op::SequenceConstruct | Op::SequenceEmpty))?;
+    let mut elements = source.operands().collect_vec();
     let length = elements.len() as i64;
-    let position = |input: usize, default: i64, limit: i64| {
-        let index = patch
-            .constant_ints(id, input)?
-            .map_or(Some(default), |index| index.first().copied())
-            .or_no_match()?;
-        Some(if index < 0 { index + length } else { index })
-            .filter(|index| (0..limit).contains(index))
-            .map(|index| index as usize)
-            .or_no_match()
+
+    // The position in one input, counted from the front.
+    let position = |input: usize, default: i64, valid: Range<i64>| -> Rewrite<usize> {
+        let index = match patch.constant_ints(id, input)? {
+            Some(given) => *given.first().or_no_match()?,
+            None => default,
+        };
+        let index = if index < 0 { index + length } else { index };
+        matches(valid.contains(&index))?;
+        Ok(index as usize)
     };
-    let result = match node.kind() {
-        Op::SequenceAt => elements[position(1, 0, length)?],
-        Op::SequenceLength => patch.add_constant(Tensor::scalar(length)),
+    match patch[id].kind() {
+        Op::SequenceAt => patch.finish(elements[position(1, 0, 0..length)?]),
+        Op::SequenceLength => {
+            let length = patch.add_constant(Tensor::scalar(length));
+            patch.finish(length)
+        }
         Op::SequenceErase => {
-            elements.remove(position(1, -1, length)?);
-            return construct(patch, elements);
+            elements.remove(position(1, -1, 0..length)?);
+            replace_by_sequence(patch, elements)
         }
         Op::SequenceInsert => {
-            elements.insert(position(2, length, length + 1)?, node.input(1).or_no_match()?);
-            return construct(patch, elements);
+            elements.insert(position(2, length, 0..length + 1)?, patch[id].input(1).or_no_match()?);
+            replace_by_sequence(patch, elements)
         }
-        _ => {
-            let axis = node.int("axis").or_no_match()?;
-            let part = |element: ValueId| {
-                if node.flag("new_axis") { op!(patch, Unsqueeze(element, [axis])) } else { element }
-                    .into()
-            };
-            let parts = elements.into_iter().map(part).collect_vec();
-            patch.emit(Op::Concat, parts, attrs![axis = axis])
+        _ => concat_elements(patch, id, elements),
+    }
+}
+
+fn concat_elements(patch: &mut Patch<'_>, node: NodeId, mut elements: Vec<ValueId>) -> Rewrite {
+    let axis = patch[node].int("axis").or_no_match()?;
+    if patch[node].flag("new_axis") {
+        for element in &mut elements {
+            *element = op!(patch, Unsqueeze(*element, [axis]));
         }
-    };
-    patch.finish(result)
+    }
+    let inputs = elements.into_iter().map(Operand::from).collect();
+    let concat = patch.emit(Op::Concat, inputs, attrs![axis = axis]);
+    patch.finish(concat)
 }

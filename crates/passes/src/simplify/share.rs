@@ -3,17 +3,26 @@
 use std::hash::{BuildHasher, Hash};
 
 use graphlathe_ir::{Attribute, BlockId, Dim, Graph, Model, Node, NodeId, Op, Source, ValueId};
-use graphlathe_rewrite::{Context, Error, Matching};
+use graphlathe_rewrite::{Context, Error, forward};
 use itertools::Itertools;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use smallvec::SmallVec;
 
+use super::arithmetic::is_commutative;
+use super::tied;
+
+const IDENTICAL_WEIGHT: &str = "identical-weight";
+const COMMON_SUBEXPRESSION: &str = "common-subexpression";
+/// The rewrites of this pass.
+pub const REWRITES: &[&str] = &[IDENTICAL_WEIGHT, tied::RULE, COMMON_SUBEXPRESSION];
+
 /// How many earlier things with the same hash are compared, which keeps the pass linear.
 const MAX_CANDIDATES: usize = 8;
 
+/// The pass `share`.
 pub fn run(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
     share_weights(&mut model.graph, context);
-    super::tied::store_once(&mut model.graph, context);
+    tied::store_once(&mut model.graph, context);
     share_nodes(&mut model.graph, context);
     Ok(())
 }
@@ -22,16 +31,20 @@ pub fn run(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
 struct Seen<T>(FxHashMap<u64, SmallVec<[T; 1]>>);
 
 impl<T: Copy> Seen<T> {
-    /// An earlier thing that `is_twin` accepts; if there is none, `item` is remembered.
-    fn twin(&mut self, key: impl Hash, item: T, is_twin: impl Fn(T) -> bool) -> Option<T> {
+    /// An earlier thing with this key that `is_equal` accepts. If there is none, `item` is added.
+    fn find_or_add(&mut self, key: impl Hash, item: T, is_equal: impl Fn(T) -> bool) -> Option<T> {
         let earlier = self.0.entry(FxBuildHasher.hash_one(key)).or_default();
-        let twin = earlier.iter().rev().take(MAX_CANDIDATES).copied().find(|&other| is_twin(other));
-        earlier.extend(twin.is_none().then_some(item));
-        twin
+        let equal =
+            earlier.iter().rev().take(MAX_CANDIDATES).copied().find(|&other| is_equal(other));
+        if equal.is_none() {
+            earlier.push(item);
+        }
+        equal
     }
 }
 
-fn is_visible(graph: &Graph, defined: BlockId, from: BlockId) -> bool {
+/// Whether what the block `defined` holds can be read in the block `from`.
+fn is_in_scope(graph: &Graph, defined: BlockId, from: BlockId) -> bool {
     graph.ancestors(from).contains(&defined)
 }
 
@@ -39,102 +52,109 @@ fn share_weights(graph: &mut Graph, context: &mut Context<'_>) {
     let mut seen = Seen(FxHashMap::default());
     for block in graph.blocks() {
         for value in graph.weights(block).map(|(value, _)| value).collect_vec() {
-            let Some(tensor) = graph
-                .constant(value)
-                .filter(|_| graph[value].source() == Source::Constant && !graph.is_output(value))
-            else {
+            if graph[value].source() != Source::Constant || graph.is_output(value) {
                 continue;
-            };
-            let is_twin = |other: ValueId| {
-                is_visible(graph, graph[other].block(), block)
+            }
+            let Some(tensor) = graph.constant(value) else { continue };
+            let is_equal = |other: ValueId| {
+                is_in_scope(graph, graph[other].block(), block)
                     && graph[other].ty == graph[value].ty
                     && graph.constant(other).as_ref() == Some(&tensor)
             };
-            if let Some(twin) = seen.twin(tensor.glance(), value, is_twin).filter(|_| {
-                context.permit("identical-weight", || format!("{:?}", graph[value].name))
-            }) {
-                graph.replace_uses(value, twin);
+            if let Some(earlier) = seen.find_or_add(tensor.glance(), value, is_equal)
+                && context.permit(IDENTICAL_WEIGHT, || format!("{:?}", graph[value].name))
+            {
+                graph.replace_uses(value, earlier);
                 graph.remove_value(value);
             }
         }
     }
 }
 
-/// In any order. A float is compared by its bits, since -0 is not 0.
-fn same_attributes(a: &Node, b: &Node) -> bool {
-    let signs = |node: &Node, name: &str| node.float(name).map(f32::to_bits);
-    let agree = |Attribute { name, .. }: &Attribute| {
-        a.attribute(name) == b.attribute(name) && signs(a, name) == signs(b, name)
+fn share_nodes(graph: &mut Graph, context: &mut Context<'_>) {
+    let mut by_inputs = Seen(FxHashMap::default());
+    let mut by_contents = Seen(FxHashMap::default());
+    for id in graph.walk() {
+        let node = &graph[id];
+        if node.is_removed() || !is_pure(node) {
+            continue;
+        }
+        let earlier = with_same_inputs(graph, id, &mut by_inputs)
+            .or_else(|| with_same_contents(graph, id, &mut by_contents));
+        let Some(earlier) = earlier else { continue };
+        // An output needs a node of its own, so this Identity would only be replaced by another.
+        let copies_to_output =
+            node.kind() == Op::Identity && node.results().any(|value| graph.is_output(value));
+        if copies_to_output || !context.permit(COMMON_SUBEXPRESSION, || graph.describe(id)) {
+            continue;
+        }
+        // Both omit the same results. `forward` goes by position, so those get a placeholder.
+        let placeholder = graph[earlier].results().next();
+        let outputs = graph[earlier].outputs().iter();
+        let results = outputs.filter_map(|output| output.or(placeholder)).collect_vec();
+        forward(graph, id, &results, COMMON_SUBEXPRESSION);
+    }
+}
+
+/// Whether its inputs and attributes alone decide its results. What a custom operator does is
+/// unknown: it may draw random numbers or keep state.
+fn is_pure(node: &Node) -> bool {
+    node.kind().is_standard() && !node.is_random() && node.blocks().next().is_none()
+}
+
+/// Whether the results of `earlier` can be read in place of those of `node`.
+fn is_available(graph: &Graph, earlier: &Node, node: &Node) -> bool {
+    !earlier.is_removed() && is_in_scope(graph, earlier.block(), node.block())
+}
+
+/// An earlier node that applies the same operator to the same inputs.
+fn with_same_inputs(graph: &Graph, id: NodeId, seen: &mut Seen<NodeId>) -> Option<NodeId> {
+    let node = &graph[id];
+    let inputs = ordered_inputs(node);
+    seen.find_or_add((&node.op, &inputs), id, |earlier| {
+        let earlier = &graph[earlier];
+        is_available(graph, earlier, node)
+            && earlier.op == node.op
+            && ordered_inputs(earlier) == inputs
+            && omit_the_same_results(earlier, node)
+            && same_attributes(earlier, node)
+    })
+}
+
+/// An earlier node whose result inference has shown to hold the same sizes.
+fn with_same_contents(graph: &Graph, id: NodeId, seen: &mut Seen<NodeId>) -> Option<NodeId> {
+    let node = &graph[id];
+    let &[Some(result)] = node.outputs() else { return None };
+    let sizes = graph[result].contents.as_ref()?;
+    if !sizes.iter().all(Dim::is_known) {
+        return None;
+    }
+    let holds_the_same = |other: ValueId| {
+        graph[other].ty == graph[result].ty && graph[other].contents.as_ref() == Some(sizes)
     };
-    a.attributes().iter().chain(b.attributes()).all(agree)
+    seen.find_or_add(sizes, id, |earlier| {
+        let earlier = &graph[earlier];
+        is_available(graph, earlier, node) && earlier.output(0).is_some_and(holds_the_same)
+    })
 }
 
 fn ordered_inputs(node: &Node) -> SmallVec<[Option<ValueId>; 4]> {
     let mut inputs: SmallVec<[_; 4]> = node.inputs().into();
-    if matches!(node.kind(), Op::Add | Op::And | Op::Equal | Op::Mul | Op::Or) {
+    if is_commutative(node.kind()) {
         inputs.sort();
     }
     inputs
 }
 
-fn share_nodes(graph: &mut Graph, context: &mut Context<'_>) {
-    let (mut by_inputs, mut by_contents) = (Seen(FxHashMap::default()), Seen(FxHashMap::default()));
-    for id in graph.walk() {
-        let node = &graph[id];
-        // What a custom operator does is unknown: it may draw random numbers or keep state.
-        if node.is_removed()
-            || !node.kind().is_standard()
-            || node.is_random()
-            || node.blocks().next().is_some()
-        {
-            continue;
-        }
-        let usable = |other: NodeId| {
-            !graph[other].is_removed() && is_visible(graph, graph[other].block(), node.block())
-        };
-        let inputs = ordered_inputs(node);
-        let computes_the_same = |other: NodeId| {
-            let twin = &graph[other];
-            let same_results = twin
-                .outputs()
-                .iter()
-                .map(Option::is_some)
-                .eq(node.outputs().iter().map(Option::is_some));
-            usable(other)
-                && twin.op == node.op
-                && ordered_inputs(twin) == inputs
-                && same_results
-                && same_attributes(twin, node)
-        };
-        let contents = graph
-            .result(id)
-            .ok()
-            .filter(|_| node.outputs().len() == 1)
-            .and_then(|result| Some((result, graph[result].contents.as_ref()?)));
-        let twin = by_inputs.twin((&node.op, &inputs), id, computes_the_same).or_else(|| {
-            let (result, sizes) = contents.filter(|(_, sizes)| sizes.iter().all(Dim::is_known))?;
-            let holds_the_same = |other: NodeId| {
-                usable(other)
-                    && graph[other].output(0).is_some_and(|twin| {
-                        graph[twin].ty == graph[result].ty
-                            && graph[twin].contents.as_ref() == Some(sizes)
-                    })
-            };
-            by_contents.twin(sizes, id, holds_the_same)
-        });
-        // An output needs a node of its own, and a copy is no cheaper than a copy.
-        let twin = twin.filter(|_| {
-            node.kind() != Op::Identity || !node.results().any(|value| graph.is_output(value))
-        });
-        if let Some(twin) =
-            twin.filter(|_| context.permit("common-subexpression", || graph.describe(id)))
-        {
-            let results = graph[twin]
-                .outputs()
-                .iter()
-                .filter_map(|output| output.or(graph[twin].results().next()))
-                .collect_vec();
-            graphlathe_rewrite::forward(graph, id, &results, "common-subexpression");
-        }
-    }
+fn omit_the_same_results(a: &Node, b: &Node) -> bool {
+    a.outputs().iter().map(Option::is_some).eq(b.outputs().iter().map(Option::is_some))
+}
+
+/// In any order. A float is compared by its bits, since -0 is not 0.
+fn same_attributes(a: &Node, b: &Node) -> bool {
+    let bits = |node: &Node, name: &str| node.float(name).map(f32::to_bits);
+    let agree = |Attribute { name, .. }: &Attribute| {
+        a.attribute(name) == b.attribute(name) && bits(a, name) == bits(b, name)
+    };
+    a.attributes().iter().chain(b.attributes()).all(agree)
 }
