@@ -1,27 +1,27 @@
-//! Fusion of spelled-out computations into standard operators, as far as the target has them.
+//! Fusion of decomposed computations into standard operators, as far as the target has them.
+//!
+//! A new fusion is a file with a list of rules, a line in [`fusions`], and a test in
+//! `tests/filetests/fuse`. The shortest to copy is `norms/rms_norm.rs`.
 
 mod activations;
-mod affine;
 mod attention;
 pub(crate) mod attention_empty;
-mod attention_inputs;
-mod attention_mask;
-mod attention_shapes;
-mod layer_norm;
+mod norms;
+mod patterns;
 mod rotary;
-mod statistics;
 
 use graphlathe_ir::Model;
 use graphlathe_rewrite::engine::{self, Need};
 use graphlathe_rewrite::manager::PassInfo;
-use graphlathe_rewrite::{Context, Error, Rule};
+use graphlathe_rewrite::{Context, Error, Note, Remedy, Rule};
 use itertools::Itertools;
 
 /// The opset that has the operators of transformers.
 const SUGGESTED_OPSET: i64 = 23;
 
-fn rules() -> Vec<Rule> {
-    [layer_norm::RMS_RULES, activations::RULES, rotary::RULES, attention::RULES].concat()
+/// The fusions of the pass `fuse`, in the order in which they are tried.
+fn fusions() -> Vec<Rule> {
+    [norms::rms_norm::RULES, activations::RULES, rotary::RULES, attention::RULES].concat()
 }
 
 pub(crate) fn passes() -> Vec<PassInfo> {
@@ -29,12 +29,12 @@ pub(crate) fn passes() -> Vec<PassInfo> {
         PassInfo::of_rules(
             "fuse-layer-norm",
             "Fuses spelled-out layer normalisation.",
-            layer_norm::RULES.to_vec(),
+            norms::layer_norm::RULES.to_vec(),
         ),
         PassInfo::of_rules(
             "fuse",
             "Fuses activations, RMS normalisation, rotary embeddings and attention.",
-            [&rules(), attention_inputs::RULES].concat(),
+            [&fusions(), attention::inputs::RULES].concat(),
         ),
         PassInfo::new(
             "pad-empty-attention",
@@ -53,19 +53,18 @@ pub(crate) fn passes() -> Vec<PassInfo> {
 }
 
 fn suggest_opset(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
-    if !(context.legality.opset() + 1..=context.legality.max_opset()).contains(&SUGGESTED_OPSET) {
+    let legality = &context.legality;
+    let may_rise = legality.opset() < SUGGESTED_OPSET && SUGGESTED_OPSET <= legality.max_opset();
+    if !may_rise {
         return Ok(());
     }
-    let mut trial = Context::with_legality(context.legality.at_opset(SUGGESTED_OPSET));
-    engine::apply(&mut model.graph, &mut trial, &rules(), Need::Count);
-    if !trial.findings.rewrites.is_empty() {
-        let counts = trial
-            .findings
-            .rewrites
-            .iter()
-            .map(|(rule, count)| format!("{rule} {count}"))
-            .join(", ");
-        context.note(format!("--opset {SUGGESTED_OPSET} would also fuse: {counts}"));
+    let mut trial = Context::with_legality(legality.at_opset(SUGGESTED_OPSET));
+    engine::apply(&mut model.graph, &mut trial, &fusions(), Need::Count);
+    let fused = trial.findings.rewrites;
+    if !fused.is_empty() {
+        let counts = fused.iter().map(|(rule, count)| format!("{rule} {count}")).join(", ");
+        let text = format!("opset {SUGGESTED_OPSET} would also fuse: {counts}");
+        context.note(Note::with_remedy(text, Remedy::Opset(SUGGESTED_OPSET)));
     }
     Ok(())
 }
