@@ -20,9 +20,11 @@ pub fn half_type(ty: &Type) -> Option<DType> {
     ty.leaf_dtype().filter(|dtype| dtype.is_half())
 }
 
-/// Widens values, weights, ports and attributes. Gives how many values had a half type.
+/// Widens values, weights, ports and attributes. Returns how many values had a half type.
 pub fn widen(graph: &mut Graph) -> usize {
-    graph.walk().into_iter().for_each(|node| widen_attributes(graph, node));
+    for node in graph.walk() {
+        widen_attributes(graph, node);
+    }
     let is_half = |&value: &ValueId| half_type(&graph[value].ty).is_some();
     let halves: Vec<_> = graph.values().filter(is_half).collect();
     for &value in &halves {
@@ -36,7 +38,8 @@ pub fn widen(graph: &mut Graph) -> usize {
 }
 
 fn widen_attributes(graph: &mut Graph, node: NodeId) {
-    // A custom operator may mean something else by these names, unless it gives a half type.
+    // A custom operator may mean something else by the names in `TYPE_ATTRIBUTES`, so its
+    // attributes are only changed if it gives a half type.
     let gives_half = graph[node].results().any(|result| half_type(&graph[result].ty).is_some());
     if graph[node].op.schema().is_none() && !gives_half {
         return;
@@ -59,12 +62,16 @@ fn widen_attributes(graph: &mut Graph, node: NodeId) {
 }
 
 fn wide_type(ty: &Type) -> Type {
-    half_type(ty).map_or_else(|| ty.clone(), |_| ty.with_dtype(DType::F32))
+    if half_type(ty).is_some() { ty.with_dtype(DType::F32) } else { ty.clone() }
 }
 
 fn wide_tensor(tensor: &Tensor) -> Tensor {
-    let wide = tensor.dtype().is_half().then(|| tensor.converted(DType::F32));
-    wide.flatten().unwrap_or_else(|| tensor.clone())
+    if tensor.dtype().is_half()
+        && let Some(wide) = tensor.converted(DType::F32)
+    {
+        return wide;
+    }
+    tensor.clone()
 }
 
 fn wide_weight(weight: &Weight) -> Weight {
@@ -77,7 +84,8 @@ fn wide_weight(weight: &Weight) -> Weight {
     }
 }
 
-/// `x` in f32 if it has a half type, so that several nodes round once, as the one operator did.
-pub fn widen_half(patch: &mut Patch<'_>, x: ValueId) -> Rewrite<ValueId> {
+/// `x` in f32 if it has a half type. A decomposition that computes in f32 and casts back rounds
+/// only once, as the operator that it replaces did.
+pub(crate) fn widen_half(patch: &mut Patch<'_>, x: ValueId) -> Rewrite<ValueId> {
     Ok(if patch.dtype(x)?.is_half() { patch.cast(x, DType::F32) } else { x })
 }

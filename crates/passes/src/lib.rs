@@ -1,7 +1,7 @@
 //! The exact passes: each leaves a model that computes what the original did. None runs a model.
 //!
-//! From the bottom up: `sanitize`, `shapes`, `versions`, `decompose`, `fold`, `simplify`, `fuse`,
-//! `opset` and `lowering`. Each uses only those before it.
+//! From the bottom up: `sanitize`, `shapes`, `halves`, `versions`, `decompose`, `contrib`, `fold`,
+//! `simplify`, `fuse`, `opset` and `lowering`. Each uses only those before it.
 
 mod contrib;
 pub mod decompose;
@@ -18,7 +18,8 @@ pub mod simplify;
 mod versions;
 
 pub use fold::evaluate;
-pub use refusal::Refusal;
+pub use refusal::{IrFeature, Refusal};
 pub use registry::{registry, run};
-pub use sanitize::ir_version::newest_opset_at;
+pub use sanitize::ir_version::{SetIrVersion, newest_opset_at};
+pub use shapes::{Assignment, FixShapes};
 pub use versions::is_native;

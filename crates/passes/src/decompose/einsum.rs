@@ -4,18 +4,19 @@ use graphlathe_ir::{Dim, NodeId, Op, Operand, ValueId, attrs, op};
 use graphlathe_rewrite::{Matching, OrDecline, Patch, Rewrite, ensure};
 use itertools::Itertools;
 
-use super::reshape;
+use super::sizes::{product, reshape};
 
 pub fn einsum(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
     let node = patch[id].clone();
     let equation = node.string("equation").or_no_match()?.replace(' ', "");
-    let (given, result) = match equation.split_once("->") {
-        Some((given, result)) => (given, result.to_string()),
-        None => (equation.as_str(), implied_result(&equation)),
+    let operand_terms = equation.split("->").next().unwrap_or_default();
+    let result = match equation.split_once("->") {
+        Some((_, result)) => result.to_string(),
+        None => implied_result(&equation),
     };
     let wanted = labels(&result, patch.rank(patch.result(id)?)?)?;
     let mut terms = Vec::new();
-    for (text, value) in given.split(',').zip(node.operands()) {
+    for (text, value) in operand_terms.split(',').zip(node.operands()) {
         let term = Term { value, labels: labels(text, patch.rank(value)?)? };
         terms.push(term.without_repeats(patch)?);
     }
@@ -30,14 +31,16 @@ pub fn einsum(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
     patch.finish(y)
 }
 
-/// The ellipsis, and then the letters that occur once, in order.
+/// The result of an equation without `->`: the ellipsis, and then the letters that occur once,
+/// in alphabetical order.
 fn implied_result(equation: &str) -> String {
     let letters = equation.chars().filter(char::is_ascii_alphabetic);
     let once = letters.filter(|&letter| equation.matches(letter).count() == 1);
     format!("...{}", once.sorted().collect::<String>())
 }
 
-/// The labels of a term of `rank`. An ellipsis becomes digits, which count down to 0.
+/// The labels of a term of `rank`. An ellipsis becomes digits that count down to 0, so that its
+/// axes line up from the right in all terms, as broadcasting needs.
 fn labels(text: &str, rank: i64) -> Rewrite<Vec<char>> {
     let mut labels = text.to_string();
     if let Some((before, after)) = text.split_once("...") {
@@ -53,6 +56,7 @@ fn labels(text: &str, rank: i64) -> Rewrite<Vec<char>> {
 fn multiply(patch: &mut Patch<'_>, left: &Term, right: &Term, needed: &[char]) -> Rewrite<Term> {
     let left = left.summed_to(patch, &[needed, &right.labels].concat());
     let right = right.summed_to(patch, &[needed, &left.labels].concat());
+    // A label that both have is a batch axis if it is needed later, and else is summed over.
     let (shared, rows): (Vec<char>, Vec<char>) =
         left.labels.iter().partition(|label| right.labels.contains(label));
     let (batch, inner): (Vec<char>, Vec<char>) =
@@ -81,15 +85,21 @@ fn multiply(patch: &mut Patch<'_>, left: &Term, right: &Term, needed: &[char]) -
         sizes.extend(right.sizes(patch, &columns)?);
         value = reshape(patch, value, &sizes);
     } else if rows.is_empty() || columns.is_empty() {
-        value = op!(patch, Squeeze(value, stand_in_axes(rows, &columns)));
+        value = op!(patch, Squeeze(value, unit_axes(rows, &columns)));
     }
     Ok(Term { value, labels: [&stack, rows, &columns].concat() })
 }
 
 /// The axes of size 1 that turn a vector or a scalar into a matrix.
-fn stand_in_axes(rows: &[char], columns: &[char]) -> Vec<i64> {
-    let sides = [(-2, rows), (-1, columns)].into_iter();
-    sides.filter(|(_, labels)| labels.is_empty()).map(|(axis, _)| axis).collect()
+fn unit_axes(rows: &[char], columns: &[char]) -> Vec<i64> {
+    let mut axes = Vec::new();
+    if rows.is_empty() {
+        axes.push(-2);
+    }
+    if columns.is_empty() {
+        axes.push(-1);
+    }
+    axes
 }
 
 /// A tensor with a label for each axis.
@@ -120,14 +130,14 @@ impl Term {
         let Some((first, second)) = pairs.find(|&(a, b)| self.labels[a] == self.labels[b]) else {
             return Ok(self);
         };
-        let mut order =
+        // The two axes go to the end, where they are flattened into one.
+        let others =
             (0..self.labels.len()).filter(|&axis| axis != first && axis != second).collect_vec();
-        let mut sizes = order.iter().map(|&axis| patch.size(self.value, axis as i64)).collect_vec();
-        order.push(first);
-        let labels = order.iter().map(|&axis| self.labels[axis]).collect();
-        order.push(second);
-        let moved =
-            transpose(patch, self.value, order.into_iter().map(|axis| axis as i64).collect());
+        let labels = others.iter().chain([&first]).map(|&axis| self.labels[axis]).collect();
+        let mut sizes =
+            others.iter().map(|&axis| patch.size(self.value, axis as i64)).collect_vec();
+        let order = others.into_iter().chain([first, second]).map(|axis| axis as i64).collect();
+        let moved = transpose(patch, self.value, order);
         let side = patch.size(self.value, first as i64);
         sizes.push(op!(patch, Mul(side, side)));
         let flat = reshape(patch, moved, &sizes);
@@ -150,6 +160,7 @@ impl Term {
     fn aligned(&self, patch: &mut Patch<'_>, labels: &[char]) -> ValueId {
         let order = labels.iter().filter_map(|&label| self.axis(label)).collect();
         let ordered = transpose(patch, self.value, order);
+        // Broadcasting adds the leading axes by itself.
         let is_lacking = |&label: &char| self.axis(label).is_none();
         let lacking = labels.iter().skip_while(|label| is_lacking(label)).positions(is_lacking);
         let axes = lacking.map(|axis| axis as i64).collect_vec();
@@ -160,9 +171,10 @@ impl Term {
     fn expanded(&self, patch: &mut Patch<'_>, other: &Term, labels: &[char]) -> Rewrite<Term> {
         let mut growing = Vec::new();
         for &label in labels {
-            let (own, peer) = (self.dim(patch, label)?, other.dim(patch, label)?);
+            let own = self.dim(patch, label)?;
+            let others = other.dim(patch, label)?;
             let may_be_one = own.fixed().is_none_or(|size| size == 1);
-            if may_be_one && !peer.is(1) && !own.same_as(&peer) {
+            if may_be_one && !others.is(1) && !own.same_as(&others) {
                 growing.push(label);
             }
         }
@@ -191,12 +203,12 @@ impl Term {
             return Ok(ordered);
         }
         if rows.len() <= 1 && columns.len() <= 1 {
-            return Ok(op!(patch, Unsqueeze(ordered, stand_in_axes(rows, columns))));
+            return Ok(op!(patch, Unsqueeze(ordered, unit_axes(rows, columns))));
         }
         let mut sizes = self.sizes(patch, batch)?;
         for group in [rows, columns] {
             let factors = self.sizes(patch, group)?;
-            sizes.push(super::product(patch, factors));
+            sizes.push(product(patch, factors));
         }
         Ok(reshape(patch, ordered, &sizes))
     }

@@ -3,21 +3,28 @@
 use graphlathe_ir::{NodeId, Op, op};
 use graphlathe_rewrite::{Matching, OrDecline, Patch, Rewrite, ensure, matches};
 
-use super::as_scalar;
+use super::sizes::scalar_size;
 use crate::halves::widen_half;
 
+/// Where the axes are an attribute, they are constant and an empty list means all of them. Only
+/// ReduceSum takes them as an input from opset 13 on, so the others are built from it.
 pub fn reduce(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
-    let ([x], node) = (patch.operands(id)?, patch[id].clone());
-    let axes = node.input(1).map_or(Some(Vec::new()), |axes| patch.known_ints(axes));
+    let [x] = patch.operands(id)?;
+    let node = patch[id].clone();
+    let constant_axes = match node.input(1) {
+        Some(axes) => patch.known_ints(axes),
+        None => Some(Vec::new()),
+    };
     let over_nothing =
-        axes.as_ref().is_some_and(Vec::is_empty) && node.flag("noop_with_empty_axes");
-    matches(over_nothing || axes.is_none())?;
+        constant_axes.as_ref().is_some_and(Vec::is_empty) && node.flag("noop_with_empty_axes");
+    matches(over_nothing || constant_axes.is_none())?;
     let op = node.kind();
-    let sums = matches!(
+    let is_sum = matches!(
         op,
         Op::ReduceL1 | Op::ReduceL2 | Op::ReduceLogSum | Op::ReduceMean | Op::ReduceSumSquare
     );
-    ensure(over_nothing || sums, "only sums can be taken over computed axes")?;
+    ensure(over_nothing || is_sum, "only sums can be taken over computed axes")?;
+
     let dtype = patch.dtype(x)?;
     let wide = widen_half(patch, x)?;
     let terms = match op {
@@ -25,20 +32,19 @@ pub fn reduce(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
         Op::ReduceL2 | Op::ReduceSumSquare => op!(patch, Mul(wide, wide)),
         _ => wide,
     };
-    let sum = match over_nothing {
-        true => terms,
-        false => patch.emit(
-            Op::ReduceSum,
-            vec![terms.into(), node.input(1).into()],
-            node.attributes().to_vec(),
-        ),
+    let sum = if over_nothing {
+        terms
+    } else {
+        let inputs = vec![terms.into(), node.input(1).into()];
+        patch.emit(Op::ReduceSum, inputs, node.attributes().to_vec())
     };
     let y = match op {
         Op::ReduceL2 => op!(patch, Sqrt(sum)),
         Op::ReduceLogSum => op!(patch, Log(sum)),
         Op::ReduceMean if !over_nothing => {
-            let count =
-                op!(patch, Div(op!(patch, Size(x)), op!(patch, Max(op!(patch, Size(sum)), 1))));
+            let elements = op!(patch, Size(x));
+            let sums = op!(patch, Max(op!(patch, Size(sum)), 1));
+            let count = op!(patch, Div(elements, sums));
             // ONNX Runtime gives 0 for the mean of nothing.
             let count = op!(patch, Max(count, 1));
             op!(patch, Div(sum, patch.cast(count, patch.dtype(sum)?)))
@@ -49,19 +55,17 @@ pub fn reduce(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
     patch.finish(y)
 }
 
+/// ArgMax or ArgMin with `select_last_index`, as the first index in the reversed input.
 pub fn last_index(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
-    let ([x], node) = (patch.operands(id)?, patch[id].clone());
+    let [x] = patch.operands(id)?;
+    let node = patch[id].clone();
     matches(node.flag("select_last_index"))?;
     let axis = node.int("axis").or_no_match()?;
     let reversed = op!(patch, Slice(x, [-1], [i64::MIN], [axis], [-1]));
-    let attributes = node
-        .attributes()
-        .iter()
-        .filter(|attribute| attribute.name != "select_last_index")
-        .cloned()
-        .collect();
+    let mut attributes = node.attributes().to_vec();
+    attributes.retain(|attribute| attribute.name != "select_last_index");
     let from_end = patch.emit(node.kind(), vec![reversed.into()], attributes);
-    let count = patch.size(x, axis);
-    let index = op!(patch, Sub(op!(patch, Sub(as_scalar(patch, count), 1)), from_end));
+    let last = op!(patch, Sub(scalar_size(patch, x, axis), 1));
+    let index = op!(patch, Sub(last, from_end));
     patch.finish(index)
 }

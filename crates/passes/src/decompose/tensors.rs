@@ -2,15 +2,16 @@
 
 use std::f64::consts::TAU;
 
-use graphlathe_ir::{DType, Dim, NodeId, Op, Tensor, op};
-use graphlathe_rewrite::{Matching, OrDecline, Patch, Rewrite};
+use graphlathe_ir::{DType, Dim, NodeId, Op, Tensor, ValueId, op};
+use graphlathe_rewrite::{Declined, Matching, OrDecline, Patch, Rewrite};
 
-use super::{as_scalar, indices, product, reshape};
+use super::sizes::{as_scalar, indices, product, reshape};
 
 pub fn trilu(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
-    let ([x], node) = (patch.operands(id)?, patch[id].clone());
-    let (rows, columns) =
-        (op!(patch, Unsqueeze(indices(patch, x, -2), [1])), indices(patch, x, -1));
+    let [x] = patch.operands(id)?;
+    let node = patch[id].clone();
+    let rows = op!(patch, Unsqueeze(indices(patch, x, -2), [1]));
+    let columns = indices(patch, x, -1);
     // The shift may be the largest integer, so nothing is added to it.
     let offsets = op!(patch, Sub(columns, rows));
     let shift = match node.input(1) {
@@ -33,13 +34,13 @@ pub fn trilu(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
 /// One Pad, since negative pads crop.
 pub fn center_crop_pad(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let [x, shape] = patch.operands(node)?;
-    let axes = patch[node]
-        .ints("axes")
-        .map_or_else(|| Ok((0..patch.rank(x)?).collect()), |axes| Ok(axes.to_vec()))?;
-    let growth = op!(
-        patch,
-        Sub(patch.cast(shape, DType::I64), op!(patch, Gather(op!(patch, Shape(x)), axes.clone())))
-    );
+    let axes = match patch[node].ints("axes") {
+        Some(axes) => axes.to_vec(),
+        None => (0..patch.rank(x)?).collect(),
+    };
+    let wanted = patch.cast(shape, DType::I64);
+    let present = op!(patch, Gather(op!(patch, Shape(x)), axes.clone()));
+    let growth = op!(patch, Sub(wanted, present));
     // Division truncates, so the odd element is at the end whether it is added or cut.
     let before = op!(patch, Div(growth, 2));
     let pads = op!(patch, Concat(before, op!(patch, Sub(growth, before)); axis = 0));
@@ -47,40 +48,36 @@ pub fn center_crop_pad(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     patch.finish(y)
 }
 
+/// The Blackman, Hamming and Hann windows, each a sum of cosines.
 pub fn window(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
-    let ([length], node) = (patch.operands(id)?, patch[id].clone());
+    let [length] = patch.operands(id)?;
+    let node = patch[id].clone();
     let coefficients = match node.kind() {
         Op::BlackmanWindow => vec![0.42, -0.5, 0.08],
         Op::HannWindow => vec![0.5, -0.5],
-        _ => node
-            .float("alpha")
-            .zip(node.float("beta"))
-            .map(|(a, b)| vec![a.into(), (-b).into()])
-            .or_no_match()?,
+        _ => {
+            let alpha = node.float("alpha").or_no_match()?;
+            let beta = node.float("beta").or_no_match()?;
+            vec![f64::from(alpha), f64::from(-beta)]
+        }
     };
     let length = patch.cast(length, DType::F32);
     let length = as_scalar(patch, length);
     let period = if node.flag("periodic") { length } else { op!(patch, Sub(length, 1.0)) };
-    let angle = op!(patch, Div(op!(patch, Mul(op!(patch, Range(0.0, length, 1.0)), TAU)), period));
+    let steps = op!(patch, Range(0.0, length, 1.0));
+    let angle = op!(patch, Div(op!(patch, Mul(steps, TAU)), period));
     let mut y = patch.number(Some(DType::F32), coefficients[0]);
     for (multiple, &coefficient) in coefficients.iter().enumerate().skip(1) {
-        y = op!(
-            patch,
-            Add(
-                y,
-                op!(
-                    patch,
-                    Mul(op!(patch, Cos(op!(patch, Mul(angle, multiple as f64)))), coefficient)
-                )
-            )
-        );
+        let cosine = op!(patch, Cos(op!(patch, Mul(angle, multiple as f64))));
+        y = op!(patch, Add(y, op!(patch, Mul(cosine, coefficient))));
     }
     let y = patch.cast(y, node.dtype("output_datatype").or_no_match()?);
     patch.finish(y)
 }
 
 pub fn space_to_depth(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
-    let ([x], node) = (patch.operands(id)?, patch[id].clone());
+    let [x] = patch.operands(id)?;
+    let node = patch[id].clone();
     let block = node.int("blocksize").or_no_match()?;
     let [rows, columns] = [2, 3].map(|axis| op!(patch, Div(patch.size(x, axis), [block])));
     let [batch, channels] = [0, 1].map(|axis| patch.size(x, axis));
@@ -99,28 +96,37 @@ pub fn space_to_depth(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
 
 /// Each output point is theta's last column plus its other columns times the point's coordinates.
 pub fn affine_grid(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
-    let ([theta, sizes], corners) = (patch.operands(id)?, patch[id].flag("align_corners"));
-    let count =
-        patch.shape(theta)?.get(1).and_then(Dim::fixed).filter(|count| (2..=3).contains(count));
-    let (count, dtype) =
-        (count.or_decline("it is not known whether it is flat or spatial")?, patch.dtype(theta)?);
-    let column = |patch: &mut Patch<'_>, index: i64| {
-        op!(
-            patch,
-            Unsqueeze(op!(patch, Gather(theta, index; axis = 2)), (1..=count).collect::<Vec<_>>())
-        )
+    let [theta, sizes] = patch.operands(id)?;
+    let aligns_corners = patch[id].flag("align_corners");
+    let Some(&Dim::Fixed(spatial_rank @ 2..=3)) = patch.shape(theta)?.get(1) else {
+        return Err(Declined::Because("it is not known whether it is flat or spatial".into()));
     };
-    let mut grid = column(patch, count);
-    for index in 0..count {
+    let dtype = patch.dtype(theta)?;
+    let axes_up_to = |last: i64| (1..=last).collect::<Vec<_>>();
+    let column = |patch: &mut Patch<'_>, index: i64| {
+        let column = op!(patch, Gather(theta, index; axis = 2));
+        op!(patch, Unsqueeze(column, axes_up_to(spatial_rank)))
+    };
+    let mut grid = column(patch, spatial_rank);
+    // The first column is for the last axis.
+    for index in 0..spatial_rank {
         let length = op!(patch, Cast(op!(patch, Gather(sizes, -1 - index)); to = DType::F32));
-        let doubled = op!(patch, Mul(op!(patch, Range(0.0, length, 1.0)), 2.0));
-        let last = op!(patch, Sub(length, 1.0));
-        let span = if corners { op!(patch, Max(last, 1.0)) } else { length };
-        let steps =
-            op!(patch, Div(op!(patch, Sub(doubled, if corners { span } else { last })), span));
-        let steps =
-            op!(patch, Unsqueeze(patch.cast(steps, dtype), (1..=index + 1).collect::<Vec<_>>()));
-        grid = op!(patch, Add(grid, op!(patch, Mul(column(patch, index), steps))));
+        let points = grid_coordinates(patch, length, aligns_corners);
+        let points = op!(patch, Unsqueeze(patch.cast(points, dtype), axes_up_to(index + 1)));
+        grid = op!(patch, Add(grid, op!(patch, Mul(column(patch, index), points))));
     }
     patch.finish(grid)
+}
+
+/// The centres of `length` pixels. -1 and 1 are the centres of the outer ones if corners are
+/// aligned, and else their outer edges.
+fn grid_coordinates(patch: &mut Patch<'_>, length: ValueId, aligns_corners: bool) -> ValueId {
+    let doubled = op!(patch, Mul(op!(patch, Range(0.0, length, 1.0)), 2.0));
+    let last = op!(patch, Sub(length, 1.0));
+    if aligns_corners {
+        let span = op!(patch, Max(last, 1.0));
+        op!(patch, Div(op!(patch, Sub(doubled, span)), span))
+    } else {
+        op!(patch, Div(op!(patch, Sub(doubled, last)), length))
+    }
 }

@@ -3,7 +3,7 @@
 use graphlathe_ir::{NodeId, Op, attrs};
 use graphlathe_rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, ensure, matches};
 
-use super::{emit_fused, is_row_of, without_bias, zeros};
+use super::fused::{Biased, emit_fused, fixed_width, is_row_of, zero_bias};
 
 pub const RULES: &[Rule] = &[
     Rule {
@@ -18,64 +18,72 @@ pub const RULES: &[Rule] = &[
 /// The longest row of zeros that is worth storing.
 const MAX_ZEROS: usize = 1 << 16;
 
+/// A norm of the sum of two activations, one of which may have a bias.
 fn skip_norm(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
-    let ([sum, scale], node) = (patch.operands(id)?, patch[id].clone());
+    let [sum, scale] = patch.operands(id)?;
+    let node = patch[id].clone();
     let add = patch.made_by(sum, Op::Add).or_no_match()?;
-    let [a, b] = patch.operands(add)?;
-    matches(node.results().count() == 1 && patch.constant(b).or(patch.constant(a)).is_none())?;
-    ensure(patch.same_shape(a, b), "its terms may be broadcast")?;
-    let (rank, dtype) = (patch.rank(sum)?, patch.dtype(sum)?);
-    ensure(
-        matches!(rank, 2 | 3) && patch.axis(sum, node.int("axis").or_no_match()?)? == rank - 1,
-        "it is not over the last of two or three axes",
-    )?;
-    // They must also be there where the sum was, which is where the fused node goes.
-    let fits = |row| is_row_of(patch, row, sum) && patch[row].ty.dtype() == Some(dtype);
-    ensure(node.operands().skip(1).all(fits), "its parameters are not constant rows")?;
-    let ((x, bias), skip) = [(a, b), (b, a)]
-        .map(|(x, skip)| (without_bias(patch, x), skip))
-        .into_iter()
-        .find(|((_, bias), _)| bias.is_some())
-        .unwrap_or(((a, None), b));
-    let (name, parameters) = match node.kind() {
-        Op::LayerNormalization => (Op::MsSkipLayerNormalization, vec![node.input(2), bias]),
-        _ => (Op::MsSkipSimplifiedLayerNormalization, vec![bias]),
+    let [mut input, mut skip] = patch.operands(add)?;
+    matches(node.results().count() == 1)?;
+    matches(patch.constant(input).is_none() && patch.constant(skip).is_none())?;
+
+    ensure(patch.same_shape(input, skip), "its terms may be broadcast")?;
+    let rank = patch.rank(sum)?;
+    let dtype = patch.dtype(sum)?;
+    let axis = patch.axis(sum, node.int("axis").or_no_match()?)?;
+    let is_over_last = matches!(rank, 2 | 3) && axis == rank - 1;
+    ensure(is_over_last, "it is not over the last of two or three axes")?;
+    // The fused node goes where the sum was, and only constants are sure to be defined there.
+    let is_constant_row = |row| is_row_of(patch, row, sum) && patch[row].ty.dtype() == Some(dtype);
+    ensure(node.operands().skip(1).all(is_constant_row), "its parameters are not constant rows")?;
+
+    // The fused operator adds a bias to its first input only.
+    if Biased::of(patch, input).bias.is_none() && Biased::of(patch, skip).bias.is_some() {
+        std::mem::swap(&mut input, &mut skip);
+    }
+    let Biased { x, bias } = Biased::of(patch, input);
+    let mut inputs = vec![Some(x), Some(skip), Some(scale)];
+    let op = if node.kind() == Op::LayerNormalization {
+        inputs.extend([node.input(2), bias]);
+        Op::MsSkipLayerNormalization
+    } else {
+        inputs.push(bias);
+        Op::MsSkipSimplifiedLayerNormalization
     };
-    let inputs = [vec![Some(x), Some(skip), Some(scale)], parameters].concat();
-    let epsilon = attrs![epsilon = node.float("epsilon").or_no_match()?];
-    let is_shared = patch[sum].uses().len() > 1;
+    let attributes = attrs![epsilon = node.float("epsilon").or_no_match()?];
+    let gives_sum = patch[sum].uses().len() > 1;
     patch.build_before(add);
-    let results = emit_fused(patch, (name, if is_shared { 4 } else { 1 }), &inputs, epsilon)?;
+    let results = emit_fused(patch, op, &inputs, attributes, if gives_sum { 4 } else { 1 })?;
     patch.replace(patch.result(id)?, results[0])?;
-    if is_shared {
-        // The CUDA kernel has no statistics.
-        results[1..3].iter().for_each(|&statistic| patch.leave_out(statistic));
-        patch.replace(sum, results[3])?;
+    if let [_, mean, inverse_deviation, new_sum] = results[..] {
+        // Nothing reads the statistics, and not every kernel gives them.
+        patch.leave_out(mean);
+        patch.leave_out(inverse_deviation);
+        patch.replace(sum, new_sum)?;
     }
     Ok(())
 }
 
+/// The fused kernels are vectorised, and so beat the standard one even with a bias of zeros.
 fn bias_gelu(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
-    let [sum] = patch.operands(node)?;
-    let (x, bias) = without_bias(patch, sum);
-    // The fused kernels are vectorised, and so beat the standard one even with nothing to add.
-    let width = patch.shape(x)?.last().and_then(|width| usize::try_from(width.fixed()?).ok());
-    let width = width.filter(|&width| width <= MAX_ZEROS).or_no_match()?;
+    let [input] = patch.operands(node)?;
+    let Biased { x, bias } = Biased::of(patch, input);
+    matches(patch.rank(x)? > 0)?;
+    let width = fixed_width(patch, x).or_no_match()?;
+    matches(width <= MAX_ZEROS)?;
     let bias = match bias {
         Some(bias) => bias,
-        None => patch.add_constant(zeros(patch.dtype(x)?, width).or_no_match()?),
+        None => patch.add_constant(zero_bias(patch.dtype(x)?, width).or_no_match()?),
     };
-    let name = if patch[node].string("approximate") == Some("tanh") {
-        Op::MsFastGelu
-    } else {
-        Op::MsBiasGelu
-    };
-    let fused = emit_fused(patch, (name, 1), &[Some(x), Some(bias)], Vec::new())?;
+    let is_approximate = patch[node].string("approximate") == Some("tanh");
+    let op = if is_approximate { Op::MsFastGelu } else { Op::MsBiasGelu };
+    let fused = emit_fused(patch, op, &[Some(x), Some(bias)], Vec::new(), 1)?;
     patch.finish(fused[0])
 }
 
 fn quick_gelu(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
-    let alpha = attrs![alpha = patch[node].float("alpha").or_no_match()?];
-    let fused = emit_fused(patch, (Op::MsQuickGelu, 1), &[patch[node].input(0)], alpha)?;
+    let [x] = patch.operands(node)?;
+    let attributes = attrs![alpha = patch[node].float("alpha").or_no_match()?];
+    let fused = emit_fused(patch, Op::MsQuickGelu, &[Some(x)], attributes, 1)?;
     patch.finish(fused[0])
 }

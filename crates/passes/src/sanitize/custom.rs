@@ -6,14 +6,14 @@ use graphlathe_ir::{Model, dialect};
 use graphlathe_rewrite::{Context, Error};
 use itertools::Itertools;
 
-/// How many nodes each operator has that is neither standard nor a local function.
+/// The number of nodes of each operator that is neither standard nor a local function.
 fn custom_operators(model: &Model) -> BTreeMap<String, usize> {
     let mut counts = BTreeMap::new();
     for graph in model.graphs() {
         for op in graph.walk().into_iter().map(|node| &graph[node].op) {
-            let standard =
+            let is_standard =
                 op.schema().is_some() && [dialect::STANDARD, dialect::ML].contains(&op.domain());
-            if !standard && model.function(op).is_none() {
+            if !is_standard && model.function(op).is_none() {
                 *counts.entry(op.to_string()).or_default() += 1;
             }
         }
@@ -21,6 +21,7 @@ fn custom_operators(model: &Model) -> BTreeMap<String, usize> {
     counts
 }
 
+/// Notes the custom operators, if there are any.
 pub fn report(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
     let counts = custom_operators(model);
     if !counts.is_empty() {

@@ -1,42 +1,56 @@
 //! Removal of what no output needs. Inputs stay, used or not.
 
-use graphlathe_ir::{BlockId, Graph, Model, NodeId, Source};
+use graphlathe_ir::{BlockId, Graph, Model, NodeId, Operator, Source};
 use graphlathe_rewrite::{Context, Error};
 use itertools::Itertools;
-use rustc_hash::FxHashSet;
+use petgraph::graph::DiGraph;
+use petgraph::visit::{Dfs, Walker};
+use rustc_hash::{FxHashMap, FxHashSet};
 
+/// Removes the functions that are never called, and the dead code of all other graphs.
 pub fn run(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
-    let removed = remove_functions(model) + model.graphs_mut().map(remove_dead).sum::<usize>();
+    let mut removed = remove_uncalled_functions(model);
+    for graph in model.graphs_mut() {
+        removed += remove_dead(graph);
+    }
     context.count("remove-dead", removed);
     Ok(())
 }
 
-/// Returns how many nodes and constants it removed.
+/// Removes the nodes and constants that no output needs, and says how many.
 pub fn remove_dead(graph: &mut Graph) -> usize {
-    let removed = remove_dead_among(graph, Graph::MAIN);
-    let unused = graph.values().filter(|&value| {
-        graph[value].source() == Source::Constant && graph[value].uses().is_empty()
-    });
-    let unused: Vec<_> = unused.collect();
-    unused.iter().for_each(|&value| graph.remove_value(value));
-    removed + unused.len()
+    let removed_nodes = remove_dead_among(graph, Graph::MAIN);
+    let unused_constants = graph
+        .values()
+        .filter(|&value| {
+            graph[value].source() == Source::Constant && graph[value].uses().is_empty()
+        })
+        .collect_vec();
+    for &constant in &unused_constants {
+        graph.remove_value(constant);
+    }
+    removed_nodes + unused_constants.len()
 }
 
 /// Removes the nodes of `block` and its subgraphs whose results are unused, and says how many.
-pub fn remove_dead_among(graph: &mut Graph, block: BlockId) -> usize {
+pub(crate) fn remove_dead_among(graph: &mut Graph, block: BlockId) -> usize {
     let mut pending = Vec::new();
     graph.walk_into(block, &mut pending);
     let mut removed = 0;
     while let Some(node) = pending.pop() {
-        if is_dead(graph, node) {
-            let producers =
-                graph.dependencies(node).into_iter().filter_map(|value| graph.producer(value));
-            pending.extend(
-                producers.filter(|&other| graph.ancestors(graph[other].block()).contains(&block)),
-            );
-            graph.remove_node(node);
-            removed += 1;
+        if !is_dead(graph, node) {
+            continue;
         }
+        // This node may have been the last user of those that it depends on.
+        for value in graph.dependencies(node) {
+            if let Some(producer) = graph.producer(value)
+                && graph.ancestors(graph[producer].block()).contains(&block)
+            {
+                pending.push(producer);
+            }
+        }
+        graph.remove_node(node);
+        removed += 1;
     }
     removed
 }
@@ -45,18 +59,32 @@ fn is_dead(graph: &Graph, node: NodeId) -> bool {
     !graph[node].is_removed() && graph[node].results().all(|value| graph[value].uses().is_empty())
 }
 
-fn remove_functions(model: &mut Model) -> usize {
+fn remove_uncalled_functions(model: &mut Model) -> usize {
     if model.functions.is_empty() {
         return 0;
     }
-    let mut called = FxHashSet::default();
-    let mut pending = vec![&model.graph];
-    while let Some(graph) = pending.pop() {
-        for op in graph.walk().into_iter().map(|node| &graph[node].op) {
-            if called.insert(op.clone()) {
-                pending.extend(model.function(op).map(|function| &function.body));
+    let called = reachable_functions(model);
+    model.functions.extract_if(.., |function| !called.contains(&function.op)).count()
+}
+
+/// The functions that the main graph calls, directly or through other functions.
+fn reachable_functions(model: &Model) -> FxHashSet<Operator> {
+    // The call graph: a vertex is a function, or `None` for the main graph.
+    let mut calls = DiGraph::<Option<&Operator>, ()>::new();
+    let main = calls.add_node(None);
+    let mut callers = vec![(main, &model.graph)];
+    let mut vertices = FxHashMap::default();
+    for function in &model.functions {
+        let vertex = calls.add_node(Some(&function.op));
+        vertices.insert(&function.op, vertex);
+        callers.push((vertex, &function.body));
+    }
+    for (caller, body) in callers {
+        for node in body.walk() {
+            if let Some(&callee) = vertices.get(&body[node].op) {
+                calls.add_edge(caller, callee, ());
             }
         }
     }
-    model.functions.extract_if(.., |function| !called.contains(&function.op)).count()
+    Dfs::new(&calls, main).iter(&calls).filter_map(|vertex| calls[vertex].cloned()).collect()
 }

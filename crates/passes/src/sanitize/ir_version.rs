@@ -1,127 +1,162 @@
 //! The lowest IR version that holds a model, so that as many runtimes as possible load it.
 
 use graphlathe_ir::dialect::{ML, STANDARD};
-use graphlathe_ir::{DType, Graph, Model, Notes, RELEASES, Source, Type, Weight};
-use graphlathe_rewrite::manager::{Options, PassInfo};
+use graphlathe_ir::{DType, Function, Graph, Model, Notes, RELEASES, Source, Type, Weight};
+use graphlathe_rewrite::manager::{Options, Pass};
 use graphlathe_rewrite::{Context, Error};
+
+use crate::refusal::{IrFeature, Refusal};
 
 /// From this version on, graphs, nodes, values and tensors can have metadata.
 const METADATA: i64 = 10;
 
-pub fn info() -> PassInfo {
-    let build = |options: &Options| {
-        let max = options.get("max")?;
-        Ok(move |model: &mut Model, context: &mut Context<'_>| run(model, context, max))
-    };
-    PassInfo::with_options(
-        "set-ir-version",
-        "Sets the lowest IR version that holds the model.",
-        build,
-    )
-    .option(
-        "max",
-        "fail if a higher version is needed; metadata of nodes is dropped to stay below 10",
-    )
+/// The pass that sets the lowest IR version that holds the model.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct SetIrVersion {
+    /// A model that needs a higher version is refused. Metadata is dropped if only that needs one.
+    pub max: Option<i64>,
+}
+
+impl SetIrVersion {
+    /// As a pipeline names it.
+    pub const NAME: &str = "set-ir-version";
+
+    /// Reads the option `max`.
+    pub fn from_options(options: &Options) -> Result<SetIrVersion, Error> {
+        Ok(SetIrVersion { max: options.get("max")? })
+    }
+}
+
+impl Pass for SetIrVersion {
+    fn run(&self, model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
+        let Requirement { mut version, cause } = Requirement::of(model);
+        let max = self.max.unwrap_or(i64::MAX);
+        if version > max {
+            return Err(Refusal::IrVersionTooLow { needed: version, cause, max }.into());
+        }
+        let allows_metadata = max >= METADATA;
+        let mut has_metadata = false;
+        for graph in model.graphs_mut() {
+            visit_notes(graph, |notes| {
+                has_metadata |= !notes.metadata.is_empty();
+                if !allows_metadata {
+                    notes.metadata.clear();
+                }
+            });
+        }
+        if has_metadata && allows_metadata {
+            version = version.max(METADATA);
+        } else if has_metadata {
+            context.note(format!(
+                "dropped the metadata of graphs, nodes and values, which needs IR version {METADATA}"
+            ));
+        }
+        model.info.ir_version = version;
+        Ok(())
+    }
 }
 
 /// The newest opset that a model of this IR version can import.
 pub fn newest_opset_at(ir_version: i64) -> Option<i64> {
-    RELEASES.iter().rfind(|release| release.0 <= ir_version).map(|release| release.1)
-}
-
-fn run(model: &mut Model, context: &mut Context<'_>, max: Option<i64>) -> Result<(), Error> {
-    let (needed, cause) = needed(model);
-    let max = max.unwrap_or(i64::MAX);
-    if needed > max {
-        return Err(Error::Refused(format!(
-            "the model needs IR version {needed} for {cause}, and the most allowed is {max}"
-        )));
-    }
-    let mut has_metadata = false;
-    for graph in model.graphs_mut() {
-        for_each_notes(graph, &mut |notes| {
-            has_metadata |= !notes.metadata.is_empty();
-            notes.metadata.retain(|_| max >= METADATA);
-        });
-    }
-    if has_metadata && max < METADATA {
-        context.note(format!(
-            "dropped the metadata of graphs, nodes and values, which needs IR version {METADATA}"
-        ));
-    }
-    model.info.ir_version =
-        if has_metadata && max >= METADATA { needed.max(METADATA) } else { needed };
-    Ok(())
-}
-
-fn for_each_notes(graph: &mut Graph, visit: &mut dyn FnMut(&mut Notes)) {
-    for block in graph.blocks() {
-        visit(&mut graph[block].notes);
-        graph[block]
-            .inputs_mut()
-            .iter_mut()
-            .filter_map(|port| port.notes.as_deref_mut())
-            .for_each(&mut *visit);
-        graph[block]
-            .outputs_mut()
-            .iter_mut()
-            .filter_map(|port| port.notes.as_deref_mut())
-            .for_each(&mut *visit);
-    }
-    for node in graph.walk() {
-        graph[node].notes.as_deref_mut().into_iter().for_each(&mut *visit);
-    }
-    for value in graph.values().collect::<Vec<_>>() {
-        graph[value].notes.as_deref_mut().into_iter().for_each(&mut *visit);
-    }
+    let (_, opset, _) = RELEASES.iter().rfind(|(version, ..)| *version <= ir_version)?;
+    Some(*opset)
 }
 
 /// The version that the model needs, metadata aside, and what for.
-pub fn needed(model: &Model) -> (i64, String) {
-    let mut most = (3, "its imports".to_string());
-    let mut need = |version: i64, cause: &dyn Fn() -> String| {
-        if version > most.0 {
-            most = (version, cause());
-        }
-    };
-    for (domain, opset) in &model.opsets.0 {
-        let fits = |release: &&(i64, i64, i64)| match domain.as_str() {
-            STANDARD => release.1 >= *opset,
-            ML => release.2 >= *opset,
-            _ => true,
-        };
-        need(RELEASES.iter().find(fits).map_or(0, |release| release.0), &|| {
-            format!("opset {opset}")
-        });
-    }
-    for function in &model.functions {
-        let version = if function.op.overload().is_empty() {
-            8 + i64::from(!function.defaults.is_empty())
-        } else {
-            10
-        };
-        need(version, &|| format!("the function {}", function.op));
-    }
-    if !model.info.notes.carried.is_empty() {
-        need(model.info.ir_version, &|| "its training or device information".into());
-    }
-    for graph in model.graphs() {
-        for value in graph.values().map(|value| &graph[value]) {
-            need(of_type(&value.ty), &|| format!("the type {}", value.ty));
-            match &value.weight {
-                Some(Weight::Sparse(_)) => need(6, &|| "a sparse weight".into()),
-                // Below version 4 an input's default would turn into a constant.
-                Some(_) if value.source() == Source::Constant || model.info.ir_version >= 4 => {
-                    need(4, &|| "its weights".into())
-                }
-                _ => {}
-            }
-        }
-    }
-    most
+pub fn needed(model: &Model) -> (i64, IrFeature) {
+    let Requirement { version, cause } = Requirement::of(model);
+    (version, cause)
 }
 
-fn of_type(ty: &Type) -> i64 {
+/// Visits the notes of each block, port, node and value.
+fn visit_notes(graph: &mut Graph, mut visit: impl FnMut(&mut Notes)) {
+    for block in graph.blocks() {
+        visit(&mut graph[block].notes);
+        for notes in graph[block].inputs_mut().iter_mut().flat_map(|port| &mut port.notes) {
+            visit(notes);
+        }
+        for notes in graph[block].outputs_mut().iter_mut().flat_map(|port| &mut port.notes) {
+            visit(notes);
+        }
+    }
+    for node in graph.walk() {
+        if let Some(notes) = &mut graph[node].notes {
+            visit(notes);
+        }
+    }
+    for value in graph.values().collect::<Vec<_>>() {
+        if let Some(notes) = &mut graph[value].notes {
+            visit(notes);
+        }
+    }
+}
+
+/// The lowest version that holds a model, and the first thing in it that needs this version.
+struct Requirement {
+    version: i64,
+    cause: IrFeature,
+}
+
+impl Requirement {
+    fn of(model: &Model) -> Requirement {
+        let mut needed = Requirement { version: 3, cause: IrFeature::Imports };
+        for (domain, opset) in &model.opsets.0 {
+            if let Some(version) = version_for_import(domain, *opset) {
+                needed.raise(version, || IrFeature::Opset(*opset));
+            }
+        }
+        for function in &model.functions {
+            let cause = || IrFeature::Function(function.op.to_string());
+            needed.raise(version_for_function(function), cause);
+        }
+        if !model.info.notes.carried.is_empty() {
+            needed.raise(model.info.ir_version, || IrFeature::CarriedFields);
+        }
+        // Below version 4, an input with a default is how a constant is written.
+        let defaults_can_be_overridden = model.info.ir_version >= 4;
+        for graph in model.graphs() {
+            for value in graph.values().map(|value| &graph[value]) {
+                needed.raise(version_for_type(&value.ty), || IrFeature::Type(value.ty.clone()));
+                match &value.weight {
+                    Some(Weight::Sparse(_)) => needed.raise(6, || IrFeature::SparseWeight),
+                    Some(_) if value.source() == Source::Constant || defaults_can_be_overridden => {
+                        needed.raise(4, || IrFeature::Weights)
+                    }
+                    _ => {}
+                }
+            }
+        }
+        needed
+    }
+
+    fn raise(&mut self, version: i64, cause: impl FnOnce() -> IrFeature) {
+        if version > self.version {
+            *self = Requirement { version, cause: cause() };
+        }
+    }
+}
+
+/// The IR version under which `opset` came out; `None` for an unknown domain or opset.
+fn version_for_import(domain: &str, opset: i64) -> Option<i64> {
+    let (version, ..) = RELEASES.iter().find(|(_, newest_standard, newest_ml)| match domain {
+        STANDARD => opset <= *newest_standard,
+        ML => opset <= *newest_ml,
+        _ => false,
+    })?;
+    Some(*version)
+}
+
+/// Functions came with version 8, defaults for their attributes with 9, and overloads with 10.
+fn version_for_function(function: &Function) -> i64 {
+    match function.op.overload() {
+        "" if function.defaults.is_empty() => 8,
+        "" => 9,
+        _ => 10,
+    }
+}
+
+/// The IR version that introduced `ty`.
+fn version_for_type(ty: &Type) -> i64 {
     use DType::*;
     let element = match ty.leaf_dtype() {
         Some(BF16) => 4,

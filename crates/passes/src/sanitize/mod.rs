@@ -11,45 +11,40 @@ pub mod structure;
 
 use graphlathe_rewrite::manager::PassInfo;
 
+use ir_version::SetIrVersion;
+
 pub(crate) fn passes() -> Vec<PassInfo> {
+    let pass = PassInfo::new;
     vec![
-        PassInfo::new("sort", "Puts nodes in topological order.", structure::sort),
-        PassInfo::new(
-            "prune-outputs",
-            "Removes outputs that nothing produces.",
-            structure::prune_outputs,
-        ),
-        PassInfo::new(
-            "unique-names",
-            "Gives every graph, node and value a name of its own.",
-            names::run,
-        ),
-        PassInfo::new(
+        pass("sort", "Puts nodes in topological order.", structure::sort),
+        pass("prune-outputs", "Removes outputs that nothing produces.", structure::prune_outputs),
+        pass("unique-names", "Gives every graph, node and value a name of its own.", names::run),
+        pass(
             "remove-dead",
             "Removes nodes, weights and functions that no output needs.",
             dead_code::run,
         ),
-        PassInfo::new("constants-to-weights", "Turns Constant nodes into weights.", constants::run),
-        PassInfo::new(
-            "inline-functions",
-            "Replaces calls of local functions by their bodies.",
-            inline::run,
-        ),
-        PassInfo::new(
-            "report-custom-ops",
-            "Lists the operators that are not standard.",
-            custom::report,
-        ),
-        PassInfo::new(
+        pass("constants-to-weights", "Turns Constant nodes into weights.", constants::run),
+        pass("inline-functions", "Replaces calls of local functions by their bodies.", inline::run),
+        pass("report-custom-ops", "Lists the operators that are not standard.", custom::report),
+        pass(
             "freeze-weights",
             "Makes constants of the weights that are also inputs.",
             defaults::freeze,
         ),
-        PassInfo::new(
+        pass(
             "suggest-freezing",
             "Says how many weights are also inputs.",
             defaults::suggest_freezing,
         ),
-        ir_version::info(),
+        PassInfo::with_options(
+            SetIrVersion::NAME,
+            "Sets the lowest IR version that holds the model.",
+            SetIrVersion::from_options,
+        )
+        .option(
+            "max",
+            "fail if a higher version is needed; metadata of nodes is dropped to stay below 10",
+        ),
     ]
 }

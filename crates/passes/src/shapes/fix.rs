@@ -4,17 +4,31 @@ use std::str::FromStr;
 
 use graphlathe_ir::infer::label_of;
 use graphlathe_ir::{Dim, Graph, Model, Name, Type};
-use graphlathe_rewrite::manager::Pass;
+use graphlathe_rewrite::manager::{Options, Pass};
 use graphlathe_rewrite::{Context, Error, Form};
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
-use super::{establish_types, refine_outputs};
+use super::infer::establish_types;
+use super::outputs::refine_outputs;
+use crate::refusal::Refusal;
 
-/// `NAME=SIZE,SIZE,...`, where a size is a number or a name.
+/// The pass that fixes or renames dimensions of the inputs, and infers all shapes anew.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct FixShapes {
+    /// Inputs, each with its whole shape. Other inputs follow where they share a named dimension.
+    pub inputs: Vec<Assignment>,
+    /// Named dimensions, each with one size or one new name.
+    pub dims: Vec<Assignment>,
+}
+
+/// Sizes for an input or a dimension. It parses from `NAME=SIZE,SIZE,...`.
+#[derive(Clone, Debug, PartialEq)]
 pub struct Assignment {
-    name: Name,
-    sizes: Vec<Dim>,
+    /// The input or the dimension.
+    pub name: Name,
+    /// Each is a number from 0 up, or a symbol.
+    pub sizes: Vec<Dim>,
 }
 
 impl FromStr for Assignment {
@@ -23,55 +37,67 @@ impl FromStr for Assignment {
     fn from_str(text: &str) -> Result<Assignment, &'static str> {
         let (name, sizes) =
             text.rsplit_once('=').ok_or("expected NAME=SIZES, such as images=1,3,224,224")?;
-        let size = |text: &str| match text.trim().parse::<i64>() {
-            Ok(size @ 0..) => Ok(Dim::Fixed(size)),
-            Err(_) if text.trim().starts_with(|c: char| c.is_alphabetic() || c == '_') => {
-                Ok(Dim::symbol(text.trim()))
-            }
-            _ => Err("a size must be a whole number from 0 up, or a name"),
-        };
-        Ok(Assignment {
-            name: name.into(),
-            sizes: sizes.split_terminator(',').map(size).try_collect()?,
-        })
+        let sizes = sizes.split_terminator(',').map(str::trim).map(parse_size).try_collect()?;
+        Ok(Assignment { name: name.into(), sizes })
     }
 }
 
-pub struct FixShapes {
-    pub inputs: Vec<Assignment>,
-    pub dims: Vec<Assignment>,
+fn parse_size(text: &str) -> Result<Dim, &'static str> {
+    if text.starts_with(|c: char| c.is_alphabetic() || c == '_') {
+        return Ok(Dim::symbol(text));
+    }
+    match text.parse() {
+        Ok(size @ 0..) => Ok(Dim::Fixed(size)),
+        _ => Err("a size must be a whole number from 0 up, or a name"),
+    }
 }
+
+type Checked<T = ()> = Result<T, Refusal>;
 
 /// The new size or name of each label.
 type Bindings = FxHashMap<Name, Dim>;
 
+/// A shape that the input at `position` can take.
+struct InputShape<'a> {
+    position: usize,
+    sizes: &'a [Dim],
+}
+
+impl FixShapes {
+    /// As a pipeline names it.
+    pub const NAME: &str = "fix-shapes";
+
+    /// Reads the options `input` and `dim`, each of which may repeat.
+    pub fn from_options(options: &Options) -> Result<FixShapes, Error> {
+        Ok(FixShapes { inputs: options.all("input")?, dims: options.all("dim")? })
+    }
+}
+
 impl Pass for FixShapes {
     fn run(&self, model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
         let graph = &mut model.graph;
-        let named = self.named_bindings(graph)?;
-        let mut shapes = Vec::new();
-        for input in &self.inputs {
-            shapes.push((input.position(graph)?, input.sizes.as_slice()));
-        }
-        let bindings = with_implied_bindings(graph, &named, &shapes)?;
+        let explicit = explicit_bindings(graph, &self.dims)?;
+        let shapes: Vec<_> = self.inputs.iter().map(|x| input_shape(graph, x)).try_collect()?;
+        let mut bindings = with_implied(graph, &explicit, &shapes)?;
 
         graph.update_ports(Graph::MAIN, |declared, _| substitute(declared, &bindings));
-        for (index, sizes) in shapes {
-            let declared = &mut graph[Graph::MAIN].inputs_mut()[index].declared;
+        for InputShape { position, sizes } in shapes {
+            let declared = &mut graph[Graph::MAIN].inputs_mut()[position].declared;
             *declared = declared.with_shape(Some(sizes.into()));
         }
         check_defaults_fit(graph)?;
-        // The results of custom operators have nothing but their declared types.
+        // Inference cannot redo the results of custom operators, which only have declared types.
         for value in graph.values().collect_vec() {
-            graph[value].ty = substitute(&graph[value].ty, &named);
+            graph[value].ty = substitute(&graph[value].ty, &explicit);
         }
-        // A loop's state can grow under the name that it starts with, so subgraphs only follow new names.
-        let renamed = bindings.into_iter().filter(|(_, size)| size.fixed().is_none()).collect();
-        for block in graph.blocks().into_iter().skip(1) {
-            graph.update_ports(block, |declared, _| substitute(declared, &renamed));
+        // A loop's state can grow under the name that it starts with, so subgraphs take the new
+        // names but not the fixed sizes.
+        bindings.retain(|_, size| size.fixed().is_none());
+        for subgraph in graph.blocks().into_iter().skip(1) {
+            graph.update_ports(subgraph, |declared, _| substitute(declared, &bindings));
         }
 
-        // What was learnt about the old axes says nothing of the new ones.
+        // What was learnt about the old axes does not hold for the new ones: inference starts over.
         let form = std::mem::replace(&mut context.form, Form::Raw);
         establish_types(model, context)?;
         context.form = context.form.max(form);
@@ -80,47 +106,59 @@ impl Pass for FixShapes {
     }
 }
 
-impl FixShapes {
-    fn named_bindings(&self, graph: &Graph) -> Result<Bindings, Error> {
-        let mut labels = Vec::new();
-        for dim in graph.inputs().iter().flat_map(|port| port.declared.leaf_dims()) {
-            labels.extend(dim.as_symbol().cloned());
-            labels.extend(dim.read_label().symbols());
-        }
-        let mut bindings = Bindings::default();
-        for Assignment { name, sizes } in &self.dims {
-            if !labels.contains(name) {
-                return Err(Error::Refused(format!(
-                    "no input has a dimension {name:?}; they have {:?}",
-                    labels.iter().unique().collect_vec()
-                )));
-            }
-            let [size] = sizes.as_slice() else {
-                return Err(Error::Refused(format!("the dimension {name:?} takes one size")));
-            };
-            check_agrees(&bindings, name, size)?;
-            bindings.insert(name.clone(), size.clone());
-        }
-        Ok(bindings)
+/// The bindings that `dims` state, if each is for a dimension that some input has.
+fn explicit_bindings(graph: &Graph, dims: &[Assignment]) -> Checked<Bindings> {
+    let mut labels = Vec::new();
+    for dim in graph.inputs().iter().flat_map(|port| port.declared.leaf_dims()) {
+        labels.extend(dim.as_symbol().cloned());
+        labels.extend(dim.read_label().symbols());
     }
+    let mut bindings = Bindings::default();
+    for Assignment { name, sizes } in dims {
+        if !labels.contains(name) {
+            let known = labels.into_iter().unique().collect();
+            return Err(Refusal::UnknownDimension { name: name.clone(), known });
+        }
+        let [size] = sizes.as_slice() else {
+            return Err(Refusal::NotOneSize { name: name.clone() });
+        };
+        check_agrees(&bindings, name, size)?;
+        bindings.insert(name.clone(), size.clone());
+    }
+    Ok(bindings)
 }
 
-/// `named`, and each label to which the new shapes of inputs give one size. A label that they give
-/// several sizes stands for different axes, and no other input follows it.
-fn with_implied_bindings(
-    graph: &Graph,
-    named: &Bindings,
-    shapes: &[(usize, &[Dim])],
-) -> Result<Bindings, Error> {
-    let axes = shapes
-        .iter()
-        .flat_map(|&(index, sizes)| graph.inputs()[index].declared.leaf_dims().iter().zip(sizes));
-    let labelled = axes.filter_map(|(old, new)| Some((label_of(old)?, new))).collect_vec();
-    for (label, size) in &labelled {
-        check_agrees(named, label, size)?;
+/// Finds the input that `assignment` names, and checks that it can have the shape.
+fn input_shape<'a>(graph: &Graph, assignment: &'a Assignment) -> Checked<InputShape<'a>> {
+    let Assignment { name, sizes } = assignment;
+    let inputs = graph.inputs().iter().map(|port| &graph[port.value()].name);
+    let Some(position) = inputs.clone().position(|input| input == name) else {
+        let known = inputs.cloned().collect();
+        return Err(Refusal::UnknownInput { name: name.clone(), known });
+    };
+    let declared = &graph.inputs()[position].declared;
+    let fits = |old: &[Dim]| old.len() == sizes.len() && keeps_fixed_sizes(old, sizes);
+    if declared.as_tensor().is_some() && declared.shape().is_none_or(fits) {
+        return Ok(InputShape { position, sizes });
     }
-    let mut bindings = named.clone();
-    for (label, sizes) in labelled.into_iter().into_group_map() {
+    let input = name.clone();
+    Err(Refusal::ShapeContradictsType { input, declared: declared.clone(), shape: sizes.clone() })
+}
+
+/// `explicit`, and each label to which the new shapes of inputs give one size. A label that they
+/// give several sizes stands for different axes, and no other input follows it.
+fn with_implied(graph: &Graph, explicit: &Bindings, shapes: &[InputShape]) -> Checked<Bindings> {
+    let mut sizes_of_labels = FxHashMap::<Name, Vec<&Dim>>::default();
+    for shape in shapes {
+        let declared = graph.inputs()[shape.position].declared.leaf_dims();
+        for (old, new) in declared.iter().zip(shape.sizes) {
+            let Some(label) = label_of(old) else { continue };
+            check_agrees(explicit, &label, new)?;
+            sizes_of_labels.entry(label).or_default().push(new);
+        }
+    }
+    let mut bindings = explicit.clone();
+    for (label, sizes) in sizes_of_labels {
         if let Ok(size) = sizes.into_iter().all_equal_value() {
             bindings.insert(label, size.clone());
         }
@@ -128,63 +166,46 @@ fn with_implied_bindings(
     Ok(bindings)
 }
 
-fn check_defaults_fit(graph: &Graph) -> Result<(), Error> {
+fn check_defaults_fit(graph: &Graph) -> Checked {
     for port in graph.inputs() {
-        let input = &graph[port.value()];
-        let Some(default) = input.weight.as_ref().map(|weight| weight.ty()) else { continue };
-        let mut sizes = port.declared.leaf_dims().iter().zip(default.leaf_dims());
-        if sizes.any(|(size, own)| matches!(size, Dim::Fixed(0..)) && size != own) {
-            return Err(Error::Refused(format!(
-                "the input {:?} cannot be {}, since its default is {default}",
-                input.name, port.declared
-            )));
+        let value = &graph[port.value()];
+        let Some(weight) = &value.weight else { continue };
+        let default = weight.ty();
+        if !keeps_fixed_sizes(port.declared.leaf_dims(), default.leaf_dims()) {
+            let input = value.name.clone();
+            let requested = port.declared.clone();
+            return Err(Refusal::ShapeContradictsDefault { input, requested, default });
         }
     }
     Ok(())
 }
 
-fn check_agrees(bindings: &Bindings, name: &Name, size: &Dim) -> Result<(), Error> {
-    match bindings.get(name) {
-        Some(other) if other != size => {
-            Err(Error::Refused(format!("the dimension {name:?} cannot be both {other} and {size}")))
-        }
-        _ => Ok(()),
-    }
+/// Whether `sizes` equal `declared` wherever that is fixed. A negative size is not fixed.
+fn keeps_fixed_sizes(declared: &[Dim], sizes: &[Dim]) -> bool {
+    declared.iter().zip(sizes).all(|(old, new)| !matches!(old, Dim::Fixed(0..)) || old == new)
 }
 
-/// A label that spells arithmetic follows once all the names in it are fixed.
+fn check_agrees(bindings: &Bindings, name: &Name, size: &Dim) -> Checked {
+    if let Some(first) = bindings.get(name)
+        && first != size
+    {
+        let name = name.clone();
+        return Err(Refusal::ConflictingSizes { name, first: first.clone(), second: size.clone() });
+    }
+    Ok(())
+}
+
+/// A label that is arithmetic, such as `past + 1`, gets its value once all names in it are fixed.
 fn substitute(ty: &Type, bindings: &Bindings) -> Type {
     let lookup = |name: &Name| bindings.get(name).cloned();
     ty.map_dims(|dim| {
-        let direct = dim.substitute(&lookup);
-        match direct.read_label().substitute(&lookup) {
-            size @ Dim::Fixed(0..) if direct == *dim => size,
-            _ => direct,
+        let substituted = dim.substitute(&lookup);
+        if substituted != *dim {
+            return substituted;
+        }
+        match dim.read_label().substitute(&lookup) {
+            size @ Dim::Fixed(0..) => size,
+            _ => substituted,
         }
     })
-}
-
-impl Assignment {
-    /// The position of the input that it names, if that can have its shape.
-    fn position(&self, graph: &Graph) -> Result<usize, Error> {
-        let Assignment { name, sizes } = self;
-        let names = graph.inputs().iter().map(|port| &graph[port.value()].name);
-        let index = names.clone().position(|input| input == name);
-        let index = index.ok_or_else(|| {
-            Error::Refused(format!(
-                "there is no input {name:?}; there are {:?}",
-                names.collect_vec()
-            ))
-        })?;
-        let declared = &graph.inputs()[index].declared;
-        let contradicts = |(old, new): (&Dim, &Dim)| matches!(old, Dim::Fixed(0..)) && old != new;
-        let fits =
-            |old: &[Dim]| old.len() == sizes.len() && !old.iter().zip(sizes).any(contradicts);
-        if declared.as_tensor().is_none() || !declared.shape().is_none_or(fits) {
-            return Err(Error::Refused(format!(
-                "the input {name:?} is {declared}, so it cannot have the shape {sizes:?}"
-            )));
-        }
-        Ok(index)
-    }
 }

@@ -1,8 +1,12 @@
-//! Moves one node between the versions of its operator. Nothing else knows what changed between them.
+//! Moves one node between the versions of its operator. Only this knows how they differ.
 
+mod arguments;
 mod batched_scan;
+pub(crate) mod differences;
 mod draft;
 pub(crate) mod lift;
+mod lift_rules;
 pub(crate) mod lower;
+mod lower_meaning;
 
 pub use lower::is_native;
