@@ -12,6 +12,7 @@ mod filetests;
 mod findings;
 mod graph_edits;
 mod independent_reader;
+mod lowering;
 mod pipelines;
 mod plans;
 mod recipes;
