@@ -177,7 +177,7 @@ fn a_bound_limit_on_the_ir_version_needs_no_options() {
     let mut context = Context::new(Target::default(), &model);
     let registry = passes::registry();
     let mut manager = PassManager::new(&registry);
-    manager.bind(SetIrVersion::NAME, &SetIrVersion { max: Some(8) });
+    manager.bind(SetIrVersion::NAME, |_| Ok(SetIrVersion { max: Some(8) }));
     let outcome = manager.run(&must(SetIrVersion::NAME.parse()), &mut model, &mut context);
     let refusal: Refusal = must(outcome.unwrap_err().downcast());
     assert!(matches!(refusal, Refusal::IrVersionTooLow { needed: 12, max: 8, .. }));

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use graphlathe::ir::evaluate::{EvalError, Evaluator};
+use graphlathe::ir::evaluate::Evaluator;
 use graphlathe::ir::text::{self, Detail};
 use graphlathe::runtime::{OnnxRuntime, RuntimeOptions};
 use graphlathe::{Compiler, Model, Report};

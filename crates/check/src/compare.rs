@@ -132,7 +132,6 @@ impl Comparison {
         self.outputs.iter().map(|output| output.share_with_headroom(aim)).fold(0.0, f64::max)
     }
 
-
     /// Whether no output misses. That is also so if none could be compared; see
     /// [`Comparison::partial`].
     pub fn passed(&self) -> bool {

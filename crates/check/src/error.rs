@@ -85,7 +85,9 @@ impl Error {
             Error::OnGeneratedInputs { .. }
             | Error::CannotGenerate { .. }
             | Error::RecordingNeedsInputs => Some(Remedy::Samples),
-            &Error::Runtime(EvalError::NotInstalled { is_offline, .. }) => Some(Remedy::NameRuntime { is_offline }),
+            &Error::Runtime(EvalError::NotInstalled { is_offline, .. }) => {
+                Some(Remedy::NameRuntime { is_offline })
+            }
             _ => None,
         }
     }
@@ -93,8 +95,12 @@ impl Error {
     /// Says which model an evaluator failed on, unless it would have failed on any.
     pub fn evaluating(model: &'static str) -> impl Fn(EvalError) -> Error {
         move |error| {
- if error.is_of_model() { Error::Evaluation { model, error } } else { Error::Runtime(error) }
-}
+            if error.is_of_model() {
+                Error::Evaluation { model, error }
+            } else {
+                Error::Runtime(error)
+            }
+        }
     }
 }
 

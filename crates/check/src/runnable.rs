@@ -67,7 +67,7 @@ pub(crate) fn prepare(model: &Model, how: Preparation) -> Result<Model, Error> {
 
 /// A runtime that is older than the file may still know all that is in it.
 fn lower_ir_version(model: &mut Model) {
-    let (needed, _) = ir_version::needed(model);
+    let needed = ir_version::needed(model);
     model.info.ir_version = needed.max(MIN_IR_VERSION);
 }
 

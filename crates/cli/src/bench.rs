@@ -1,13 +1,13 @@
 //! The `bench` command.
 
-use std::fmt::{Formatter, self};
+use std::fmt::{self, Formatter};
 use std::path::{Path, PathBuf};
 
 use graphlathe::Error;
-use graphlathe::check::{fitted, generate_inputs, self};
+use graphlathe::check::{self, fitted, generate_inputs};
 use graphlathe::ir::evaluate::{EvalError, Evaluator, Samples};
 use graphlathe::runtime::Latency;
-use graphlathe::samples::{Batching, self};
+use graphlathe::samples::{self, Batching};
 use itertools::Itertools;
 
 use crate::args::RuntimeArgs;

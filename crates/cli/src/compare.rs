@@ -3,12 +3,12 @@
 use std::fmt::from_fn;
 use std::path::PathBuf;
 
+use graphlathe::ReportFile;
 use graphlathe::check::Tolerance;
 use graphlathe::inspect::diff::Diff;
 use graphlathe::inspect::sbs::{Choice, Criterion};
 use graphlathe::inspect::table::Table;
 use graphlathe::inspect::{self, CaseFiles, CaseFolder, Pair, Pattern, SbsOptions, with_types};
-use graphlathe::{Comparison, ReportFile};
 use itertools::Itertools;
 
 use crate::args::RuntimeArgs;

@@ -13,7 +13,9 @@ pub fn explain(error: &Error) -> String {
         Error::Inspect(inspect::Error::Cut(CutError::NoSuchValue { .. })) => {
             "; `graphlathe find` searches for names"
         }
-        Error::Inspect(inspect::Error::Lighten(LightenError::NotLight)) => " by `graphlathe lighten`",
+        Error::Inspect(inspect::Error::Lighten(LightenError::NotLight)) => {
+            " by `graphlathe lighten`"
+        }
         Error::Read { cause, .. } if cause.is::<NoCases>() => "; `sbs --replay` writes them",
         _ => "",
     };

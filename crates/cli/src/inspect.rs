@@ -139,7 +139,8 @@ pub fn stats(args: &StatsArgs, out: &mut Output) -> Result<(), Failure> {
     let stats = inspect::stats(&model, settings).map_err(Failure::about(&args.model))?;
     file.iter()
         .try_for_each(|file| file.write_tables(&stats, &Table::of("weights", &stats.weights)))?;
-    let hint = if stats.depends_on_axes() { "note           --dim gives the axes sizes\n" } else { "" };
+    let hint =
+        if stats.depends_on_axes() { "note           --dim gives the axes sizes\n" } else { "" };
     out.report(&stats, format_args!("{stats}{hint}"))
 }
 

@@ -3,19 +3,17 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use graphlathe_check::{Checker, with_generated_inputs};
 use graphlathe_ir::Model;
 use graphlathe_ir::evaluate::{Evaluator, NoEvaluator, Samples};
 use graphlathe_precision as precision;
 use graphlathe_precision::{Plan, PrecisionOptions, PrecisionRule, fingerprint};
-use graphlathe_rewrite::Error as PassError;
 use graphlathe_rewrite::manager::{Hook, Pipeline, Registry};
 
 use crate::backend::{Backend, Format};
 use crate::error::PlanError;
 use crate::report::Report;
-use crate::{Error, Settings};
 use crate::run::Run;
+use crate::{Error, Settings};
 
 /// Runs pipelines on models. A result is only returned if it has passed its checks.
 pub struct Compiler<'a> {
@@ -134,7 +132,8 @@ impl<'a> Compiler<'a> {
         }
         let pipeline = self.settings.restore(plan)?;
         let precision = precision_in(&pipeline)?;
-        let (model, mut report) = Run { precision, plan: Some(plan), ..self.run(pipeline) }.on(model)?;
+        let (model, mut report) =
+            Run { precision, plan: Some(plan), ..self.run(pipeline) }.on(model)?;
         report.plan_is_unedited = Some(!plan.is_edited());
         Ok((model, report))
     }

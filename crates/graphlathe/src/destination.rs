@@ -72,7 +72,7 @@ impl Destination {
             let known = "the formats that can be written are .onnx, .glir, .circle, .mdf.json and .mdf.yaml";
             return Err(refusal(known.into()));
         };
-        check_holds_no_weights(path).map_err(|cause| refusal(cause.into()))?;
+        check_holds_no_weights(path).map_err(refusal)?;
         Ok(Destination {
             path: path.into(),
             format,

@@ -3,12 +3,19 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use graphlathe_check::{Checker, Comparison, Error as CheckError, Tolerances, with_generated_inputs};
-use graphlathe_ir::{DType, Graph, Model, Op};
+use graphlathe_check::{
+    Checker, Comparison, Error as CheckError, Tolerances, with_generated_inputs,
+};
 use graphlathe_ir::evaluate::{Evaluator, Samples};
-use graphlathe_precision::{Attempt, Conversion, Converted, Fallback, LowPrecision, Plan, PrecisionOptions, PrecisionRule, Repair, Repaired, Resources, Score};
+use graphlathe_ir::{DType, Graph, Model, Op};
+use graphlathe_precision::{
+    Attempt, Conversion, Converted, Fallback, LowPrecision, Plan, PrecisionOptions, PrecisionRule,
+    Repair, Repaired, Resources, Score,
+};
+use graphlathe_rewrite::manager::{
+    Hook, PassManager, PassRecord, Pipeline, Registry, Size, announce,
+};
 use graphlathe_rewrite::{Context, Findings, Note};
-use graphlathe_rewrite::manager::{Hook, PassManager, PassRecord, Pipeline, Registry, Size, announce};
 
 use crate::Error;
 use crate::report::{Report, Summary};
@@ -132,9 +139,9 @@ impl Run<'_, '_> {
         let before = Summary::of(&model);
         let mut passes = self.run_passes(&mut model, checker.as_deref_mut(), error_to_repair)?;
         let mut check = None;
- if let Some(checker) = checker {
- check = Some(self.check(&model, checker, &mut passes)?);
-}
+        if let Some(checker) = checker {
+            check = Some(self.check(&model, checker, &mut passes)?);
+        }
 
         let mut report = Report {
             pipeline: self.pipeline.to_string(),
@@ -146,9 +153,9 @@ impl Run<'_, '_> {
             precision: None,
             check,
             plan_is_unedited: None,
- lowering: None,
- rewrites_left: passes.rewrites_left,
- spelling: None,
+            lowering: None,
+            rewrites_left: passes.rewrites_left,
+            spelling: None,
         };
         if let Some(mut converted) = passes.converted {
             // Later passes have removed some casts.
@@ -170,19 +177,15 @@ impl Run<'_, '_> {
         if self.precision.is_some() {
             // Fusing the norm shows that its input's scale does not matter. Where the target lacks
             // it, it is decomposed again afterwards, with its statistics in fp32.
-            target.spelled_out.push(Op::RMSNormalization);
+            target.decomposed.push(Op::RMSNormalization);
         }
         let mut context = Context::new(target, model);
         context.rewrites_left = settings.stop_after;
         context.skip = &settings.skip;
         context.trace = settings.trace;
 
-        let resources = Resources {
-            checker,
-            rules: self.precision_rules,
-            plan: self.plan,
-            error_to_repair,
-        };
+        let resources =
+            Resources { checker, rules: self.precision_rules, plan: self.plan, error_to_repair };
         let conversion = self.precision.as_ref().map(|options| Conversion::new(options, resources));
         let records = {
             let mut manager = PassManager::new(self.registry);
@@ -196,7 +199,12 @@ impl Run<'_, '_> {
             manager.records
         };
         let converted = conversion.and_then(Conversion::finish);
-        Ok(Passes { records, findings: context.findings, converted, rewrites_left: context.rewrites_left })
+        Ok(Passes {
+            records,
+            findings: context.findings,
+            converted,
+            rewrites_left: context.rewrites_left,
+        })
     }
 
     /// Compares `model` with the original, and records that among the passes.

@@ -7,9 +7,8 @@ use graphlathe_rewrite::Matching;
 
 use crate::flow::{Flow, Role, Unit};
 use crate::form::{Pin, Pins};
-use crate::hazards::{is_clamp_limit, self};
+use crate::hazards::{self, is_clamp_limit};
 use crate::limits::CalibratedOptions;
-use crate::options::PrecisionOptions;
 use crate::ranges::Ranges;
 use crate::reason::Reason;
 use crate::rule::{NodeFacts, PrecisionRule, Verdict};

@@ -7,7 +7,6 @@ use graphlathe_ir::{Model, NodeId};
 use graphlathe_passes::sanitize::names;
 use graphlathe_rewrite::{Context, Error, Legality};
 
-use crate::{PASS, interface, masks, plan_pins, rescale};
 use crate::apply::apply;
 use crate::candidates::LowOrFp32;
 use crate::classify::Classifier;
@@ -21,6 +20,7 @@ use crate::prepare::prepare;
 use crate::ranges::Ranges;
 use crate::report::PrecisionReport;
 use crate::rule::PrecisionRule;
+use crate::{PASS, interface, masks, plan_pins, rescale};
 
 /// What the pass needs and a pipeline's text cannot give it. A checker or a plan is required.
 #[derive(Default)]

@@ -3,8 +3,8 @@
 use std::cell::RefCell;
 
 use graphlathe_ir::Model;
-use graphlathe_rewrite::{Context, Error};
 use graphlathe_rewrite::manager::{Declared, Options, PassInfo, PassManager};
+use graphlathe_rewrite::{Context, Error};
 
 use crate::PASS;
 use crate::convert::{Converted, Resources, convert};

@@ -11,7 +11,6 @@ use graphlathe_rewrite::{Context, Matching, Trade};
 
 use crate::insert::Derived;
 use crate::limits::CalibratedOptions;
-use crate::options::PrecisionOptions;
 use crate::ranges::Ranges;
 
 const RULE: &str = "rescale-stream";

@@ -67,7 +67,7 @@ impl Legality {
 
     /// Whether the result may hold the standard operator `op` on tensors of `dtype`.
     pub fn allows(&self, op: Op, dtype: DType) -> bool {
-        if self.target.spelled_out.contains(&op) {
+        if self.target.decomposed.contains(&op) {
             return true;
         }
         let Some(opset) = self.opset_for(op, dtype) else { return false };

@@ -16,7 +16,7 @@ pub struct Target {
     /// Operators that are worth a higher opset.
     pub preferred: Vec<Op>,
     /// Operators that rules may make although the target lacks them, since they decompose well.
-    pub spelled_out: Vec<Op>,
+    pub decomposed: Vec<Op>,
     /// Standard operators that the target lacks.
     pub missing: Vec<Gap>,
     /// Whether what it lacks still runs, slowly, so that a node without a decomposition may stay.
@@ -41,8 +41,10 @@ pub struct Gap {
 /// What a target does with com.microsoft operators.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Contrib {
-    /// It has none, so they are decomposed.
+    /// It has none, so they are decomposed, or else refused.
     None,
+    /// They are decomposed, or else stay.
+    Avoids,
     /// They stay, and these ones are made where they can be.
     Prefers(Vec<Op>),
 }
@@ -55,7 +57,7 @@ impl Default for Target {
             min_opset: 0,
             max_opset: NEWEST_OPSET,
             preferred: vec![Op::LayerNormalization],
-            spelled_out: Vec::new(),
+            decomposed: Vec::new(),
             missing: Vec::new(),
             has_fallback: false,
             contrib: Contrib::Prefers(Vec::new()),
@@ -81,7 +83,12 @@ impl Target {
         matches!(&self.contrib, Contrib::Prefers(ops) if ops.contains(&op))
     }
 
-    /// Whether `node` is of com.microsoft, and the target has no such operators.
+    /// Whether com.microsoft operators are to be decomposed.
+    pub fn decomposes_contrib(&self) -> bool {
+        matches!(self.contrib, Contrib::None | Contrib::Avoids)
+    }
+
+    /// Whether `node` is of com.microsoft, and the result may have no such operators.
     pub fn rejects_contrib(&self, node: &Node) -> bool {
         self.contrib == Contrib::None && node.op.domain() == MICROSOFT
     }

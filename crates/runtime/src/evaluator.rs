@@ -62,10 +62,7 @@ impl OnnxRuntime {
     }
 
     fn library(&self) -> Result<&Library, EvalError> {
-        self.library
-            .get_or_init(|| library::load(&self.options))
-            .as_ref()
-            .map_err(EvalError::from)
+        self.library.get_or_init(|| library::load(&self.options)).as_ref().map_err(EvalError::from)
     }
 
     pub(crate) fn provider(&self) -> Provider {

@@ -73,7 +73,9 @@ impl From<&LibraryError> for EvalError {
             LibraryError::FetchFailed { .. } | LibraryError::NotInCache { .. } => {
                 EvalError::NotInstalled { message, is_offline: false }
             }
-            LibraryError::Unloadable { .. } | LibraryError::TooOld { .. } => EvalError::Unavailable(message),
+            LibraryError::Unloadable { .. } | LibraryError::TooOld { .. } => {
+                EvalError::Unavailable(message)
+            }
         }
     }
 }

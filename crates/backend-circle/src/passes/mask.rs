@@ -2,7 +2,7 @@
 //! on it. This changes results a little, so it runs only on request.
 
 use graphlathe_ir::{DType, Graph, Model, NodeId, Op, Tensor, Use, name, op};
-use graphlathe_passes::decompose::spell_out;
+use graphlathe_passes::decompose::decompose_node;
 use graphlathe_passes::sanitize::dead_code::remove_dead;
 use graphlathe_rewrite::engine::{self, Need};
 use graphlathe_rewrite::{Context, Error, Legality, Rule};
@@ -19,7 +19,8 @@ pub const DEFAULT: f32 = -120.0;
 const MASKED: f64 = -65504.0;
 
 const RULE: &str = "finite-mask";
-const ATTENTION: Rule = Rule { name: "decompose", roots: &[Op::Attention], rewrite: spell_out };
+const ATTENTION: Rule =
+    Rule { name: "decompose", roots: &[Op::Attention], rewrite: decompose_node };
 
 pub fn run(model: &mut Model, context: &mut Context<'_>, value: f32) -> Result<(), Error> {
     if !(value.is_finite() && value < 0.0) {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use graphlathe_ir::{NodeId, Op};
-use graphlathe_rewrite::matchers::reshapes::regrouped_from;
+use graphlathe_rewrite::matchers::reshapes::reshaped_from;
 use graphlathe_rewrite::matchers::transposes::{compose, permutation, transposed};
 use graphlathe_rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, matches};
 use itertools::Itertools;
@@ -84,7 +84,7 @@ pub fn around_reshape(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let [reshaped] = patch.operands(node)?;
     let second = permutation(patch, node).or_no_match()?;
     matches(patch.made_by(reshaped, Op::Transpose).is_none())?;
-    let middle = regrouped_from(patch, reshaped).or_no_match()?;
+    let middle = reshaped_from(patch, reshaped).or_no_match()?;
     let (x, first) = transposed(patch, middle).or_no_match()?;
     patch.absorb(patch.producer(reshaped).or_no_match()?);
     let from = sizes(patch, x)?;
@@ -108,7 +108,7 @@ pub fn around_reshape(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
 fn shuffle(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let [swapped] = patch.operands(node)?;
     let (split, order) = transposed(patch, swapped).or_no_match()?;
-    let x = regrouped_from(patch, split).or_no_match()?;
+    let x = reshaped_from(patch, split).or_no_match()?;
     let shape = sizes(patch, x)?;
     let parts = sizes(patch, split)?;
     matches(shape == result_sizes(patch, node)? && parts.len() == shape.len() + 1)?;

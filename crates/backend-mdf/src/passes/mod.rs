@@ -15,7 +15,7 @@ pub use engine::{caveats, obstacle};
 /// The passes that fit a clean model to the engine. What the first `fit-mdf` spells out is folded,
 /// and the second mends what folding brought back.
 pub const PIPELINE: &str = "widen-halves,fit-mdf,fixpoint(simplify,share),fit-mdf,remove-dead,\
-    set-aside-inexpressible,legalize,restore-contrib";
+    set-aside-inexpressible,legalize";
 
 /// The engine asks for one result for each formal output, so it gets only the first part of a Split.
 const MISSING: [Op; 1] = [Op::Split];
@@ -25,7 +25,7 @@ pub fn target(opset: i64) -> Target {
     Target {
         preferred: Vec::new(),
         missing: MISSING.map(|op| Gap { op, version: None, dtype: None }).into(),
-        contrib: Contrib::None,
+        contrib: Contrib::Avoids,
         ..Target::default().at_opset(opset)
     }
 }
@@ -46,11 +46,6 @@ pub fn passes() -> Vec<PassInfo> {
             set_aside::run,
         )
         .canonical(),
-        PassInfo::new(
-            "restore-contrib",
-            "Gives the com.microsoft nodes that were set aside their domain back.",
-            set_aside::restore_contrib,
-        ),
     ]
 }
 

@@ -34,4 +34,3 @@ pub use report::{Created, ModelReport, Optimized, Outline, Run, Verification};
 #[cfg(feature = "runtime")]
 pub use run::Sessions;
 pub use sequence::read_sequence;
-

@@ -10,11 +10,11 @@ use graphlathe_ir::evaluate::{Evaluator, Feeds};
 use graphlathe_precision::{Advice, Attempt, Fallback, Repair, Repaired, Score};
 use graphlathe_rewrite::Error as PassError;
 
-use crate::{Compiler, Error, PrecisionOptions, Report, Saved, Settings};
+use super::write::{Contents, Member, Writer};
+use super::{Bundle, ModelReport, Optimized};
 use crate::error::BundleError;
 use crate::run::same_precision_tolerances;
-use super::{Bundle, ModelReport, Optimized};
-use super::write::{Contents, Member, Writer};
+use crate::{Compiler, Error, PrecisionOptions, Report, Saved, Settings};
 
 /// A shorter sequence is repeated, with the state carried on, until it has this many steps.
 const MIN_STEPS: usize = 100;

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::path::{Path, PathBuf};
 
-use graphlathe_backend_mdf::{Annotation, Document, OPSET, Syntax, passes as mdf};
+use graphlathe_backend_mdf::{Annotation, Document, Syntax, passes as mdf};
 use graphlathe_files::{StagedFile, extension};
 use graphlathe_inspect::Category;
 use graphlathe_ir::{Graph, Model, NodeId};

@@ -13,8 +13,8 @@ use graphlathe_ir::evaluate::{Evaluator, Samples};
 use graphlathe_ir::{Graph, Model, Opsets};
 use graphlathe_passes::run;
 
-use crate::run::EXACT_TOLERANCE;
 use crate::error::Cause;
+use crate::run::EXACT_TOLERANCE;
 use crate::{Error, LowPrecision, PrecisionOptions, Source};
 
 /// How [`side_by_side`] compares.

@@ -43,7 +43,7 @@ impl TargetKind {
                     Op::RMSNormalization,
                     Op::RotaryEmbedding,
                 ],
-                spelled_out: vec![Op::Swish],
+                decomposed: vec![Op::Swish],
                 missing: gaps(include_str!("ort-cuda.tsv")),
                 has_fallback: true,
                 contrib: Contrib::Prefers(vec![

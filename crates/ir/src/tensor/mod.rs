@@ -1,9 +1,12 @@
 //! Constant tensors. Their data is a view of shared storage, an owned buffer or a deferred recipe.
 
 mod convert;
+mod deferred;
 mod element;
+mod magnitudes;
 mod recipe;
 mod residence;
+mod storage;
 
 use std::borrow::Cow;
 use std::fmt;
@@ -14,10 +17,10 @@ use std::sync::{Arc, OnceLock};
 use bytes::Bytes;
 
 use crate::{DType, Name, Notes, Type};
-pub use convert::Magnitudes;
 pub use element::Element;
+pub use magnitudes::Magnitudes;
 use recipe::Recipe;
-pub use residence::Storage;
+pub use storage::Storage;
 
 /// An immutable tensor that is cheap to clone. Elements are row-major and little-endian, and
 /// those narrower than a byte are packed from the low bits up.
@@ -38,7 +41,7 @@ enum Data {
     Owned(Bytes),
     View(Arc<dyn Storage>, Range<usize>),
     Strings(Arc<[Bytes]>),
-    Derived(Tensor, Recipe),
+    Derived(Tensor, Recipe<Tensor>),
 }
 
 /// The nonzero elements of a tensor, as ONNX stores them.
@@ -175,7 +178,8 @@ impl Tensor {
     pub fn with_label(mut self, name: Name, notes: Notes) -> Tensor {
         let empty = name.is_empty() && notes.is_empty();
         if !empty || self.label().is_some() {
-            Arc::make_mut(&mut self.0).label = (!empty).then(|| Box::new((name, notes)));
+            Arc::make_mut(&mut self.0).label =
+                if empty { None } else { Some(Box::new((name, notes))) };
         }
         self
     }
@@ -183,7 +187,10 @@ impl Tensor {
     /// The same elements in another shape, if that has as many.
     pub fn reshaped(&self, shape: &[usize]) -> Option<Tensor> {
         let count = shape.iter().try_fold(1, |n: usize, &dim| n.checked_mul(dim))?;
-        (count == self.len()).then(|| Tensor::unchecked(self.dtype(), shape, self.0.data.clone()))
+        if count != self.len() {
+            return None;
+        }
+        Some(Tensor::unchecked(self.dtype(), shape, self.0.data.clone()))
     }
 
     /// The elements, if they are strings.
@@ -250,10 +257,45 @@ impl Tensor {
         })
     }
 
+    /// Says that a range of elements will not be read again soon. They can still be read.
+    ///
+    /// This is for a reader that none of [`Tensor::read_once`] and its like suits, such as one that lends the bytes out.
+    pub fn release(&self, elements: Range<usize>) {
+        match &self.0.data {
+            Data::View(storage, view) => {
+                let range = self.byte_range(elements);
+                storage.release(view.start + range.start..view.start + range.end);
+            }
+            Data::Derived(source, recipe) => recipe.release(source, elements),
+            Data::Owned(_) | Data::Strings(_) => {}
+        }
+    }
 
     fn byte_range(&self, elements: Range<usize>) -> Range<usize> {
         let bits = self.dtype().bits();
         elements.start * bits / 8..(elements.end * bits).div_ceil(8)
+    }
+}
+
+impl recipe::Source for Tensor {
+    fn dtype(&self) -> DType {
+        self.dtype()
+    }
+
+    fn count(&self) -> usize {
+        self.len()
+    }
+
+    fn read(&self, elements: Range<usize>) -> Cow<'_, [u8]> {
+        self.read(elements)
+    }
+
+    fn read_into(&self, elements: Range<usize>, out: &mut [u8]) {
+        self.read_into(elements, out);
+    }
+
+    fn release(&self, elements: Range<usize>) {
+        self.release(elements);
     }
 }
 

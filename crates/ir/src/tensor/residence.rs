@@ -1,23 +1,14 @@
 //! When the pages behind a mapped tensor leave memory.
 //!
 //! Reading a mapped weight makes its pages resident, so a model that is read once would end up in
-//! memory whole. Readers therefore go through the methods here, which tell the [`Storage`] when
+//! memory whole. Readers therefore go through the methods here, which tell the [`Storage`](super::Storage) when
 //! they are done with a range. What that frees is up to the storage alone.
 
 use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::{Data, Tensor};
-
-/// Bytes that tensors view without copying, such as a mapped file.
-pub trait Storage: Send + Sync {
-    /// All of the bytes, which must be the same on every call.
-    fn bytes(&self) -> &[u8];
-
-    /// Says that `range` will not be read again soon, so that it need not stay resident.
-    fn release(&self, _range: Range<usize>) {}
-}
+use super::Tensor;
 
 impl Tensor {
     /// Gives `read` the bytes of a range of elements, and then releases them.
@@ -56,19 +47,5 @@ impl Tensor {
             result
         };
         self.chunks().collect::<Vec<_>>().into_par_iter().map(read_and_release).collect()
-    }
-
-    /// Says that a range of elements will not be read again soon. They can still be read.
-    ///
-    /// This is for a reader that none of the methods above suits, such as one that lends the bytes out.
-    pub fn release(&self, elements: Range<usize>) {
-        match &self.0.data {
-            Data::View(storage, view) => {
-                let range = self.byte_range(elements);
-                storage.release(view.start + range.start..view.start + range.end);
-            }
-            Data::Derived(source, recipe) => recipe.release(source, elements),
-            Data::Owned(_) | Data::Strings(_) => {}
-        }
     }
 }

@@ -22,6 +22,7 @@ mod sizes;
 mod split;
 mod tensors;
 
+use graphlathe_ir::dialect::MICROSOFT;
 use graphlathe_ir::{DType, NodeId, Op};
 use graphlathe_rewrite::{Declined, Patch, Rewrite, Rule, matches};
 
@@ -37,14 +38,14 @@ pub const RULE: Rule = Rule { name: "decompose", roots: &[], rewrite: decompose 
 pub const MISSING: Rule = Rule { rewrite: decompose_missing, ..RULE };
 
 fn decompose(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
-    if patch.legality.target().rejects_contrib(&patch[node]) {
+    if patch[node].op.domain() == MICROSOFT && patch.legality.target().decomposes_contrib() {
         return contrib::decompose(patch, node);
     }
     matches(!is_native(patch, node, patch.legality))?;
     if let Some(wide) = element_types::wider_type(patch, node) {
         return element_types::in_wider_type(patch, node, wide);
     }
-    spell_out(patch, node)
+    decompose_node(patch, node)
 }
 
 fn decompose_missing(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
@@ -53,7 +54,7 @@ fn decompose_missing(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
 }
 
 /// Replaces a node by simpler ones, whether or not the target has it.
-pub fn spell_out(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
+pub fn decompose_node(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let rule = match patch[node].kind() {
         Op::Celu
         | Op::Elu

@@ -18,16 +18,14 @@ struct Norm {
     deviation: ValueId,
 }
 
-/// Normalises `x` over `axes` as the norm `node` does, without its scale and bias. Gives the
-/// normalised values in the type of `x`, the mean, and the standard deviation.
+/// `x` normalised over `axes` as the norm `node` does it, without its scale and bias.
 pub fn standardize(
     patch: &mut Patch<'_>,
     node: NodeId,
     x: ValueId,
     axes: Vec<i64>,
-) -> Rewrite<(ValueId, Option<ValueId>, ValueId)> {
-    let Norm { normalised, mean, deviation } = normalise(patch, node, x, axes)?;
-    Ok((normalised, mean, deviation))
+) -> Rewrite<ValueId> {
+    Ok(normalise(patch, node, x, axes)?.normalised)
 }
 
 fn normalise(patch: &mut Patch<'_>, node: NodeId, x: ValueId, axes: Vec<i64>) -> Rewrite<Norm> {

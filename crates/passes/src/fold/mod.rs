@@ -21,7 +21,7 @@ use graphlathe_rewrite::matchers::tables::is_tied_transpose;
 use graphlathe_rewrite::{Declined, Matching, Patch, Rewrite, Rule, Visible, ensure, matches};
 use itertools::Itertools;
 
-use crate::decompose::spell_out;
+use crate::decompose::decompose_node;
 use checks::{check_rounding, total_bytes};
 pub use dispatch::evaluate;
 
@@ -64,7 +64,7 @@ fn replace_by_constants(patch: &mut Patch<'_>, node: NodeId, results: Vec<Tensor
 fn fold_decomposition(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let [operand] = patch.operands(node)?;
     patch.fold_new_nodes(evaluate);
-    spell_out(patch, node)?;
+    decompose_node(patch, node)?;
     patch.may_round_otherwise(operand, patch.result(node)?, Visible::LAST_DIGIT)
 }
 

@@ -1,7 +1,7 @@
 //! The fastest form of each attention.
 
 use graphlathe_ir::{Attribute, DType, Graph, NodeId, Op, attrs, op};
-use graphlathe_rewrite::matchers::masks::{absorbing_bias, mask_as_given};
+use graphlathe_rewrite::matchers::masks::{absorbing_bias, original_mask};
 use graphlathe_rewrite::{Declined, Matching, OrDecline, Patch, Rewrite, Rule, ensure, matches};
 use itertools::Itertools;
 
@@ -76,7 +76,7 @@ fn with_bias(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let [q, k, v, mask] = patch.operands(node)?;
     matches(patch.legality.target().prefers_contrib(Op::MsMultiHeadAttention))?;
     matches(patch.dtype(mask)? == DType::Bool)?;
-    ensure(mask_as_given(patch, mask).is_some(), "a row of its mask may be all false")?;
+    ensure(original_mask(patch, mask).is_some(), "a row of its mask may be all false")?;
     ensure(!patch[node].flag("is_causal"), "causality could mask the rest of a row")?;
 
     let dtype = patch.dtype(q)?;

@@ -5,7 +5,7 @@
 
 use graphlathe_ir::{DType, Graph, NodeBuilder, NodeId, Op, Tensor, ValueId, op};
 use graphlathe_rewrite::Matching;
-use graphlathe_rewrite::matchers::masks::{absorbing_bias, mask_as_given, row_maximum_of};
+use graphlathe_rewrite::matchers::masks::{absorbing_bias, original_mask, row_maximum_of};
 use rustc_hash::FxHashMap;
 
 /// Positions among the inputs and the outputs of an Attention.
@@ -31,7 +31,7 @@ pub fn droppable_mask(
 ) -> Option<Mask> {
     let node = &graph[id];
     let [q, k, _, operand] = graph.operands(id).ok()?;
-    let value = mask_as_given(graph, operand).unwrap_or(operand);
+    let value = original_mask(graph, operand).unwrap_or(operand);
     let shape = graph[value].ty.shape()?;
     let [rows, columns] = shape.last_chunk()?;
 

@@ -1,7 +1,7 @@
 //! The operators of ONNX Runtime's legacy dialect, in standard ones.
 
 use graphlathe_ir::{DType, NodeId, Op, Operand, Tensor, ValueId, attrs, op};
-use graphlathe_rewrite::{Contrib, Declined, Matching, OrDecline, Patch, Rewrite, ensure, matches};
+use graphlathe_rewrite::{Declined, Matching, OrDecline, Patch, Rewrite, ensure, matches};
 use itertools::Itertools;
 
 use crate::halves::widen_half;
@@ -112,7 +112,7 @@ fn layer_norm(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
 /// a com.microsoft operator, it stays unless the opset has its equivalent or the target rejects it.
 fn rms_norm(patch: &mut Patch<'_>, id: NodeId) -> Rewrite<ValueId> {
     let result = renamed(patch, id, Op::RMSNormalization, 1)[0];
-    let must_go = patch.legality.target().contrib == Contrib::None;
+    let must_go = patch.legality.target().decomposes_contrib();
     let is_wanted = must_go || has_native_producer(patch, result);
     ensure(is_wanted, "the opset has no such standard operator")?;
     Ok(result)

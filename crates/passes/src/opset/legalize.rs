@@ -155,6 +155,6 @@ fn clean_up(model: &mut Model, legality: &Legality) {
     if legality.target().contrib == Contrib::None {
         model.opsets.0.retain(|(domain, _)| domain != MICROSOFT);
     }
-    let (needed, _) = ir_version::needed(model);
+    let needed = ir_version::needed(model);
     model.info.ir_version = model.info.ir_version.max(needed);
 }

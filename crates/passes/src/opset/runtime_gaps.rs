@@ -15,7 +15,9 @@ fn rewrite(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let [x] = patch.operands(node)?;
     match (patch[node].kind(), patch.legality.opset()) {
         (Op::Clip, 11) if patch.dtype(x)? == DType::F64 => clip_by_max_and_min(patch, node),
-        (Op::GlobalLpPool, 22..=28) | (Op::Swish, 25..=28) => decompose::spell_out(patch, node),
+        (Op::GlobalLpPool, 22..=28) | (Op::Swish, 25..=28) => {
+            decompose::decompose_node(patch, node)
+        }
         _ => Err(Declined::NoMatch),
     }
 }

@@ -62,10 +62,9 @@ pub fn newest_opset_at(ir_version: i64) -> Option<i64> {
     Some(*opset)
 }
 
-/// The version that the model needs, metadata aside, and what for.
-pub fn needed(model: &Model) -> (i64, IrFeature) {
-    let Requirement { version, cause } = Requirement::of(model);
-    (version, cause)
+/// The version that the model needs, metadata aside.
+pub fn needed(model: &Model) -> i64 {
+    Requirement::of(model).version
 }
 
 /// Visits the notes of each block, port, node and value.

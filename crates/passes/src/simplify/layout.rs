@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use graphlathe_ir::{BlockId, Dim, Graph, NodeId, Op, Operand, ValueId, attrs, op};
-use graphlathe_rewrite::matchers::reshapes::regrouped_from;
+use graphlathe_rewrite::matchers::reshapes::reshaped_from;
 use graphlathe_rewrite::matchers::slices::{Cut, cuts, part_of};
 use graphlathe_rewrite::matchers::transposes::{compose, permutation, transposed};
 use graphlathe_rewrite::{Declined, Matching, OrDecline, Patch, Rewrite, Rule, ensure, matches};
@@ -187,7 +187,7 @@ fn before_broadcasting(graph: &Graph, value: ValueId) -> Option<ValueId> {
     if let Some(expand) = graph.made_by(value, Op::Expand) {
         return graph[expand].input(0);
     }
-    let x = regrouped_from(graph, value)?;
+    let x = reshaped_from(graph, value)?;
     let added = graph[value].ty.shape()?.strip_suffix(graph[x].ty.shape()?)?;
     let adds_only_ones = !added.is_empty() && added.iter().all(|size| size.is(1));
     if adds_only_ones && graph[x].ty.dtype()?.is_integer() { Some(x) } else { None }

@@ -2,7 +2,7 @@
 
 use graphlathe_ir::{Dim, NodeId, Op, Operand, ValueId, attrs, op};
 use graphlathe_rewrite::matchers::positions::{count_up, steps};
-use graphlathe_rewrite::matchers::reshapes::{regrouped_from, reshape_to};
+use graphlathe_rewrite::matchers::reshapes::{reshape_to, reshaped_from};
 use graphlathe_rewrite::{Declined, Matching, OrDecline, Patch, Rewrite, Rule, matches};
 use itertools::Itertools;
 
@@ -26,7 +26,7 @@ fn gather(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
         return replace_by_prefix(patch, node, data, &[]);
     }
     // The first rows of a mask that was flattened to be indexed.
-    let rows = regrouped_from(patch, data).or_no_match()?;
+    let rows = reshaped_from(patch, data).or_no_match()?;
     let is_flat = axis == 0 && shape[1..].iter().all(|size| size.is(1));
     let row_length = Dim::product(patch.shape(rows)?.get(1..).or_no_match()?);
     matches(is_flat && row_length.bounds().1 > 1)?;
@@ -72,7 +72,7 @@ fn replace_by_prefix(patch: &mut Patch<'_>, node: NodeId, data: ValueId, ends: &
         (0..ends.len()).filter(|&axis| !ends[axis].same_as(&data_shape[axis])).collect_vec();
     if cut_axes.is_empty() {
         // A constant shape is easier to find from the data as it was before it was flattened.
-        let data = regrouped_from(patch, data).unwrap_or(data);
+        let data = reshaped_from(patch, data).unwrap_or(data);
         let reshaped = reshape_to(patch, data, &shape)?;
         return patch.finish(reshaped);
     }

@@ -1,7 +1,7 @@
 //! Reshapes: constant shapes for computed ones, and one node for a chain.
 
 use graphlathe_ir::{Dim, Graph, NodeId, Op, ValueId, op};
-use graphlathe_rewrite::matchers::reshapes::{regrouped, regrouped_from, reshape_to};
+use graphlathe_rewrite::matchers::reshapes::{reshape_to, reshaped_from, reshaped_operand};
 use graphlathe_rewrite::matchers::transposes::{swap_last, transposed};
 use graphlathe_rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, ensure, matches};
 
@@ -29,8 +29,8 @@ fn constant_shape(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
 
 /// Two nodes in a row that only change the shape.
 fn merge_reshapes(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
-    let middle = regrouped(patch, node).or_no_match()?;
-    let x = regrouped_from(patch, middle).or_no_match()?;
+    let middle = reshaped_operand(patch, node).or_no_match()?;
+    let x = reshaped_from(patch, middle).or_no_match()?;
     let result = patch.result(node)?;
     let merged = match patch.shape(result).and_then(|shape| reshape_to(patch, x, &shape)) {
         Ok(merged) => merged,
@@ -55,7 +55,7 @@ fn ignores_shape_of_input(graph: &Graph, node: NodeId) -> bool {
 fn reshaped_transpose(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let [swapped] = patch.operands(node)?;
     let (merged, order) = transposed(patch, swapped).or_no_match()?;
-    let mut x = regrouped_from(patch, merged).or_no_match()?;
+    let mut x = reshaped_from(patch, merged).or_no_match()?;
     let merged_shape = patch.shape(merged)?;
     let result_shape = patch.shape(patch.result(node)?)?;
     let rank = result_shape.len();
@@ -85,7 +85,7 @@ fn reshaped_gemm(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let [product] = patch.operands(node)?;
     let id = patch.made_by(product, Op::Gemm).or_no_match()?;
     let [rows, mut weight] = patch.operands(id)?;
-    let x = regrouped_from(patch, rows).or_no_match()?;
+    let x = reshaped_from(patch, rows).or_no_match()?;
 
     let gemm = &patch[id];
     let is_unscaled = gemm.float("alpha") == Some(1.0) && gemm.float("beta") == Some(1.0);

@@ -2,14 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use graphlathe_ir::{Name, text};
 use graphlathe_ir::dialect::NEWEST_OPSET;
 use graphlathe_ir::infer::infer_node;
+use graphlathe_ir::{Name, text};
 use graphlathe_rewrite::{Legality, Target};
 use itertools::Itertools;
 
-use crate::limits::CalibratedOptions;
 use super::*;
+use crate::limits::CalibratedOptions;
+use crate::options::PrecisionOptions;
 
 /// A graph, and what calibration is supposed to have found in it.
 struct Case {

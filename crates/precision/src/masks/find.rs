@@ -1,7 +1,7 @@
 //! Finds the values that are masks, by following each huge constant through the graph.
 
 use graphlathe_ir::{DType, Graph, NodeId, Op, Tensor, ValueId};
-use graphlathe_rewrite::matchers::masks::bias_as_given;
+use graphlathe_rewrite::matchers::masks::original_bias;
 use rustc_hash::FxHashMap;
 
 use crate::ranges::Ranges;
@@ -62,7 +62,7 @@ fn mask_in_results(graph: &Graph, ranges: &Ranges, masks: &Masks, id: NodeId) ->
         Op::Add if is_only_mask => {
             Some(Mask { moderate: mask.moderate + other_peaks().sum::<f32>(), ..mask })
         }
-        Op::Sub if bias_as_given(graph, node.output(0)?).is_some() => Some(mask),
+        Op::Sub if original_bias(graph, node.output(0)?).is_some() => Some(mask),
         // The usual (1 - keep) * huge. With an infinity, that would give NaN.
         Op::Mul if is_only_mask => {
             let is_finite_or_zero = mask.huge.is_finite() && mask.moderate == 0.0;

@@ -6,14 +6,15 @@
 
 mod find;
 
-use graphlathe_ir::{Graph, NodeBuilder, NodeId, Op, Origin, Place, Source, Tensor, Use, ValueId, name};
+use graphlathe_ir::{
+    Graph, NodeBuilder, NodeId, Op, Origin, Place, Source, Tensor, Use, ValueId, name,
+};
 use graphlathe_passes::sanitize::dead_code::remove_dead;
+use graphlathe_rewrite::matchers::masks::original_bias;
 use graphlathe_rewrite::{Context, Matching};
-use graphlathe_rewrite::matchers::masks::bias_as_given;
 use rustc_hash::FxHashMap;
 
 use crate::limits::{CalibratedOptions, FP16_MAX};
-use crate::options::PrecisionOptions;
 use crate::ranges::Ranges;
 use find::{Mask, Masks, find_masks};
 
@@ -117,7 +118,7 @@ fn leaves_a_key_in_each_row(graph: &Graph, mut mask: ValueId) -> bool {
     {
         mask = operand;
     }
-    bias_as_given(graph, mask).is_some()
+    original_bias(graph, mask).is_some()
 }
 
 /// A mask, taken apart.

@@ -99,7 +99,7 @@ pub fn shift_masked_rows(
 }
 
 /// The original bias, if `mask` is what [`shift_masked_rows`] makes of one.
-pub fn bias_as_given(graph: &Graph, mask: ValueId) -> Option<ValueId> {
+pub fn original_bias(graph: &Graph, mask: ValueId) -> Option<ValueId> {
     let [bias, shift] = operands_of(graph, mask, Op::Sub)?;
     let [is_kept, zero, maximum] = operands_of(graph, shift, Op::Where)?;
     if uniform(graph, zero)? != 0.0 || row_maximum_of(graph, maximum)? != bias {
@@ -128,11 +128,11 @@ pub fn row_maximum_of(graph: &Graph, maximum: ValueId) -> Option<ValueId> {
 
 /// The original bias or boolean mask, if `mask` is one whose fully masked rows have been unmasked.
 /// It may have been broadcast afterwards.
-pub fn mask_as_given(graph: &Graph, mut mask: ValueId) -> Option<ValueId> {
+pub fn original_mask(graph: &Graph, mut mask: ValueId) -> Option<ValueId> {
     if let Some([narrow]) = operands_of(graph, mask, Op::Expand) {
         mask = narrow;
     }
-    if let Some(bias) = bias_as_given(graph, mask) {
+    if let Some(bias) = original_bias(graph, mask) {
         return Some(bias);
     }
     // Comparing a boolean mask with its row maxima turns the rows that are all false to true.

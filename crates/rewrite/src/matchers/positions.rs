@@ -3,7 +3,7 @@
 
 use graphlathe_ir::{DType, Dim, Graph, NodeId, Op, ValueId};
 
-use super::reshapes::regrouped;
+use super::reshapes::reshaped_operand;
 use super::values::uniform;
 use crate::matching::Matching;
 
@@ -40,7 +40,7 @@ fn steps_within(graph: &Graph, value: ValueId, depth: usize) -> Option<Vec<Dim>>
             let factor = only_element(graph, factor)?;
             Some(steps_of(x)?.into_iter().map(|step| step * &factor).collect())
         }),
-        _ => reshaped_steps(graph, regrouped(graph, id)?, shape, depth - 1),
+        _ => reshaped_steps(graph, reshaped_operand(graph, id)?, shape, depth - 1),
     }
 }
 
@@ -107,7 +107,11 @@ pub fn is_all_true(graph: &Graph, mut value: ValueId) -> bool {
 
 /// The operand of a node that only reshapes or broadcasts it.
 fn reshaped_or_expanded(graph: &Graph, node: NodeId) -> Option<ValueId> {
-    if graph[node].kind() == Op::Expand { graph[node].input(0) } else { regrouped(graph, node) }
+    if graph[node].kind() == Op::Expand {
+        graph[node].input(0)
+    } else {
+        reshaped_operand(graph, node)
+    }
 }
 
 /// Whether `value` is `positions >= limit`, where the positions rise from 0 and the limit is 0 or less.

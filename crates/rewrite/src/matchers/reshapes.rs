@@ -9,7 +9,7 @@ use crate::matching::Matching;
 use crate::patch::Patch;
 
 /// The operand of a node that only changes its shape, and keeps all elements in their order.
-pub fn regrouped(graph: &Graph, node: NodeId) -> Option<ValueId> {
+pub fn reshaped_operand(graph: &Graph, node: NodeId) -> Option<ValueId> {
     let x = graph[node].input(0)?;
     match graph[node].kind() {
         Op::Flatten | Op::Reshape | Op::Squeeze | Op::Unsqueeze => Some(x),
@@ -27,8 +27,8 @@ fn moves_only_unit_axes(graph: &Graph, transpose: NodeId, x: ValueId) -> bool {
 }
 
 /// What `value` was made from, by a node that keeps all elements in their order.
-pub fn regrouped_from(graph: &Graph, value: ValueId) -> Option<ValueId> {
-    regrouped(graph, graph.producer(value)?)
+pub fn reshaped_from(graph: &Graph, value: ValueId) -> Option<ValueId> {
+    reshaped_operand(graph, graph.producer(value)?)
 }
 
 /// `x` with leading axes of size 1, up to `rank`.

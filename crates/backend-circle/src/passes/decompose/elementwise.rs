@@ -3,7 +3,7 @@
 use std::f64::consts::LN_2;
 
 use graphlathe_ir::{DType, Node, NodeId, Op, ValueId, op};
-use graphlathe_passes::decompose::spell_out;
+use graphlathe_passes::decompose::decompose_node;
 use graphlathe_rewrite::{Declined, Matching, OrDecline, Patch, Rewrite, Rule, matches};
 use itertools::Itertools;
 
@@ -35,7 +35,7 @@ fn elementwise(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
     matches(kind.is_standard())?;
     let node = patch[id].clone();
     if kind == Op::Elu && node.float("alpha") != Some(1.0) {
-        return spell_out(patch, id);
+        return decompose_node(patch, id);
     }
     let y = match (kind, node.input(1)) {
         (Op::Xor, Some(other)) => op!(patch, Not(op!(patch, Equal(x, other)))),

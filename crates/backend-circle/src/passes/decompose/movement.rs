@@ -1,8 +1,8 @@
 //! Forms of data movement that have no kernel, or none that is right in both runtimes.
 
 use graphlathe_ir::{DType, NodeId, Op, ValueId, op};
-use graphlathe_passes::decompose::spell_out;
-use graphlathe_rewrite::matchers::reshapes::regrouped;
+use graphlathe_passes::decompose::decompose_node;
+use graphlathe_rewrite::matchers::reshapes::reshaped_operand;
 use graphlathe_rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, ensure, matches};
 use itertools::Itertools;
 
@@ -25,7 +25,7 @@ pub const RULES: &[Rule] = &[
 ];
 
 fn as_reshape(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
-    let x = regrouped(patch, node).or_no_match()?;
+    let x = reshaped_operand(patch, node).or_no_match()?;
     finish_reshaped(patch, node, x)
 }
 
@@ -51,7 +51,7 @@ fn plain_pad(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
     let [mut y] = patch.operands(id)?;
     let node = patch[id].clone();
     if node.input(3).is_some() {
-        return spell_out(patch, id);
+        return decompose_node(patch, id);
     }
     let pads = patch.constant_ints(id, 1)?.or_no_match()?;
     let shape = sizes(patch, y)?;

@@ -2,7 +2,7 @@
 
 use graphlathe_ir::{Graph, NodeId, Op, ValueId, op};
 use graphlathe_passes::decompose::standardize;
-use graphlathe_rewrite::matchers::reshapes::regrouped_from;
+use graphlathe_rewrite::matchers::reshapes::reshaped_from;
 use graphlathe_rewrite::{Declined, Matching, OrDecline, Patch, Rewrite, Rule, ensure, matches};
 use itertools::Itertools;
 
@@ -51,7 +51,7 @@ fn group_norm(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let y = on_last_axis(patch, x, 1, |patch, x| {
         let shape = sizes(patch, x)?;
         let grouped = in_groups(patch, x, groups)?;
-        let (normalised, ..) = standardize(patch, node, grouped, WITHIN_GROUP.into())?;
+        let normalised = standardize(patch, node, grouped, WITHIN_GROUP.into())?;
         let normalised = reshape(patch, normalised, &shape);
         Ok(op!(patch, Add(op!(patch, Mul(normalised, scale)), bias)))
     })?;
@@ -63,7 +63,7 @@ fn group_norm(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
 fn reshaped_group_norm(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let [operand, scale, bias] = patch.operands(node)?;
     let uncentred = before_centring(patch, operand);
-    let image = regrouped_from(patch, uncentred.unwrap_or(operand)).or_no_match()?;
+    let image = reshaped_from(patch, uncentred.unwrap_or(operand)).or_no_match()?;
     let from = sizes(patch, image)?;
     let to = sizes(patch, operand)?;
     matches(from.len() > 2 && to.len() > 2)?;
@@ -79,7 +79,7 @@ fn reshaped_group_norm(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
             let mean = op!(patch, ReduceMean(in_groups(patch, rows, groups)?, WITHIN_GROUP));
             x = op!(patch, Sub(x, mean));
         }
-        let (mut y, ..) = standardize(patch, node, x, WITHIN_GROUP.into())?;
+        let mut y = standardize(patch, node, x, WITHIN_GROUP.into())?;
         if !is_filled_with(patch, scale, 1.0) {
             y = op!(patch, Mul(y, reshape(patch, scale, &[groups, 1])));
         }

@@ -1,7 +1,7 @@
 //! Operators that work along axes.
 
 use graphlathe_ir::{DType, Graph, NodeId, Op, Tensor, ValueId, attrs, op};
-use graphlathe_passes::decompose::spell_out;
+use graphlathe_passes::decompose::decompose_node;
 use graphlathe_rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, ensure, matches};
 
 use super::integers::narrowed;
@@ -35,7 +35,7 @@ fn reduce(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
     let is_in_kernel_form = kernel(op).is_some() && !listed.is_empty() && node.flag("keepdims");
     matches(!is_in_kernel_form)?;
     if listed.is_empty() && node.flag("noop_with_empty_axes") {
-        return spell_out(patch, id);
+        return decompose_node(patch, id);
     }
     let axes = if listed.is_empty() { (0..patch.rank(x)?).collect() } else { listed };
     let y = reduce_by_kernels(patch, op, x, &axes)?;
@@ -83,7 +83,7 @@ fn arg_extreme(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
     let [x] = patch.operands(id)?;
     let node = patch[id].clone();
     if node.flag("select_last_index") {
-        return spell_out(patch, id);
+        return decompose_node(patch, id);
     }
     matches(!node.flag("keepdims") || patch.dtype(x)? == DType::I64)?;
     let x = narrowed(patch, x)?;

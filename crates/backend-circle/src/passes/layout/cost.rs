@@ -3,7 +3,7 @@
 use graphlathe_ir::{Graph, NodeId, Op, ValueId};
 use graphlathe_rewrite::Matching;
 use graphlathe_rewrite::bounds::is_weight;
-use graphlathe_rewrite::matchers::reshapes::regrouped_from;
+use graphlathe_rewrite::matchers::reshapes::reshaped_from;
 use graphlathe_rewrite::matchers::transposes::{compose, permutation, transposed};
 use itertools::Itertools;
 use rustc_hash::FxHashSet;
@@ -89,7 +89,7 @@ impl<'a> Region<'a> {
             }
             return reordering_cost(graph, source, &compose(&first, order));
         }
-        if let Some(far) = regrouped_from(graph, input)
+        if let Some(far) = reshaped_from(graph, input)
             && let Some((_, first)) = transposed(graph, far)
             && cancels_across_reshape(graph, input, order, far, &inverse(&first))
         {

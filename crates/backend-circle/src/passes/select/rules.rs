@@ -1,7 +1,7 @@
 //! The rules that choose Circle's operators, and give them their arguments.
 
 use graphlathe_ir::{Graph, NodeId, Op, Operand, Tensor, ValueId, attrs};
-use graphlathe_rewrite::matchers::reshapes::regrouped;
+use graphlathe_rewrite::matchers::reshapes::reshaped_operand;
 use graphlathe_rewrite::matchers::transposes::{permutation, swap_last, transposed};
 use graphlathe_rewrite::matchers::values::clamp;
 use graphlathe_rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, ensure, matches};
@@ -88,7 +88,7 @@ fn choose_opcode(graph: &Graph, node: NodeId) -> Rewrite<Opcode> {
     let reduces_nothing = op.is_reduction()
         && kernel.is_some()
         && graph.same_shape(graph.operands::<1>(node)?[0], graph.result(node)?);
-    if op == Op::Identity || reduces_nothing || regrouped(graph, node).is_some() {
+    if op == Op::Identity || reduces_nothing || reshaped_operand(graph, node).is_some() {
         return Ok(Opcode::RESHAPE);
     }
     if op == Op::Clip {

@@ -1,7 +1,7 @@
 //! Rules that move work from around an Attention node into it.
 
 use graphlathe_ir::{Dim, Graph, Node, NodeId, Op, Operand, ValueId, attrs, op};
-use graphlathe_rewrite::matchers::reshapes::{regrouped_from, reshape_to};
+use graphlathe_rewrite::matchers::reshapes::{reshape_to, reshaped_from};
 use graphlathe_rewrite::matchers::transposes::permutation;
 use graphlathe_rewrite::{Declined, Matching, OrDecline, Patch, Rewrite, Rule, ensure, matches};
 
@@ -112,7 +112,7 @@ fn expand_of_last_two_axes(graph: &Graph, value: ValueId) -> Option<NodeId> {
 /// The source `[batch, groups, 1, length, size]`, if `value` is that repeated along its third axis
 /// and then reshaped to `[batch, groups * repeats, length, size]`.
 fn before_repeating_heads(graph: &Graph, value: ValueId) -> Option<ValueId> {
-    let repeated = regrouped_from(graph, value)?;
+    let repeated = reshaped_from(graph, value)?;
     let repeat = graph.made_by(repeated, Op::Expand).or(graph.made_by(repeated, Op::Tile))?;
     let source = graph[repeat].input(0)?;
     let [batch, groups, one, length, size] = graph[source].ty.shape()? else { return None };

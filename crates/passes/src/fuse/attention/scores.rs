@@ -2,7 +2,7 @@
 
 use graphlathe_ir::{DType, Dim, Graph, NodeId, Op, ValueId};
 use graphlathe_rewrite::Matching;
-use graphlathe_rewrite::matchers::reshapes::regrouped_from;
+use graphlathe_rewrite::matchers::reshapes::reshaped_from;
 use graphlathe_rewrite::matchers::values::{take, uniform};
 
 use crate::fuse::patterns::{Nodes, WithNumber, attempt, times_number};
@@ -151,7 +151,7 @@ fn before_cast_to_float(graph: &Graph, value: ValueId, inner: &mut Nodes) -> Val
 
 /// What `value` was reshaped from, if that left the last two axes alone.
 fn before_regrouping_batch(graph: &Graph, value: ValueId) -> Option<ValueId> {
-    let x = regrouped_from(graph, value)?;
+    let x = reshaped_from(graph, value)?;
     let last_two = |value: ValueId| graph[value].ty.shape()?.last_chunk::<2>();
     if last_two(x)? == last_two(value)? { Some(x) } else { None }
 }

@@ -2,7 +2,7 @@
 
 use graphlathe_ir::{Dim, Graph, NodeId, Op, Tensor, ValueId};
 use graphlathe_rewrite::Matching;
-use graphlathe_rewrite::matchers::reshapes::regrouped;
+use graphlathe_rewrite::matchers::reshapes::reshaped_operand;
 use graphlathe_rewrite::matchers::transposes::transposed;
 use rustc_hash::FxHashSet;
 
@@ -101,7 +101,7 @@ fn sources(graph: &Graph, axis: Axis) -> Option<Vec<Axis>> {
             let axes = node.operands().map(same_axis_of);
             return Some(axes.filter(|axis| !axis.is_broadcast(graph)).collect());
         }
-        _ if from_back == 1 => same_axis_of(regrouped(graph, id)?),
+        _ if from_back == 1 => same_axis_of(reshaped_operand(graph, id)?),
         _ => return None,
     };
     Some(vec![source])

@@ -10,7 +10,7 @@ mod term;
 
 use egg::{Id, RecExpr};
 use graphlathe_ir::{Graph, NodeId, Op, ValueId};
-use graphlathe_rewrite::matchers::reshapes::regrouped;
+use graphlathe_rewrite::matchers::reshapes::reshaped_operand;
 use graphlathe_rewrite::{Matching, OrDecline, Patch, Rewrite, Rule, matches};
 
 use term::{Head, Term, tensor_operands};
@@ -54,7 +54,7 @@ fn has_two_moves(graph: &Graph, root: NodeId) -> bool {
     let mut moves = 0;
     for _ in 0..MAX_NODES {
         let Some(node) = pending.pop() else { break };
-        if graph[node].kind() == Op::Transpose || regrouped(graph, node).is_some() {
+        if graph[node].kind() == Op::Transpose || reshaped_operand(graph, node).is_some() {
             moves += 1;
         }
         for operand in graph[node].operands() {

@@ -2,7 +2,7 @@
 
 use egg::{Id, Language, RecExpr};
 use graphlathe_ir::{Dim, Graph, NodeId, Op, Operand, ValueId, attrs, op};
-use graphlathe_rewrite::matchers::reshapes::{regrouped, reshape_to, with_rank};
+use graphlathe_rewrite::matchers::reshapes::{reshape_to, reshaped_operand, with_rank};
 use graphlathe_rewrite::matchers::transposes::permutation;
 use graphlathe_rewrite::{Matching, OrDecline, Patch, Rewrite};
 use itertools::{Itertools, izip};
@@ -78,7 +78,7 @@ impl Head {
         if let Some(order) = permutation(graph, node) {
             return Some(Head::Transpose(order));
         }
-        if let Some(x) = regrouped(graph, node) {
+        if let Some(x) = reshaped_operand(graph, node) {
             let has_axes = graph[x].ty.rank()? > 0;
             return if has_axes { Some(Head::Reshape(shape.to_vec())) } else { None };
         }
