@@ -29,13 +29,13 @@ pub enum Error {
     #[error(transparent)]
     Prepare(#[from] graphlathe_rewrite::Error),
     /// A model failed on generated inputs, which may be at fault.
-    #[error("{cause}\nThe inputs were generated")]
+    #[error("{cause}\nThe inputs were generated, and real ones may run")]
     OnGeneratedInputs {
         /// The failure, usually an [`Error::Evaluation`].
         cause: Box<Error>,
     },
     /// An input is too large to be generated, or is no numeric tensor of known rank.
-    #[error("no data can be made up for the input {input:?}, which is {ty}")]
+    #[error("no data can be made up for the input {input:?}, which is {ty}, so samples are needed")]
     CannotGenerate {
         /// Its name.
         input: Name,

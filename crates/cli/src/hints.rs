@@ -29,7 +29,7 @@ pub fn spell(remedy: &Remedy) -> String {
         Remedy::HigherOpset => "give a higher --opset".into(),
         Remedy::LowerOpset => "give a lower --opset".into(),
         Remedy::ConvertOnly => "use `convert` without --opset".into(),
-        Remedy::FreezeWeights => "give --freeze-weights".into(),
+        Remedy::FreezeWeights => "--freeze-weights makes it a constant".into(),
         Remedy::FixShapes { dim } => {
             let dim = dim.as_deref().unwrap_or("NAME").escape_debug();
             format!("give --input-shape NAME=1,3,224,224 or --dim {dim}=1")
@@ -38,7 +38,7 @@ pub fn spell(remedy: &Remedy) -> String {
         Remedy::NameRuntime { is_offline: true } => {
             "--ort-library also names it, and without --offline it is fetched".into()
         }
-        Remedy::Samples => "give real inputs with --calibration".into(),
+        Remedy::Samples => "give them with --calibration or --inputs".into(),
         Remedy::Verify => "see --verify".into(),
     }
 }

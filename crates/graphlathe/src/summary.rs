@@ -54,11 +54,11 @@ impl Report {
     fn why_not_run(&self) -> Note {
         let (text, remedy) = match self.plan_is_unedited {
             _ if self.plan_was_fitted => (
-                "NOT RUN: the plan was made under other rules, and has been fitted to today's nodes",
+                "NOT RUN: the plan was made under other rules, and has been fitted to today's nodes; checking it needs samples",
                 Remedy::Samples,
             ),
             Some(true) => return "when the plan was saved, on a model with this one's hash".into(),
-            Some(false) => ("NOT RUN: the plan has been edited since its check", Remedy::Samples),
+            Some(false) => ("NOT RUN: the plan has been edited since its check; checking it again needs samples", Remedy::Samples),
             None if self.pipeline.is_empty() => return "by the verifier".into(),
             None => (
                 "by the verifier and each rewrite's preconditions; the model was not run",

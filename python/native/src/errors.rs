@@ -27,7 +27,7 @@ pub fn spell(remedy: &Remedy) -> String {
         Remedy::HigherOpset => "pass a higher `opset`".into(),
         Remedy::LowerOpset => "pass a lower `opset`".into(),
         Remedy::ConvertOnly => "call `convert` without `opset`".into(),
-        Remedy::FreezeWeights => "pass freeze_weights=True".into(),
+        Remedy::FreezeWeights => "freeze_weights=True makes it a constant".into(),
         Remedy::FixShapes { dim } => {
             let dim = dim.as_deref().unwrap_or("NAME");
             format!("pass input_shapes={{\"NAME\": [1, 3, 224, 224]}} or dims={{{dim:?}: 1}}")
@@ -36,7 +36,7 @@ pub fn spell(remedy: &Remedy) -> String {
         Remedy::NameRuntime { is_offline: true } => {
             "Runtime(library=...) also names it, and without offline=True it is fetched".into()
         }
-        Remedy::Samples => "pass real inputs as `calibration`".into(),
+        Remedy::Samples => "pass them as `calibration` or `inputs`".into(),
         Remedy::Verify => "see verify=True".into(),
     }
 }
