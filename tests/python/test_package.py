@@ -2,10 +2,12 @@
 
 import concurrent.futures
 import importlib.metadata
+import inspect
 import logging
 import multiprocessing
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -133,6 +135,26 @@ def test_errors(arguments, kind, cause, capfd):
     assert not list(Path().iterdir()) and capfd.readouterr() == ("", "")
     if kind is graphlathe.ToleranceError:
         assert pickle.loads(pickle.dumps(raised.value)).check["outputs"][0]["error"] > 1e-9
+
+
+def test_each_flag_of_precision_is_a_keyword():
+    section = tool.run("optimize", "--help").stdout.split("\nPrecision:")[1].split("\n\n")[0]
+    flags = re.findall(r"^ +--([\w-]+)", section, re.MULTILINE)
+    keywords = set(inspect.signature(graphlathe.optimize).parameters)
+    assert {flag.replace("-", "_") for flag in flags} == keywords - {"model", "output", "options"}
+
+
+def test_advice_names_keywords_and_not_flags():
+    report = graphlathe.optimize(ENCODER).report
+    assert any(note.endswith("; pass opset=23") for note in report["notes"])
+    assert "verify=True" in str(report) and "--" not in str(report)
+    with pytest.raises(graphlathe.FileError, match=r'dims=\{"batch": 1\}'):
+        graphlathe.convert(ENCODER, "model.circle")
+
+
+def test_numpy_scalars_serve_as_options():
+    result = graphlathe.convert(ENCODER, opset=np.int64(18), verify=np.True_)
+    assert result.report["after"]["opset"] == 18 and result.report["check"]
 
 
 def test_it_logs_and_never_prints(caplog, capfd):

@@ -133,6 +133,19 @@ fn a_callers_pass_runs_in_a_back_end() {
 }
 
 #[test]
+fn a_back_end_lowers_for_its_own_target() {
+    let source = model(20, "graph g(%x: f32[2, 4]) { %y = Elu(%x) return %y: f32[2, 4] }");
+    assert_eq!(count(&must(compiler().lower(&source, Format::Circle)).model, "ELU"), 1);
+
+    let mut backend = must(Format::Circle.backend()).unwrap();
+    backend.target.missing.push(Gap { op: Op::Elu, version: None, dtype: None });
+    let mut compiler = compiler();
+    compiler.backends.push(backend);
+    let lowered = must(compiler.lower(&source, Format::Circle)).model;
+    assert_eq!([count(&lowered, "ELU"), count(&lowered, "EXP")], [0, 1]);
+}
+
+#[test]
 fn verifying_covers_a_back_end_or_says_that_it_does_not() {
     if !has_runtime() {
         return;

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Mutex;
 
-use graphlathe_ir::{Graph, Name, NodeId, NodeTable, Op, ValueTable};
+use graphlathe_ir::{Graph, Name, NodeId, NodeTable, ValueTable};
 use graphlathe_precision::{NodeFacts, PrecisionRule, Verdict};
 use itertools::Itertools;
 
@@ -69,8 +69,9 @@ impl StatePath {
 
     /// The nodes of the main graph that lie between an entry and an exit.
     fn find(&self, graph: &Graph) -> NodeTable<bool> {
+        // Attention does not end it: that carries a cache of keys and values on unchanged.
         let ends_the_path =
-            |node: NodeId| self.extent == Extent::Carry && is_product(graph[node].op.id());
+            |node: NodeId| self.extent == Extent::Carry && graph[node].op.id().is_any_product();
         let nodes = graph.nodes(Graph::MAIN).filter(|&node| !ends_the_path(node)).collect_vec();
 
         let mut after_entry = ValueTable::filled(false);
@@ -142,58 +143,4 @@ fn stages_before_state(links: &[Link]) -> HashSet<usize> {
         }
     }
     stages
-}
-
-/// Whether an operator is a matrix product, a convolution or a recurrent layer, of floats or of
-/// quantized numbers. Attention is not: it carries a cache of keys and values on unchanged.
-fn is_product(op: Op) -> bool {
-    let is_float_product = op.is_matrix_product() && !op.is_attention();
-    is_float_product || is_quantized_product(op) || is_special_product(op)
-}
-
-fn is_quantized_product(op: Op) -> bool {
-    matches!(
-        op,
-        Op::ConvInteger
-            | Op::MatMulInteger
-            | Op::QLinearConv
-            | Op::QLinearMatMul
-            | Op::MsDynamicQuantizeLSTM
-            | Op::MsDynamicQuantizeMatMul
-            | Op::MsGemmFloat8
-            | Op::MsMatMulBlockQuantizedFp4Weight
-            | Op::MsMatMulBlockQuantizedFp8Weight
-            | Op::MsMatMulBnb4
-            | Op::MsMatMulFpQ4
-            | Op::MsMatMulInteger16
-            | Op::MsMatMulIntegerToFloat
-            | Op::MsMatMulNBits
-            | Op::MsMatMulNBitsMlp
-            | Op::MsMatMulNBitsQLoRA
-            | Op::MsMatMulNBitsQkv
-            | Op::MsMatMulPacked
-            | Op::MsQGemm
-            | Op::MsQLinearConv
-            | Op::MsQOrderedMatMul
-    )
-}
-
-/// The float products that are too rare for [`Op::is_matrix_product`].
-fn is_special_product(op: Op) -> bool {
-    matches!(
-        op,
-        Op::GRUUnit
-            | Op::MsAttnLSTM
-            | Op::MsCausalConvWithState
-            | Op::MsConvStateReplay
-            | Op::MsConvTransposeWithDynamicPads
-            | Op::MsFusedMatMulActivation
-            | Op::MsGemmFastGelu
-            | Op::MsNhwcConv
-            | Op::MsNhwcFusedConv
-            | Op::MsSparseToDenseMatMul
-            | Op::MsTransposeMatMul
-            | Op::MsVarlenCausalConvWithState
-            | Op::MsWordConvEmbedding
-    )
 }

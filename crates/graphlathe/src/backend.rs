@@ -15,6 +15,8 @@ use crate::pipelines::CLEAN;
 /// Extensions that promise a format which is not written.
 const OTHER_FORMATS: [&str; 10] =
     ["json", "npy", "npz", "ort", "pt", "pt2", "tflite", "txt", "yaml", "yml"];
+/// A back end brings its own target, which this pass would otherwise replace.
+const CIRCLE_PREPARE: &str = "circle-prepare{set-target=false}";
 const MDF_ENDINGS: [&str; 3] = [".mdf.json", ".mdf.yaml", ".mdf.yml"];
 
 /// A format that models are written in. It chooses the writer.
@@ -64,7 +66,7 @@ impl Format {
             Format::Circle => Some(Backend {
                 format: self,
                 target: circle::target(),
-                lowering: [circle::PREPARE, CLEAN, circle::LEGALIZE].join(",").parse()?,
+                lowering: [CIRCLE_PREPARE, CLEAN, circle::LEGALIZE].join(",").parse()?,
                 finish: circle::FINISH.parse()?,
             }),
             Format::Mdf => Some(Backend {

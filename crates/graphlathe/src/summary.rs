@@ -58,7 +58,10 @@ impl Report {
                 Remedy::Samples,
             ),
             Some(true) => return "when the plan was saved, on a model with this one's hash".into(),
-            Some(false) => ("NOT RUN: the plan has been edited since its check; checking it again needs samples", Remedy::Samples),
+            Some(false) => (
+                "NOT RUN: the plan has been edited since its check; checking it again needs samples",
+                Remedy::Samples,
+            ),
             None if self.pipeline.is_empty() => return "by the verifier".into(),
             None => (
                 "by the verifier and each rewrite's preconditions; the model was not run",

@@ -3,8 +3,6 @@
 use graphlathe_ir::Op::{self, *};
 use graphlathe_ir::Operator;
 
-use crate::products::{is_any_attention, is_product};
-
 /// What an operator is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Category {
@@ -38,8 +36,8 @@ impl Category {
         }
         match operator.id() {
             If | Loop | Scan | SequenceMap => Category::Control,
-            op if is_any_attention(op) || is_rotary_embedding(op) => Category::Attention,
-            op if is_product(op) => Category::Product,
+            op if op.is_any_attention() || is_rotary_embedding(op) => Category::Attention,
+            op if op.is_any_product() => Category::Product,
             op if is_normalization(op) => Category::Normalization,
             op if is_activation(op) => Category::Activation,
             op if is_pooling_or_reduction(op) => Category::Reduction,

@@ -15,7 +15,6 @@ pub mod lighten;
 mod matching;
 mod pattern;
 pub mod picture;
-mod products;
 pub mod sbs;
 pub mod stats;
 pub mod table;

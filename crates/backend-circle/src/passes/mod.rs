@@ -61,11 +61,12 @@ pub fn passes() -> Vec<PassInfo> {
         )
         .option("value", "what stands for minus infinity; -120 by default")
         .canonical(),
-        PassInfo::new(
+        PassInfo::with_options(
             "circle-prepare",
             "Sets Circle as the target, demands fixed shapes, and widens half types to f32.",
-            prepare::run,
+            prepare::build,
         )
+        .option("set-target", "false keeps the run's own target")
         .essential(),
         PassInfo::of_essential_rules(
             "circle-decompose",

@@ -3,6 +3,7 @@
 use graphlathe_ir::infer::infer;
 use graphlathe_ir::{Dim, Graph, Model, Name, Type};
 use graphlathe_passes::{halves, opset};
+use graphlathe_rewrite::manager::{Options, Pass};
 use graphlathe_rewrite::{Context, Error, Legality};
 use itertools::Itertools;
 
@@ -12,8 +13,18 @@ use super::refusal::Refusal;
 /// How many inputs a note names. Some exporters list every weight as an input.
 const MAX_NAMED: usize = 10;
 
-pub fn run(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
-    context.legality = Legality::new(target(), model);
+/// The pass, which by default also makes Circle the run's target.
+pub fn build(options: &Options) -> Result<impl Pass + use<>, Error> {
+    let sets_target = options.get("set-target")?.unwrap_or(true);
+    Ok(move |model: &mut Model, context: &mut Context<'_>| {
+        if sets_target {
+            context.legality = Legality::new(target(), model);
+        }
+        run(model, context)
+    })
+}
+
+fn run(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
     freeze_defaults(model, context);
     opset::canonicalize(model, context)?;
     // onert has no kernels for half types.

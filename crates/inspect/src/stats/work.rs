@@ -6,8 +6,6 @@ use graphlathe_ir::infer::is_fresh;
 use graphlathe_ir::{BlockId, Dim, Graph, NodeId, Op};
 use itertools::Itertools;
 
-use crate::products::{is_any_attention, is_matmul, is_product};
-
 /// The products of some nodes; `None` for a node whose shapes are not known well enough.
 pub(super) type Work = Vec<(NodeId, Option<Dim>)>;
 
@@ -33,7 +31,7 @@ pub(super) fn work(graph: &Graph, block: BlockId) -> Work {
         let bodies = graph[node].blocks().map(|body| work(graph, body));
         all.extend(bodies.max_by(|a, b| total(a).total_cmp(&total(b))).into_iter().flatten());
         let op = graph[node].op.id();
-        if is_product(op) || is_any_attention(op) {
+        if op.is_any_product() || op.is_any_attention() {
             all.push((node, multiply_adds(graph, node).filter(is_in_terms_of_inputs)));
         }
     }
@@ -60,7 +58,7 @@ fn multiply_adds(graph: &Graph, id: NodeId) -> Option<Dim> {
         Op::Gemm | Op::MsFusedGemm | Op::MsFusedMatMul => {
             Some(results()? * from_back(0, usize::from(node.flag("transA")))?)
         }
-        op if is_matmul(op) => Some(results()? * from_back(0, 0)?),
+        op if op.is_matmul() => Some(results()? * from_back(0, 0)?),
         Op::Conv | Op::ConvInteger | Op::DeformConv | Op::MsFusedConv => {
             Some(results()? * &per_filter(1)?)
         }

@@ -1,5 +1,6 @@
 //! The built-in operators as an enum, which `build.rs` generates from their tables.
 
+mod products;
 mod traits;
 
 use std::fmt;

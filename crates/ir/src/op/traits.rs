@@ -1,9 +1,10 @@
-//! What is true of whole families of operators. Each fact is stated here and nowhere else.
+//! What is true of whole families of operators. Matrix products are in `products.rs`.
 
 use super::Op::{self, *};
 
 impl Op {
     /// Each element is computed from the elements at the same place, with broadcasting.
+    /// These are the common ones, which rules move other operators through.
     pub fn is_elementwise(self) -> bool {
         matches!(
             self,
@@ -169,32 +170,6 @@ impl Op {
         )
     }
 
-    /// It multiplies its first input by a weight in its second, and may add a bias in its third.
-    pub fn is_linear_layer(self) -> bool {
-        matches!(self, Conv | ConvTranspose | Gemm | MatMul)
-    }
-
-    /// It is a whole recurrent layer.
-    pub fn is_recurrent(self) -> bool {
-        matches!(self, GRU | LSTM | RNN)
-    }
-
-    /// It is a whole attention.
-    pub fn is_attention(self) -> bool {
-        matches!(self, Attention | MsAttention | MsGroupQueryAttention | MsMultiHeadAttention)
-    }
-
-    /// Its work is products of float matrices, which is where a model's time goes.
-    pub fn is_matrix_product(self) -> bool {
-        self.is_linear_layer()
-            || self.is_recurrent()
-            || self.is_attention()
-            || matches!(
-                self,
-                DeformConv | Einsum | GroupedMatMul | MsFusedConv | MsFusedGemm | MsFusedMatMul
-            )
-    }
-
     /// Its results always differ from run to run. See also [`Node::is_random`](crate::Node::is_random).
     pub fn is_random(self) -> bool {
         matches!(
@@ -231,6 +206,11 @@ impl Op {
     /// It quantizes with a scale that it works out at run time.
     pub fn quantizes_dynamically(self) -> bool {
         matches!(self, DynamicQuantizeLinear | MsDynamicQuantizeLSTM | MsDynamicQuantizeMatMul)
+    }
+
+    /// It has two operands, and rules may swap them.
+    pub fn is_commutative(self) -> bool {
+        matches!(self, Add | And | Equal | Mul | Or)
     }
 
     /// The position of the input whose element type it computes in.

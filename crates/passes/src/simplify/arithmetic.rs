@@ -28,13 +28,8 @@ const CLAMPS: &[Op] = &[Op::Clip, Op::Max, Op::Min, Op::Relu];
 
 /// The two operands as they stand, and then swapped, unless their order matters.
 pub fn operand_orders(graph: &Graph, node: NodeId) -> impl Iterator<Item = (ValueId, ValueId)> {
-    let orders = if is_commutative(graph[node].kind()) { 2 } else { 1 };
+    let orders = if graph[node].kind().is_commutative() { 2 } else { 1 };
     graph.commuted(node).take(orders)
-}
-
-/// Whether rules may swap the two operands of `op`.
-pub fn is_commutative(op: Op) -> bool {
-    matches!(op, Op::Add | Op::And | Op::Equal | Op::Mul | Op::Or)
 }
 
 /// An Identity, or a Dropout outside training.

@@ -8,7 +8,6 @@ use itertools::Itertools;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use smallvec::SmallVec;
 
-use super::arithmetic::is_commutative;
 use super::tied;
 
 const IDENTICAL_WEIGHT: &str = "identical-weight";
@@ -140,7 +139,7 @@ fn with_same_contents(graph: &Graph, id: NodeId, seen: &mut Seen<NodeId>) -> Opt
 
 fn ordered_inputs(node: &Node) -> SmallVec<[Option<ValueId>; 4]> {
     let mut inputs: SmallVec<[_; 4]> = node.inputs().into();
-    if is_commutative(node.kind()) {
+    if node.kind().is_commutative() {
         inputs.sort();
     }
     inputs
