@@ -15,6 +15,7 @@ __all__ = [
     "load",
     "main",
     "set_host",
+    "settled_by_plans",
     "side_by_side",
     "stats",
     "summary",

@@ -209,7 +209,7 @@ def test_lighten_never_replaces_its_input_and_unlighten_wants_its_own_files():
     path = save(onnx.load(ENCODER), "m.onnx")
     assert "lose its weights" in tool.run("lighten", path, "-o", path, status=1).stderr
     assert path.read_bytes() == Path(ENCODER).read_bytes()
-    assert "not made by" in tool.refusal(onnx.load(path), "unlighten")
+    assert "not been lightened" in tool.refusal(onnx.load(path), "unlighten")
     light = tool.apply(onnx.load(path), "lighten")
     light.metadata_props[-1].value = '{"version": 3}'
     assert "version 3" in tool.refusal(light, "unlighten")

@@ -124,7 +124,7 @@ def test_the_reports_are_those_of_the_command():
     ({"target": "tpu"}, ValueError, "ort-cuda"),
     ({"runtime": "tpu"}, graphlathe.OptionError, "cuda"),
     ({"presicion": "fp16"}, TypeError, "presicion"),
-    ({"opset": "high"}, TypeError, "opset"),
+    ({"opset": "high"}, graphlathe.OptionError, "opset"),
     ({"dims": {"nothing": 1}}, graphlathe.RefusedError, "nothing"),
     ({"precision": "fp16", "tolerance": 1e-9}, graphlathe.ToleranceError, "misses"),
 ])  # fmt: skip

@@ -26,6 +26,17 @@ const ACTIVATED: &str = "graph g(%x: f32[2, 4]) {
     return %y: f32[2, 2]
 }";
 
+/// The opset of MDF's engine has no GridSample.
+const INEXPRESSIBLE: &str = "graph g(%x: f32[1, 1, 2, 2], %grid: f32[1, 2, 2, 2]) {
+    %y = GridSample(%x, %grid)
+    return %y: f32[1, 1, 2, 2]
+}";
+/// For MDF's engine it draws in f32, and so gives other numbers.
+const RANDOM: &str = "graph g(%x: f32[8]) {
+    %y = RandomUniformLike(%x) {dtype = 11}
+    return %y: f64[8]
+}";
+
 fn optimized_for(target: Target) -> Model {
     let mut compiler = compiler();
     compiler.settings.target = Some(target.into());
@@ -158,6 +169,10 @@ fn verifying_covers_a_back_end_or_says_that_it_does_not() {
     right.settings.verify = true;
     let mdf = must(write(&mut right, ACTIVATED, "m.mdf.json")).report;
     assert!(mdf.lowering.unwrap().check.unwrap().passed());
+    for body in [INEXPRESSIBLE, RANDOM] {
+        let unchecked = must(write(&mut right, body, "m.mdf.json")).report;
+        assert!(unchecked.check.is_some() && unchecked.lowering.unwrap().check.is_none());
+    }
     let circle = must(write(&mut right, ACTIVATED, "m.circle")).report;
     assert!(circle.to_string().contains("this step was checked by the verifier, and was not run"));
 }

@@ -172,6 +172,15 @@ fn an_opset_out_of_range_is_refused_with_the_nearest_as_remedy() {
 }
 
 #[test]
+fn a_lower_opset_is_no_remedy_for_the_import_of_another_domain() {
+    let mut model = model(13, &format!("opset ai.onnx.ml 5 {}", unary(Op::Erf, DType::F32)));
+    let error = passes::run(&mut model, "set-ir-version{max=8}").unwrap_err();
+    let refusal: Refusal = must(error.downcast());
+    assert!(refusal.to_string().contains("version 5 of the domain \"ai.onnx.ml\""), "{refusal}");
+    assert_eq!(refusal.remedy(), None);
+}
+
+#[test]
 fn a_bound_limit_on_the_ir_version_needs_no_options() {
     let mut model = model(24, &unary(Op::Erf, DType::F32));
     let mut context = Context::new(Target::default(), &model);

@@ -6,7 +6,7 @@ use std::path::Path;
 use graphlathe_backend_circle::passes as circle;
 use graphlathe_backend_mdf::passes as mdf;
 use graphlathe_files::extension;
-use graphlathe_ir::Model;
+use graphlathe_ir::{DType, Graph, Model};
 use graphlathe_rewrite::manager::Pipeline;
 use graphlathe_rewrite::{Error, Target};
 
@@ -99,12 +99,14 @@ impl Backend {
         Pipeline([self.lowering.0.as_slice(), &self.finish.0].concat())
     }
 
-    /// Whether an evaluator can hold the lowered `model` against `model` itself. Circle's operators
-    /// run in no evaluator, and MDF changes the types of inputs and outputs that have a half type.
+    /// Whether the lowered `model` should give the same numbers as `model` itself in an evaluator.
+    /// Circle's operators run in none. MDF widens half types, in the inputs and outputs too, and
+    /// draws random numbers in another type.
     pub(crate) fn can_be_checked(&self, model: &Model) -> bool {
-        let has_half_type = |graph: &graphlathe_ir::Graph| {
-            graph.values().any(|value| graph[value].ty.leaf_dtype().is_some_and(|ty| ty.is_half()))
+        let is_changed = |graph: &Graph| {
+            let mut dtypes = graph.values().filter_map(|value| graph[value].ty.leaf_dtype());
+            dtypes.any(DType::is_half) || graph.walk().iter().any(|&node| graph[node].is_random())
         };
-        self.format != Format::Circle && !model.graphs().any(has_half_type)
+        self.format != Format::Circle && !model.graphs().any(is_changed)
     }
 }

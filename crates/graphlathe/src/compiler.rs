@@ -3,16 +3,17 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
+use graphlathe_check::{Checker, Comparison, Error as CheckError, RESULT, with_generated_inputs};
 use graphlathe_ir::Model;
-use graphlathe_ir::evaluate::{Evaluator, NoEvaluator, Samples};
+use graphlathe_ir::evaluate::{EvalError, Evaluator, NoEvaluator, Samples};
 use graphlathe_precision as precision;
 use graphlathe_precision::{Plan, PrecisionOptions, PrecisionRule, fingerprint};
-use graphlathe_rewrite::manager::{Hook, Pipeline, Registry};
+use graphlathe_rewrite::manager::{Hook, Pipeline, Registry, announce};
 
 use crate::backend::{Backend, Format};
 use crate::error::PlanError;
 use crate::report::Report;
-use crate::run::Run;
+use crate::run::{CHECK, Run, same_precision_tolerances};
 use crate::{Error, Settings};
 
 /// Runs pipelines on models. A result is only returned if it has passed its checks.
@@ -97,8 +98,8 @@ impl<'a> Compiler<'a> {
             return Ok(Lowered { format, model: Cow::Borrowed(model), report: None });
         };
         let pipeline = backend.pipeline_for(model);
+        let is_checked = self.settings.verify && backend.can_be_checked(model);
         let settings = Settings {
-            verify: self.settings.verify && backend.can_be_checked(model),
             target: Some(backend.target.into()),
             trace: self.settings.trace,
             verify_each: self.settings.verify_each,
@@ -106,8 +107,40 @@ impl<'a> Compiler<'a> {
             skip: self.settings.skip.clone(),
             ..Settings::default()
         };
-        let (model, report) = Run { settings: &settings, ..self.run(pipeline) }.on(model.clone())?;
-        Ok(Lowered { format, model: Cow::Owned(model), report: Some(report) })
+        let (lowered, mut report) =
+            Run { settings: &settings, ..self.run(pipeline) }.on(model.clone())?;
+        if is_checked {
+            report.check = self.check_lowering(model, &lowered, format)?;
+        }
+        Ok(Lowered { format, model: Cow::Owned(lowered), report: Some(report) })
+    }
+
+    /// `None` if the evaluator does not load the lowered model, which is meant for another runtime.
+    fn check_lowering(
+        &mut self,
+        model: &Model,
+        lowered: &Model,
+        format: Format,
+    ) -> Result<Option<Comparison>, Error> {
+        announce(&mut self.hooks, CHECK, lowered)?;
+        let tolerances = same_precision_tolerances([lowered]);
+        let compare = |samples: &dyn Samples| {
+            Checker::new(self.evaluator, model, samples).compare(lowered, &tolerances)
+        };
+        let outcome = match self.samples {
+            Some(samples) => compare(samples),
+            None => with_generated_inputs(&model.graph, |inputs| compare(inputs)),
+        };
+        match outcome {
+            Ok(check) if check.passed() => Ok(Some(check)),
+            Ok(check) => {
+                let advice =
+                    vec![format!("it is the lowering to {format} that changes the model so")];
+                Err(Error::Miss { check: Box::new(check), advice })
+            }
+            Err(CheckError::Evaluation { model: RESULT, error: EvalError::Load(_) }) => Ok(None),
+            Err(error) => Err(error.into()),
+        }
     }
 
     /// The plan of a run of this compiler on `original`, if that run changed the precision.

@@ -25,7 +25,7 @@ use crate::settings::Settings;
 pub(crate) const EXACT_TOLERANCE: f64 = 1e-4;
 
 /// What reports and hooks call the check, among the passes.
-const CHECK: &str = "check";
+pub(crate) const CHECK: &str = "check";
 
 const DYNAMIC_QUANTIZATION: &str = "this model quantizes its activations at run time, where the smallest change can flip a \
     rounding and move the output by several percent; little of it can be converted, so convert its fp32 original";

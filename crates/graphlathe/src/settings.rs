@@ -18,7 +18,7 @@ declare_options! {
     pub struct Settings {
         /// What the result is for: standard ONNX, or ONNX Runtime's CUDA provider with its fused operators
         pub target: Option<TargetKind> = Declaration::key("target").value("onnx|ort-cuda").in_plans(),
-        /// The opset of the result; by default it rises only as far as a fusion or the precision needs
+        /// The opset of the result; by default the model's own, raised only where a pass needs that
         pub opset: Option<i64> = Declaration::key("opset").value("N").in_plans(),
         /// Without `opset`: raise a lower opset to this, and to 19 if the model has Q/DQ nodes, as AutoCast does
         pub min_opset: Option<i64> = Declaration::key("min-opset").no_flag(),

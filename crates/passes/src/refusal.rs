@@ -104,6 +104,9 @@ pub enum IrFeature {
     /// The import of this opset.
     #[error("opset {0}")]
     Opset(i64),
+    /// The import of another domain than the standard one, at this version.
+    #[error("version {1} of the domain {0:?}")]
+    Import(String, i64),
     /// The local function of this name.
     #[error("the function {0}")]
     Function(String),

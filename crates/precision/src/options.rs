@@ -33,7 +33,7 @@ declare_options! {
         pub keep: Vec<Selector> = Declaration::key("keep").flag("keep-fp32").value("TYPE|PATTERN"),
         /// Convert such nodes whatever other rules say; the check still applies
         pub force: Vec<Selector> = Declaration::key("force").flag("force-low").value("TYPE|PATTERN"),
-        /// Give the low type to the f32 inputs and outputs whose names start with a pattern; the flag alone means all
+        /// Give the low type to the f32 inputs and outputs whose names start with a pattern, which is .* if none is given
         pub low_io: Vec<Selector> = Declaration::key("low-io").value("PATTERN").implicit(".*"),
         /// The precisions that a custom operator takes: `OP:fp16`, or `OP:[fp16,fp32]:[fp16]`
         pub custom: Vec<CustomPrecision> = Declaration::key("custom").flag("custom-precision").value("SPEC"),

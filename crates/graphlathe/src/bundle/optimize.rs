@@ -8,7 +8,7 @@ use graphlathe_check::{Comparison, Tolerance, Tolerances};
 use graphlathe_ir::Model;
 use graphlathe_ir::evaluate::{Evaluator, Feeds};
 use graphlathe_precision::{Advice, Attempt, Fallback, Repair, Repaired, Score};
-use graphlathe_rewrite::Error as PassError;
+use graphlathe_rewrite::{Error as PassError, Note, Remedy};
 
 use super::write::{Contents, Member, Writer};
 use super::{Bundle, ModelReport, Optimized};
@@ -148,7 +148,9 @@ impl Bundle {
         let output = Saved { notes: self.notes.clone(), ..writer.write(contents, &self.files)? };
         let named = self.pipeline.stages().iter().zip(reports);
         let models = named.map(|(stage, report)| ModelReport { name: stage.name.clone(), report });
-        Ok(Optimized { models: models.collect(), check, repair, output })
+        let not_run = "by the verifier; the pipeline was not run";
+        let not_run = Note::with_remedy(not_run.into(), Remedy::Verify);
+        Ok(Optimized { models: models.collect(), check, repair, output, not_run })
     }
 
     /// The inputs of each step on which the pipeline is checked.

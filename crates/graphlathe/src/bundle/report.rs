@@ -6,7 +6,7 @@ use graphlathe_bundle::Pipeline;
 use graphlathe_check::Comparison;
 use graphlathe_inspect::{ByteCount, printable};
 use graphlathe_ir::evaluate::Feeds;
-use graphlathe_rewrite::Spelling;
+use graphlathe_rewrite::{Note, Spelling};
 
 use crate::{Report, Saved};
 
@@ -72,6 +72,9 @@ pub struct Optimized {
     pub repair: Option<&'static str>,
     /// The manifest, and the size of all files.
     pub output: Saved,
+    /// What the summary says if there is no check.
+    #[serde(skip)]
+    pub(super) not_run: Note,
 }
 
 /// What was done to one model.
@@ -87,6 +90,7 @@ pub struct ModelReport {
 impl Optimized {
     /// See [`Report::spell_remedies`].
     pub fn spell_remedies(&mut self, spell: Spelling) {
+        self.not_run.spell_remedy(spell);
         for model in &mut self.models {
             model.report.spell_remedies(spell);
         }
@@ -158,7 +162,7 @@ impl Display for Optimized {
                 row(f, "checked", &check.summary())?;
                 row(f, "", "each batch is a step, and each pipeline carried its own state")?;
             }
-            None => row(f, "checked", "by the verifier; the pipeline was not run")?,
+            None => row(f, "checked", &self.not_run.text)?,
         }
         wrote(f, &self.output)
     }

@@ -101,7 +101,10 @@ impl Requirement {
         let mut needed = Requirement { version: 3, cause: IrFeature::Imports };
         for (domain, opset) in &model.opsets.0 {
             if let Some(version) = version_for_import(domain, *opset) {
-                needed.raise(version, || IrFeature::Opset(*opset));
+                needed.raise(version, || match domain.as_str() {
+                    STANDARD => IrFeature::Opset(*opset),
+                    other => IrFeature::Import(other.into(), *opset),
+                });
             }
         }
         for function in &model.functions {
