@@ -6,12 +6,12 @@
 use std::io::{Cursor, Write};
 use std::sync::LazyLock;
 
-use graphlathe::{Compiler, Model};
-use graphlathe::inspect::{drawing, self};
 use graphlathe::inspect::table::Aggregate;
-use graphlathe::ir::text::{Detail, self};
+use graphlathe::inspect::{self, drawing};
+use graphlathe::ir::text::{self, Detail};
 use graphlathe::precision::Plan;
 use graphlathe::rewrite::manager::Pipeline;
+use graphlathe::{Compiler, Model};
 use graphlathe_bundle::Manifest;
 
 static PARSER: LazyLock<String> = LazyLock::new(|| std::env::var("PARSER").expect("set PARSER"));
