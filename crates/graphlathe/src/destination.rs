@@ -63,16 +63,15 @@ impl Destination {
     /// its extension names a format that is not written.
     pub fn new(path: impl AsRef<Path>) -> Result<Destination, Error> {
         let path = path.as_ref();
-        let refusal = |cause: Cause| Error::Write { path: path.into(), cause };
-        entry(path).map_err(|error| refusal(error.into()))?;
+        entry(path).map_err(|error| Error::write(path, error))?;
         if path.is_dir() {
-            return Err(refusal("it is a folder".into()));
+            return Err(Error::write(path, "it is a folder"));
         }
         let Some(format) = Format::of(path) else {
             let known = "the formats that can be written are .onnx, .glir, .circle, .mdf.json and .mdf.yaml";
-            return Err(refusal(known.into()));
+            return Err(Error::write(path, known));
         };
-        check_holds_no_weights(path).map_err(refusal)?;
+        check_holds_no_weights(path).map_err(|cause| Error::write(path, cause))?;
         Ok(Destination {
             path: path.into(),
             format,
@@ -188,7 +187,7 @@ impl Destination {
     }
 
     fn error(&self, cause: impl Into<Cause>) -> Error {
-        Error::Write { path: self.path.clone(), cause: cause.into() }
+        Error::write(&self.path, cause)
     }
 }
 

@@ -24,7 +24,7 @@ pub fn load(path: impl AsRef<Path>) -> Result<(Model, Source), Error> {
         let loaded = graphlathe_frontend_onnx::read_file(path)?;
         Ok((loaded.model, loaded.data_files))
     };
-    let (model, data_files) = read().map_err(|cause| Error::Read { path: path.into(), cause })?;
+    let (model, data_files) = read().map_err(|cause| Error::read(path, cause))?;
     Ok((model, source.with_data_files(&data_files)))
 }
 

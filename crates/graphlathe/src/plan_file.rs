@@ -26,5 +26,5 @@ pub fn load_plan(path: impl AsRef<Path>) -> Result<Plan, Error> {
             .into()),
         }
     };
-    read().map_err(|cause| Error::Read { path: path.as_ref().into(), cause })
+    read().map_err(|cause| Error::read(path.as_ref(), cause))
 }

@@ -101,6 +101,6 @@ impl ReportFile {
     }
 
     fn error(&self, cause: impl Into<Cause>) -> Error {
-        Error::Write { path: self.path.clone(), cause: cause.into() }
+        Error::write(&self.path, cause)
     }
 }

@@ -70,5 +70,5 @@ pub(crate) fn check_unchanged<'a>(
 
 pub(crate) fn changed(input: &InputFile) -> Error {
     let cause = io::Error::other("it was truncated or changed while it was in use");
-    Error::Read { path: input.path().into(), cause: cause.into() }
+    Error::read(input.path(), cause)
 }

@@ -8,6 +8,7 @@ mod builder;
 pub mod dialect;
 mod dim;
 mod dtype;
+pub mod einsum;
 pub mod evaluate;
 mod function;
 mod graph;

@@ -62,6 +62,11 @@ pub trait Matching {
         Ok(operands)
     }
 
+    /// The first `N` inputs of the `op` that makes `value`.
+    fn operands_of<const N: usize>(&self, value: ValueId, op: Op) -> Option<[ValueId; N]> {
+        self.operands(self.made_by(value, op)?).ok()
+    }
+
     /// The two inputs of a commutative node, in both orders. Nothing if it has not just two.
     fn commuted(&self, node: NodeId) -> impl Iterator<Item = (ValueId, ValueId)> + use<Self> {
         let pair = match *self.graph()[node].inputs() {

@@ -1,6 +1,7 @@
 //! `einsum`. ONNX wants every ellipsis to be as long as the others and to reach the result, and
 //! ONNX Runtime takes capitals only where the result is written out.
 
+use graphlathe_ir::einsum::terms_and_result;
 use graphlathe_ir::{Op, attrs};
 use itertools::Itertools;
 
@@ -16,10 +17,7 @@ const ELLIPSIS: &str = "...";
 fn einsum<'a>(c: &Call<'a>) -> One<'a> {
     c.ignore(&["path"]);
     let equation = c.get::<&str>(0)?.replace(' ', "");
-    let (terms, result) = match equation.split_once("->") {
-        Some((terms, result)) => (terms, result.to_string()),
-        None => (&*equation, implied_result(&equation)),
-    };
+    let (terms, result) = terms_and_result(&equation);
     let given = terms.split(',').zip(c.vals(1)?).collect_vec();
     let longest_ellipsis = given.iter().filter_map(|&(term, x)| ellipsis_length(term, x)).max();
     let mut operands = Vec::new();
@@ -62,14 +60,6 @@ fn only_summed(terms: &str, result: &str) -> String {
         |letter| terms.split(',').filter(|term| term.contains(letter)).count() == 1;
     let letters = terms.chars().filter(char::is_ascii_alphabetic).unique();
     letters.filter(|&letter| is_in_one_term(letter) && !result.contains(letter)).collect()
-}
-
-/// The ellipsis, and then the letters that occur once, in order.
-fn implied_result(terms: &str) -> String {
-    let counts = terms.chars().filter(char::is_ascii_alphabetic).counts();
-    let single = counts.into_iter().filter(|&(_, count)| count == 1).map(|(letter, _)| letter);
-    let ellipsis = if terms.contains("...") { "..." } else { "" };
-    ellipsis.chars().chain(single.sorted()).collect()
 }
 
 /// Whether an einsum has one operand, of which it may then return a view.

@@ -47,7 +47,7 @@ pub fn load_reference(path: impl AsRef<Path>) -> Result<(Model, Source), Error> 
         }
         Ok(model)
     };
-    Ok((read().map_err(|cause| Error::Read { path: path.into(), cause })?, source))
+    Ok((read().map_err(|cause| Error::read(path, cause))?, source))
 }
 
 /// Whether a model only gives constants, as one that [`load_reference`] has made of recorded values does.

@@ -46,7 +46,7 @@ impl CaseFiles {
             let cases = cases.filter(|case| case.expected.is_file()).collect_vec();
             if cases.is_empty() { Err(NoCases.into()) } else { Ok(cases) }
         };
-        find().map_err(|cause| Error::Read { path: folder.into(), cause })
+        find().map_err(|cause| Error::read(folder, cause))
     }
 }
 
@@ -105,7 +105,7 @@ impl CaseFolder {
     }
 
     fn error(&self, cause: impl Into<Cause>) -> Error {
-        Error::Write { path: self.path.clone(), cause: cause.into() }
+        Error::write(&self.path, cause)
     }
 }
 

@@ -24,7 +24,7 @@ pub fn unlighten(model: &mut Model, seed: u64) -> Result<usize, Error> {
         };
         stand_ins.iter().map(view).collect()
     };
-    let tensors = make().map_err(|cause| Error::Write { path: std::env::temp_dir(), cause })?;
+    let tensors = make().map_err(|cause| Error::write(&std::env::temp_dir(), cause))?;
     StandIn::place(model, &stand_ins, tensors);
     Ok(stand_ins.len())
 }

@@ -1,5 +1,6 @@
 //! Einsum, as transposes, sums, and elementwise or matrix products, from left to right.
 
+use graphlathe_ir::einsum::terms_and_result;
 use graphlathe_ir::{Dim, NodeId, Op, Operand, ValueId, attrs, op};
 use graphlathe_rewrite::{Matching, OrDecline, Patch, Rewrite, ensure};
 use itertools::Itertools;
@@ -9,11 +10,7 @@ use super::sizes::{product, reshape};
 pub fn einsum(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
     let node = patch[id].clone();
     let equation = node.string("equation").or_no_match()?.replace(' ', "");
-    let operand_terms = equation.split("->").next().unwrap_or_default();
-    let result = match equation.split_once("->") {
-        Some((_, result)) => result.to_string(),
-        None => implied_result(&equation),
-    };
+    let (operand_terms, result) = terms_and_result(&equation);
     let wanted = labels(&result, patch.rank(patch.result(id)?)?)?;
     let mut terms = Vec::new();
     for (text, value) in operand_terms.split(',').zip(node.operands()) {
@@ -29,14 +26,6 @@ pub fn einsum(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
     }
     let y = product.summed_to(patch, &wanted).aligned(patch, &wanted);
     patch.finish(y)
-}
-
-/// The result of an equation without `->`: the ellipsis, and then the letters that occur once,
-/// in alphabetical order.
-fn implied_result(equation: &str) -> String {
-    let letters = equation.chars().filter(char::is_ascii_alphabetic);
-    let once = letters.filter(|&letter| equation.matches(letter).count() == 1);
-    format!("...{}", once.sorted().collect::<String>())
 }
 
 /// The labels of a term of `rank`. An ellipsis becomes digits that count down to 0, so that its

@@ -89,7 +89,7 @@ fn looks_causal(graph: &Graph, mask: ValueId) -> bool {
 pub fn query_flags(graph: &Graph, attention: NodeId) -> Option<ValueId> {
     const PASSED: [Op; 3] = [Op::Cast, Op::Reshape, Op::Squeeze];
     let product = graph[attention].input(0)?;
-    let [queries, mut flags] = graph.operands(graph.made_by(product, Op::Mul)?).ok()?;
+    let [queries, mut flags] = graph.operands_of(product, Op::Mul)?;
     while graph[flags].ty.dtype() != Some(DType::Bool) {
         let node = PASSED.iter().find_map(|&op| graph.made_by(flags, op))?;
         flags = graph[node].input(0)?;

@@ -124,7 +124,7 @@ pub(super) fn power_spectra(graph: &Graph, flow: &Flow) -> Vec<UnitId> {
 
 /// `x`, if `square` is `x * x`.
 fn squared_value(graph: &Graph, square: ValueId) -> Option<ValueId> {
-    let [a, b] = graph.operands(graph.made_by(square, Op::Mul)?).ok()?;
+    let [a, b] = graph.operands_of(square, Op::Mul)?;
     if a == b { Some(a) } else { None }
 }
 

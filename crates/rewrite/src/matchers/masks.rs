@@ -100,8 +100,8 @@ pub fn shift_masked_rows(
 
 /// The original bias, if `mask` is what [`shift_masked_rows`] makes of one.
 pub fn original_bias(graph: &Graph, mask: ValueId) -> Option<ValueId> {
-    let [bias, shift] = operands_of(graph, mask, Op::Sub)?;
-    let [is_kept, zero, maximum] = operands_of(graph, shift, Op::Where)?;
+    let [bias, shift] = graph.operands_of(mask, Op::Sub)?;
+    let [is_kept, zero, maximum] = graph.operands_of(shift, Op::Where)?;
     if uniform(graph, zero)? != 0.0 || row_maximum_of(graph, maximum)? != bias {
         return None;
     }
@@ -115,7 +115,7 @@ pub fn original_bias(graph: &Graph, mask: ValueId) -> Option<ValueId> {
 
 /// Whether `flags` is `x > limit`, for a negative constant.
 fn is_above_negative_limit(graph: &Graph, flags: ValueId, x: ValueId) -> bool {
-    let Some([compared, limit]) = operands_of(graph, flags, Op::Greater) else { return false };
+    let Some([compared, limit]) = graph.operands_of(flags, Op::Greater) else { return false };
     compared == x && graph.item(limit).is_some_and(|limit| limit < 0.0)
 }
 
@@ -129,7 +129,7 @@ pub fn row_maximum_of(graph: &Graph, maximum: ValueId) -> Option<ValueId> {
 /// The original bias or boolean mask, if `mask` is one whose fully masked rows have been unmasked.
 /// It may have been broadcast afterwards.
 pub fn original_mask(graph: &Graph, mut mask: ValueId) -> Option<ValueId> {
-    if let Some([narrow]) = operands_of(graph, mask, Op::Expand) {
+    if let Some([narrow]) = graph.operands_of(mask, Op::Expand) {
         mask = narrow;
     }
     if let Some(bias) = original_bias(graph, mask) {
@@ -143,9 +143,4 @@ pub fn original_mask(graph: &Graph, mut mask: ValueId) -> Option<ValueId> {
         }
     }
     None
-}
-
-/// The first `N` inputs of the `op` that makes `value`.
-fn operands_of<const N: usize>(graph: &Graph, value: ValueId, op: Op) -> Option<[ValueId; N]> {
-    graph.operands(graph.made_by(value, op)?).ok()
 }

@@ -94,7 +94,7 @@ fn reshaped_group_norm(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
 
 /// `x`, if `value` is `x` less the mean of each of its channels, which may be taken in steps.
 fn before_centring(graph: &Graph, value: ValueId) -> Option<ValueId> {
-    let [x, mean] = graph.operands(graph.made_by(value, Op::Sub)?).ok()?;
+    let [x, mean] = graph.operands_of(value, Op::Sub)?;
     let mut per_channel = sizes(graph, x).ok()?;
     per_channel.get_mut(2..)?.fill(1);
     if sizes(graph, mean).ok()? != per_channel {

@@ -157,7 +157,7 @@ fn simplified(graph: &Graph, terms: &[Term], dtype: DType) -> Vec<Term> {
 
 /// Reads the addition of `factor * where(condition, 0, huge)` as a selection.
 fn as_selection(graph: &Graph, bias: ValueId, factor: f64, dtype: DType) -> Option<Selection> {
-    let [condition, when, otherwise] = graph.operands(graph.made_by(bias, Op::Where)?).ok()?;
+    let [condition, when, otherwise] = graph.operands_of(bias, Op::Where)?;
     let when = uniform(graph, when)? * factor;
     let otherwise = uniform(graph, otherwise)? * factor;
     let fill = when.min(otherwise);
