@@ -47,6 +47,11 @@ impl Layout {
         self.data.len() > 0
     }
 
+    /// Of both files together.
+    pub fn byte_len(&self) -> u64 {
+        (self.message.len() + self.data.len()) as u64
+    }
+
     /// Writes the model's own file.
     pub fn write_model(&self, file: &mut File) -> io::Result<()> {
         self.message.write_to(file)

@@ -20,6 +20,8 @@ pub(crate) struct Derivation {
     pub description: String,
     /// The least root mean square that each output is taken to have.
     pub least_scales: Vec<f64>,
+    /// If it is quieter than its sample, the typical magnitude of each output on that.
+    pub floors: Option<Vec<f64>>,
 }
 
 impl Case {
@@ -33,8 +35,12 @@ impl Case {
     }
 
     /// The least root mean square that the output at `position` is taken to have.
-    pub fn least_scale(&self, position: usize) -> f64 {
-        self.derivation.as_ref().map_or(0.0, |derivation| derivation.least_scales[position])
+    pub fn least_scale(&self, position: usize, has_noise_floor: bool) -> f64 {
+        match &self.derivation {
+            Some(Derivation { floors: Some(floors), .. }) if has_noise_floor => floors[position],
+            Some(derivation) => derivation.least_scales[position],
+            None => 0.0,
+        }
     }
 }
 

@@ -119,6 +119,11 @@ impl Error {
         matches!(self, Error::Evaluation { model, error: EvalError::Run(_) } if *model == role)
     }
 
+    /// Whether the original has loaded, and fails on its inputs.
+    pub fn is_failed_run_of_original(&self) -> bool {
+        self.is_failed_run_of(ORIGINAL)
+    }
+
     /// Says which model an evaluator failed on, unless it would have failed on any.
     pub fn evaluating(model: &'static str) -> impl Fn(EvalError) -> Error {
         move |error| {

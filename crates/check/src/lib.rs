@@ -22,7 +22,7 @@ mod tally;
 mod tolerance;
 mod verdict;
 
-pub use checker::{Checker, Focus};
+pub use checker::{Checker, Focus, Variants};
 pub use compare::{Comparison, DerivedCheck};
 pub use envelope::{Calibration, Envelope, Peak};
 pub use error::{Error, RESULT, WrapsError};
@@ -32,5 +32,5 @@ pub use inputs::{
 pub use loaded::Loaded;
 pub use runnable::behind_custom_operators;
 pub use tally::Tally;
-pub use tolerance::{Metric, Tolerance, Tolerances};
+pub use tolerance::{Metric, Quantized, Tolerance, Tolerances};
 pub use verdict::OutputError;

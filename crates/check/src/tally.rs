@@ -9,7 +9,7 @@ use crate::case::{Case, is_all_zero};
 use crate::error::Error;
 use crate::measure::{Distance, Kind, Padding, Yardstick};
 use crate::noise;
-use crate::tolerance::{Metric, Tolerances};
+use crate::tolerance::{Metric, Quantized, Tolerances};
 use crate::verdict::{Noise, OutputError};
 
 /// The errors of all outputs on the batches so far.
@@ -118,6 +118,7 @@ impl Tally {
     ) -> Result<Errors, Error> {
         let is_lossy = self.tolerances.is_lossy;
         let padding = if is_lossy { Padding::of(&case.feeds) } else { None };
+        let has_noise_floor = self.tolerances.quantized == Some(Quantized::WithFixedScales);
         let mut errors = Vec::new();
         for entry in &self.entries {
             let output = OutputError::exact(&entry.output.name, entry.output.tolerance);
@@ -134,7 +135,7 @@ impl Tally {
             let yardstick = Yardstick {
                 kind: entry.kind.clone(),
                 padding: padding.as_ref(),
-                least_scale: case.least_scale(entry.reference_position),
+                least_scale: case.least_scale(entry.reference_position, has_noise_floor),
                 forgives_nan: is_lossy,
                 is_derived: case.derivation.is_some(),
                 magnifies_probabilities: is_lossy && self.generated_inputs,
@@ -173,7 +174,7 @@ impl Tally {
         noise: Option<(&Errors, Option<noise::Source>)>,
     ) {
         let tolerances =
-            if is_derived { &self.tolerances.without_headroom() } else { &self.tolerances };
+            if is_derived { &self.tolerances.for_derived_inputs() } else { &self.tolerances };
         for (index, (entry, error)) in self.entries.iter().zip(errors).enumerate() {
             let noise = noise.map(|(own, source)| {
                 // Noise that no number describes would excuse anything.

@@ -10,6 +10,9 @@ use crate::error::Error;
 
 /// What stands for the limit of an output that is not to be compared.
 const IGNORE: &str = "ignore";
+/// A quantized result is fitted to real inputs and uses its whole tolerance on them. On derived
+/// ones it must not break, as it would by clipping, but may have this many times the error.
+const QUANTIZED_SLACK: f64 = 2.0;
 
 /// The largest error that each output may have.
 #[derive(Clone, Debug, PartialEq)]
@@ -26,6 +29,19 @@ pub struct Tolerances {
     /// Whether the result has another precision. It may then differ at padded positions, and by as
     /// much as a quantized original's own rounding.
     pub is_lossy: bool,
+    /// Whether it is quantized. The aim then holds for every measure.
+    pub quantized: Option<Quantized>,
+    /// How many times the tolerance any error may be.
+    pub slack: f64,
+}
+
+/// How a result's activations are quantized.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Quantized {
+    /// So that its error falls with the level of its inputs, or not at all.
+    AtAnyLevel,
+    /// So that its noise stays when its inputs get quieter. It is held against the outputs' usual size.
+    WithFixedScales,
 }
 
 /// `0.01` for all outputs, `PATTERN=0.01` for some, or `PATTERN=ignore`.
@@ -55,7 +71,15 @@ impl Tolerances {
     /// For a result of the same precision, with no headroom.
     pub fn new(default: f64, given: &[Tolerance]) -> Tolerances {
         let given = given.to_vec();
-        Tolerances { default, given, aim: 1.0, centred_slack: 1.0, is_lossy: false }
+        Tolerances {
+            default,
+            given,
+            aim: 1.0,
+            centred_slack: 1.0,
+            is_lossy: false,
+            quantized: None,
+            slack: 1.0,
+        }
     }
 
     /// The tolerance of the outputs that have none of their own.
@@ -70,6 +94,14 @@ impl Tolerances {
     /// The same for inputs that are harder than real ones, and so have the headroom in them.
     pub fn without_headroom(&self) -> Tolerances {
         Tolerances { aim: 1.0, centred_slack: self.centred_slack / self.aim, ..self.clone() }
+    }
+
+    /// The same for inputs that are derived from the samples.
+    pub(crate) fn for_derived_inputs(&self) -> Tolerances {
+        match self.quantized {
+            Some(_) => Tolerances { aim: 1.0, slack: QUANTIZED_SLACK, ..self.clone() },
+            None => self.without_headroom(),
+        }
     }
 
     /// The limit that was given for each of `outputs`, if any was. Unless some outputs `may_be_missing`,

@@ -115,14 +115,16 @@ impl OutputError {
         self.share = 0.0;
         self.share_of_aim = 0.0;
         for measure in MEASURES {
-            let limit = match measure {
-                Measure::Centred => self.tolerance * tolerances.centred_slack,
-                Measure::Class => self.tolerance * CLASS_SLACK,
-                _ => self.tolerance,
+            let slack = match measure {
+                Measure::Centred => tolerances.centred_slack,
+                Measure::Class => CLASS_SLACK,
+                _ => 1.0,
             };
-            // Only the plain error needs headroom. The others are largest values already, or mostly
-            // the output's own rounding, which varies little with the inputs.
-            let aim = if measure == Measure::Plain { limit * tolerances.aim } else { limit };
+            let limit = self.tolerance * tolerances.slack * slack;
+            // In a half type only the plain error needs headroom. The others are largest values
+            // already, or mostly the output's own rounding, which varies little with the inputs.
+            let needs_headroom = measure == Measure::Plain || tolerances.quantized.is_some();
+            let aim = if needs_headroom { limit * tolerances.aim } else { limit };
             let mut excused = 0.0;
             if let Some(Noise { errors, source }) = noise {
                 let own = if errors.problem.is_some() { f64::INFINITY } else { errors.by(measure) };

@@ -26,7 +26,7 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Clean and fuse a model, and convert it to fp16 or bf16 if asked
+    /// Clean and fuse a model, and convert or quantize it if asked
     #[command(
         after_help = "Example:\n  graphlathe optimize model.onnx -o model.fp16.onnx --precision fp16 --calibration data.npz"
     )]

@@ -65,7 +65,10 @@ fn compile(job: Job, args: &Common) -> Result<Outcome, Error> {
     };
     let mut dump = args.debug.dump.map(|chosen| Dump::new(style(chosen), crate::failure::tell));
 
+    let bar = progress.clone();
+    let advance = move |step: &str, share: f64| bar.advance(step, share);
     let mut compiler = Compiler::new(&runtime);
+    compiler.progress = &advance;
     compiler.settings = settings;
     compiler.samples = samples.as_ref().map(|samples| samples as &dyn Samples);
     compiler.hooks.push(&mut progress);
@@ -81,6 +84,14 @@ fn write_text(f: &mut Formatter<'_>, outcome: &Outcome, debug: &DebugArgs) -> fm
     let report = &outcome.report;
     for line in &report.findings.trace {
         writeln!(f, "{}", printable(line))?;
+    }
+    if debug.explain {
+        for layer in report.quantization.iter().flat_map(|quantization| &quantization.layers) {
+            let error =
+                layer.error.map(|error| format!(" (error {error:.1e})")).unwrap_or_default();
+            let why = printable(&layer.why);
+            writeln!(f, "{}  {} {:?}{error}: {why}", layer.form, layer.op, layer.node)?;
+        }
     }
     if debug.explain
         && let Some(precision) = &report.precision

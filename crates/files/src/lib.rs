@@ -16,6 +16,7 @@ mod paths;
 mod residence;
 pub mod samples;
 mod staged;
+mod stow;
 mod together;
 
 pub use access::Readers;
@@ -28,6 +29,7 @@ pub use mapping::{Mapping, stand_in};
 pub use members::{Member, members};
 pub use paths::{entries, entry, extension, folder_of};
 pub use staged::StagedFile;
+pub use stow::stow;
 
 /// Why a file cannot be read, as a phrase.
 pub type Problem = Box<dyn std::error::Error + Send + Sync>;

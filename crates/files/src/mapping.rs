@@ -68,6 +68,11 @@ impl Mapping {
         if end <= self.map.len() { Some(start..end) } else { None }
     }
 
+    /// Takes the pages of `bytes` out of memory, however small the file is.
+    pub(crate) fn evict(&self, bytes: Range<usize>) {
+        residence::evict(&self.map, bytes);
+    }
+
     /// Says that nothing of the file will be read again soon.
     pub fn release_all(&self) {
         self.release(0..self.map.len());

@@ -55,6 +55,10 @@ impl Residence {
     }
 }
 
+pub(crate) fn evict(map: &Mmap, bytes: Range<usize>) {
+    drop_pages(map, bytes.start / BLOCK..bytes.end.div_ceil(BLOCK));
+}
+
 #[cfg(not(unix))]
 fn drop_pages(_: &Mmap, _: Range<usize>) {}
 

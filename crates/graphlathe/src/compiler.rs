@@ -9,7 +9,7 @@ use graphlathe_check::{
 use graphlathe_ir::Model;
 use graphlathe_ir::evaluate::{EvalError, Evaluator, NoEvaluator, Samples};
 use graphlathe_precision as precision;
-use graphlathe_precision::{Plan, PrecisionOptions, PrecisionRule, fingerprint};
+use graphlathe_precision::{Plan, PrecisionOptions, PrecisionRule, Progress, fingerprint};
 use graphlathe_rewrite::manager::{Hook, Pipeline, Registry, announce};
 
 use crate::backend::Backend;
@@ -34,6 +34,8 @@ pub struct Compiler<'a> {
     pub metric: Option<Arc<dyn Metric>>,
     /// Called around each pass, in this order.
     pub hooks: Vec<&'a mut dyn Hook>,
+    /// Hears how far the long steps of a quantization are.
+    pub progress: Progress<'a>,
     /// The caller's own back ends. One takes the place of the built-in one of its format.
     pub backends: Vec<Backend>,
     pub(crate) evaluator: &'a dyn Evaluator,
@@ -66,6 +68,7 @@ impl<'a> Compiler<'a> {
             precision_rules: Vec::new(),
             metric: None,
             hooks: Vec::new(),
+            progress: &|_, _| {},
             backends: Vec::new(),
             evaluator,
         }
@@ -154,6 +157,12 @@ impl<'a> Compiler<'a> {
 
     /// The plan of a run of this compiler on `original`, if that run changed the precision.
     pub fn plan(&self, original: &Model, report: &Report) -> Option<Plan> {
+        let choices = match &report.quantization {
+            Some(quantization) => {
+                Plan::quantized(quantization.planned(), report.precision.as_ref())
+            }
+            None => Plan::of(report.precision.as_ref()?),
+        };
         let plan = Plan {
             model: fingerprint(original),
             pipeline: report.pipeline.clone(),
@@ -164,7 +173,7 @@ impl<'a> Compiler<'a> {
             stop_after: self.settings.stop_after,
             ranges: self.settings.ranges.iter().map(ToString::to_string).collect(),
             dims: self.settings.dims.iter().filter(|dim| is_interval(dim)).cloned().collect(),
-            ..Plan::of(report.precision.as_ref()?)
+            ..choices
         };
         let has_missed = report.check.as_ref().is_some_and(|check| !check.passed());
         Some(if has_missed { plan.marked_as_missed() } else { plan.sealed() })
@@ -196,12 +205,14 @@ impl<'a> Compiler<'a> {
             evaluator: self.evaluator,
             samples: self.samples,
             metric: self.metric.as_ref(),
+            progress: self.progress,
         }
     }
 }
 
-/// The options of the last change of precision in a pipeline that came as text.
+/// The options that the result of a pipeline which came as text is checked by.
 fn precision_in(pipeline: &Pipeline) -> Result<Option<PrecisionOptions>, Error> {
-    let Some(call) = pipeline.find(precision::PASS) else { return Ok(None) };
+    let call = pipeline.find(precision::QUANTIZE).or_else(|| pipeline.find(precision::PASS));
+    let Some(call) = call else { return Ok(None) };
     Ok(Some(PrecisionOptions::parse(&call.options)?))
 }

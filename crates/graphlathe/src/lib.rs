@@ -45,6 +45,7 @@ mod error;
 mod files;
 mod format;
 mod formats;
+mod held_out;
 pub mod inspect;
 mod job;
 mod neighbours;

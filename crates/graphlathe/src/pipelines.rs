@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use graphlathe_ir::Model;
-use graphlathe_precision::{self as precision, Plan, PrecisionOptions};
+use graphlathe_precision::{self as precision, Plan, PrecisionError, PrecisionOptions};
 use graphlathe_rewrite::manager::{Declared, Options, PassManager, Pipeline, Step};
 use graphlathe_rewrite::{Context, Target};
 
@@ -28,17 +28,32 @@ impl Settings {
         let mut pipeline = self.fix_shapes();
         pipeline.append(CLEAN)?;
         let target = self.target.as_ref().map(TargetKind::target).unwrap_or_default();
+        let quantized = precision.filter(|options| options.precision.is_quantized());
+        let rest = quantized.map(PrecisionOptions::for_the_rest);
+        let halved = match quantized {
+            Some(_) if target.quantization.rest_in_fp16 => rest.as_ref(),
+            Some(options) if !options.low_io.is_empty() => {
+                let (option, precision) =
+                    ("converting inputs and outputs, except for a GPU,", options.precision);
+                return Err(PrecisionError::NotForPrecision { option, precision }.into());
+            }
+            Some(_) => None,
+            None => precision,
+        };
         if target.is_restricted() {
-            let computed = precision.filter(|_| !target.arithmetic.only_stores_halves);
+            let computed = halved.filter(|_| !target.arithmetic.only_stores_halves);
             let low = computed.map(|options| options.precision.dtype());
             pipeline.push("choose-opset", Options::default().with("for", low));
         } else {
             pipeline.append("suggest-opset")?;
         }
-        if let Some(options) = precision {
-            if self.narrow_fp64 || target.arithmetic.narrows_fp64 {
-                pipeline.append(precision::NARROW_FP64)?;
-            }
+        if precision.is_some() && (self.narrow_fp64 || target.arithmetic.narrows_fp64) {
+            pipeline.append(precision::NARROW_FP64)?;
+        }
+        if let Some(options) = quantized {
+            pipeline.push(precision::QUANTIZE, options.to_options());
+        }
+        if let Some(options) = halved {
             pipeline.push(precision::PASS, options.to_options());
             pipeline.append("simplify")?;
         }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use graphlathe_check::Comparison;
 use graphlathe_ir::Model;
-use graphlathe_precision::PrecisionReport;
+use graphlathe_precision::{PrecisionReport, QuantizationReport};
 use graphlathe_rewrite::manager::{PassRecord, Size};
 use graphlathe_rewrite::{Findings, Spelling};
 
@@ -26,7 +26,10 @@ pub struct Report {
     pub findings: Findings,
     /// Whether a plan was made under rules that gave other nodes, and had to be fitted to these.
     pub plan_was_fitted: bool,
-    /// `None` unless the pipeline changed the precision.
+    /// `None` unless the pipeline quantized.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub quantization: Option<QuantizationReport>,
+    /// `None` unless the pipeline converted to fp16 or bf16.
     pub precision: Option<PrecisionReport>,
     /// `None` if the model was not run.
     pub check: Option<Comparison>,

@@ -5,7 +5,7 @@ use std::fmt;
 
 use graphlathe_check::Comparison;
 use graphlathe_inspect::{ByteCount, printable};
-use graphlathe_precision::PrecisionReport;
+use graphlathe_precision::{PrecisionReport, QuantizationReport};
 use graphlathe_rewrite::{Note, Remedy};
 use itertools::Itertools;
 
@@ -34,6 +34,9 @@ impl Report {
         let mut lines = Lines::default();
         lines.add_sizes(self);
         lines.add_rewrites(self);
+        if let Some(quantization) = &self.quantization {
+            lines.add_quantization(quantization);
+        }
         if let Some(precision) = &self.precision {
             lines.add_precision(precision);
         }
@@ -111,6 +114,53 @@ impl Lines {
         }
         if let Some(rewrite) = &findings.last_rewrite {
             self.add("last", rewrite);
+        }
+    }
+
+    fn add_quantization(&mut self, report: &QuantizationReport) {
+        let label = report.precision.to_string();
+        if report.layers.is_empty() {
+            let why = "no product, convolution or table has a constant fp32 weight";
+            return self.add(&label, format!("NOTHING was quantized: {why}"));
+        }
+        let [weights, work] =
+            [report.quantized_weight_share, report.quantized_work_share].map(percent);
+        let mut text = format!("{weights} of the weights");
+        if report.quantized_work_share > 0.0 {
+            text += &format!(", and the activations for {work} of the work");
+        }
+        if report.gains_nothing() {
+            text = "NOTHING was quantized".into();
+        } else if report.quantized_weight_share < SMALL_SHARE {
+            text = format!("LITTLE was quantized: {text}");
+        }
+        self.add(&label, text);
+        let forms = report.layers.iter().counts_by(|layer| &layer.form);
+        let forms = forms.into_iter().sorted_by_key(|&(form, count)| (Reverse(count), form));
+        self.add("forms", forms.map(|(form, count)| format!("{form} {count}")).join(", "));
+
+        let wider = report.layers.iter().filter(|layer| layer.is_wider);
+        let mut by_reason = Vec::from_iter(wider.into_group_map_by(|layer| layer.reason));
+        by_reason.sort_by_key(|(reason, layers)| (Reverse(layers.len()), *reason));
+        for (index, (reason, layers)) in by_reason.iter().enumerate() {
+            let (count, phrase, first) = (layers.len(), reason.phrase(), layers[0]);
+            let text = format!("{count:>4}  {phrase}, such as {} {:?}", first.op, first.node);
+            self.add(if index == 0 { "wider" } else { "" }, text);
+        }
+        if report.fitted_batches > 0 {
+            let count = report.fitted_batches;
+            let unit = if count == 1 { "batch" } else { "batches" };
+            self.add(
+                "fitted",
+                format!("to {count} {unit} of the samples; the check has the others"),
+            );
+        }
+        for (input, [least, greatest]) in &report.levels {
+            let when = format!("the peak of {input:?} is from {least:.3} to {greatest:.3}");
+            self.add(
+                "level",
+                format!("convolutions run on integers while {when}, and else on floats"),
+            );
         }
     }
 

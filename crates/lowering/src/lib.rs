@@ -4,7 +4,7 @@
 //! | Module | Job |
 //! | --- | --- |
 //! | `opset` | picks the opset at which the target has the most kernels |
-//! | `branch` | tests at run time what a fast kernel needs of masks and sizes |
+//! | `branch` | tests at run time what a fast kernel needs of masks, sizes and levels |
 //! | `fused` | makes the target's own fused operators |
 //! | `fit` | rewrites what the target does not take, and lists what is left |
 
@@ -17,6 +17,7 @@ mod opset;
 
 use graphlathe_rewrite::manager::PassInfo;
 
+pub use branch::levels::{Level, branch_on_levels, can_branch_on_levels};
 pub use fit::{Misfit, Problem, Severity, problems};
 
 /// The passes, in the order in which a pipeline has them.

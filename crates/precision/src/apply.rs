@@ -11,7 +11,8 @@ use crate::flow::{Access, Flow, Slot, UnitTable, is_f32};
 use crate::form::Form;
 use crate::insert::Derived;
 use crate::limits::FP16_MAX;
-use crate::options::{LowPrecision, PrecisionOptions};
+use crate::options::PrecisionOptions;
+use crate::precision::LowPrecision;
 use crate::ranges::Ranges;
 use crate::weights::{self, MIN_STORED_ELEMENTS};
 
@@ -164,7 +165,7 @@ fn cast(graph: &mut Graph, value: ValueId, to: DType, name: Name, uses: &[Use]) 
 fn narrowed(tensor: &Tensor, peak: f32, precision: LowPrecision) -> Tensor {
     let (min, max) = match precision {
         LowPrecision::Fp16 => (FP16_MIN, FP16_MAX),
-        LowPrecision::Bf16 => (f32::MIN_POSITIVE, BF16_MAX),
+        _ => (f32::MIN_POSITIVE, BF16_MAX),
     };
     let convert =
         |tensor: &Tensor| tensor.converted(precision.dtype()).unwrap_or_else(|| tensor.clone());

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use graphlathe_check::Checker;
+use graphlathe_check::{Checker, Tolerances};
 use graphlathe_ir::{Graph, Model};
 use graphlathe_passes::opset;
 use graphlathe_rewrite::matchers::sizes::reduction_depth;
@@ -103,16 +103,16 @@ impl<'a> OpenUnits<'a> {
         &self,
         checker: &mut Checker<'_>,
         legality: &Legality,
+        tolerances: &Tolerances,
         earlier: &Repairs,
     ) -> Result<Repairs, Error> {
         let focus = checker.focus(self.model, earlier.searches > 0)?;
         let strictness = STRICTER.powi(earlier.searches as i32);
-        let tolerances = self.options.tolerances(checker.has_generated_inputs());
         let runs = (SEARCH_EFFORT / focus.effort).clamp(RUNS[0], RUNS[1]) as usize;
         let error = focus.error.map(|error| strictness * error);
         let mut measure = |units: &OpenUnits<'_>, forms: &[Form]| {
             let model = opset::legalized(units.converted(forms), legality)?;
-            Ok(strictness * checker.measure(&model, &tolerances, &focus)?)
+            Ok(strictness * checker.measure(&model, tolerances, &focus)?)
         };
 
         // Weights should stay low even where their nodes cannot, so the error of that is set aside

@@ -2,15 +2,16 @@
 
 use std::sync::Arc;
 
-use graphlathe_ir::{Graph, NodeId, Op, Source, ValueId};
-use graphlathe_rewrite::Arithmetic;
+use graphlathe_ir::{Graph, NodeId, NodeTable, Op, Source, ValueId};
 use graphlathe_rewrite::matchers::sizes::reduction_depth;
+use graphlathe_rewrite::{Arithmetic, Legality};
 
 use crate::flow::{Flow, Role, Unit};
 use crate::form::{Pin, Pins};
 use crate::hazards::{self, is_clamp_limit};
 use crate::limits::CalibratedOptions;
-use crate::options::LowPrecision;
+use crate::options::PrecisionOptions;
+use crate::precision::LowPrecision;
 use crate::ranges::Ranges;
 use crate::reason::Reason;
 use crate::rule::{NodeFacts, PrecisionRule, Verdict};
@@ -33,6 +34,30 @@ pub(crate) struct Classifier<'a> {
 }
 
 impl Classifier<'_> {
+    /// For each node, what the user has asked for, or else the rule that keeps it from being quantized.
+    pub fn for_quantization(
+        graph: &Graph,
+        ranges: &Ranges,
+        options: &PrecisionOptions,
+        legality: &Legality,
+        rules: &[Arc<dyn PrecisionRule>],
+        unchecked: &Unchecked,
+    ) -> NodeTable<Option<Pin>> {
+        // Scales give it any range, so its hazards are those of bf16.
+        let options = PrecisionOptions { precision: LowPrecision::Bf16, ..options.clone() };
+        let options = &CalibratedOptions { options, generated_inputs: false };
+        let flow = Flow::new(graph, legality, options);
+        let hazards = hazards::find(graph, &flow, ranges, options);
+        let arithmetic = &legality.target().arithmetic;
+        let classifier = Classifier { graph, ranges, options, arithmetic, rules };
+        let pin = |(id, unit): (_, &Unit)| {
+            let reason = unchecked.reason(unit.node).or(hazards[id]);
+            let by_rule = || reason.map(Pin::fp32).or_else(|| classifier.by_depth(unit.node));
+            (unit.node, classifier.by_request(unit.node).or_else(by_rule))
+        };
+        flow.units().map(pin).collect()
+    }
+
     pub fn pins(&self, flow: &Flow, unchecked: &Unchecked) -> Pins {
         let hazards = hazards::find(self.graph, flow, self.ranges, self.options);
         let pin =

@@ -1,8 +1,5 @@
 //! The steps of the pass, in order.
 
-use std::sync::Arc;
-
-use graphlathe_check::Checker;
 use graphlathe_ir::Model;
 use graphlathe_passes::opset;
 use graphlathe_passes::sanitize::names;
@@ -14,38 +11,16 @@ use crate::classify::Classifier;
 use crate::error::Error as PrecisionError;
 use crate::flow::Flow;
 use crate::limits::CalibratedOptions;
-use crate::options::{LowPrecision, PrecisionOptions};
+use crate::options::PrecisionOptions;
 use crate::placement::place;
-use crate::plan::Plan;
+use crate::precision::LowPrecision;
 use crate::prepare::prepare;
 use crate::ranges::Ranges;
 use crate::report::PrecisionReport;
-use crate::rule::PrecisionRule;
+use crate::resources::{Resources, Retry};
 use crate::unchecked::Unchecked;
 use crate::weights::{self, MIN_STORED_ELEMENTS};
 use crate::{PASS, interface, masks, plan_pins, rescale};
-
-/// What the pass needs and a pipeline's text cannot give it. A checker or a plan is required.
-#[derive(Default)]
-pub struct Resources<'a, 'c> {
-    /// Runs the model for measurements.
-    pub checker: Option<&'a mut Checker<'c>>,
-    /// A caller's own rules. They come before the built-in ones.
-    pub rules: &'a [Arc<dyn PrecisionRule>],
-    /// Takes the place of calibration and of the rules.
-    pub plan: Option<&'a Plan>,
-    /// What to do about the last result, which the checker has found to have too much error.
-    pub retry: Option<Retry<'a>>,
-}
-
-/// How a conversion is repeated.
-#[derive(Clone, Copy)]
-pub enum Retry<'a> {
-    /// Search for nodes to keep in fp32, besides those that earlier searches have.
-    Search(&'a Repairs),
-    /// Keep in fp32 all that the user has not asked to convert.
-    Fp32,
-}
 
 /// What one call of the pass did.
 pub struct Converted {
@@ -112,7 +87,11 @@ pub(crate) fn convert(
         }
         let choices = OpenUnits::new(model, flow, ranges, options, &pins);
         repairs.extend(match retry {
-            Retry::Search(_) => choices.search(checker, &context.legality, &repairs)?,
+            Retry::Search(_) => {
+                let own = || options.tolerances(generated_inputs);
+                let tolerances = resources.tolerances.clone().unwrap_or_else(own);
+                choices.search(checker, &context.legality, &tolerances, &repairs)?
+            }
             Retry::Fp32 => choices.all_fp32(),
         });
         repairs.pin(graph, flow, &mut pins);
@@ -149,7 +128,7 @@ fn calibrate(
         return Ok(Calibration { ranges, unchecked: Unchecked::default(), generated_inputs });
     }
     let Some(checker) = &mut resources.checker else {
-        return Err(PrecisionError::NeedsSamples.into());
+        return Err(PrecisionError::NeedsSamples(PASS).into());
     };
     let calibration = ranges.measure(model, checker, legality)?;
     let unchecked = Unchecked::new(graph, &calibration, checker.is_partial()?);

@@ -47,7 +47,7 @@ pub(crate) fn narrow(
     if regions.is_empty() {
         return Ok(());
     }
-    let checker = checker.ok_or(PrecisionError::NeedsSamples)?;
+    let checker = checker.ok_or(PrecisionError::NeedsSamples(NARROW_FP64))?;
     let graph = &model.graph;
     let unchecked = unchecked_nodes(graph, checker)?;
     let mut possible = Vec::new();

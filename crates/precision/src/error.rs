@@ -3,8 +3,7 @@
 use graphlathe_ir::Name;
 use graphlathe_rewrite::Remedy;
 
-use crate::PASS;
-use crate::options::LowPrecision;
+use crate::precision::{ByteSize, LowPrecision};
 
 /// Why a model cannot be converted.
 #[derive(Debug, thiserror::Error)]
@@ -25,8 +24,29 @@ pub enum Error {
         precision: LowPrecision,
     },
     /// Nothing says how large the model's values get.
-    #[error("{PASS} needs sample inputs or a plan")]
-    NeedsSamples,
+    #[error("{0} needs sample inputs or a plan")]
+    NeedsSamples(&'static str),
+    /// A plan's weights were fitted to samples, which it does not hold.
+    #[error("the plan's weights were fitted to samples, and applying it needs those again")]
+    PlanNeedsSamples,
+    /// An option is given with a precision that it does not apply to.
+    #[error("{option} does not apply to {precision}")]
+    NotForPrecision {
+        /// What was given.
+        option: &'static str,
+        /// The type that was asked for.
+        precision: LowPrecision,
+    },
+    /// Even the smallest forms make too large a file.
+    #[error("the smallest result in {precision} has {smallest}, which is more than {limit}")]
+    TooLarge {
+        /// The type that was asked for.
+        precision: LowPrecision,
+        /// The size of that result.
+        smallest: ByteSize,
+        /// What was asked for.
+        limit: ByteSize,
+    },
     /// A selector of nodes to keep or to convert matches none.
     #[error("{selector:?} is no operator type, and no node's name starts with it")]
     NoSuchNode {
@@ -67,6 +87,14 @@ pub enum PlanProblem {
         /// The plan's low type.
         low: LowPrecision,
     },
+    /// A quantized layer cannot take that form on the target.
+    #[error("has the form {given:?}, and can only have {}", known.join(", "))]
+    NoSuchForm {
+        /// What the entry says.
+        given: String,
+        /// The forms that it can take.
+        known: Vec<String>,
+    },
     /// The model has no node of that name.
     #[error("is not in the model")]
     NotInModel,
@@ -83,6 +111,7 @@ impl Error {
     pub fn remedy(&self) -> Option<Remedy> {
         match self {
             Error::OpsetTooLow { .. } => Some(Remedy::HigherOpset),
+            Error::PlanNeedsSamples => Some(Remedy::Samples),
             _ => None,
         }
     }

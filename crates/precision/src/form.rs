@@ -1,7 +1,7 @@
 //! The forms that a unit can take, and the pins that hold it to one.
 
 use crate::flow::UnitTable;
-use crate::options::LowPrecision;
+use crate::precision::LowPrecision;
 use crate::reason::Reason;
 
 /// How a unit is stored and computed in the result.
@@ -52,6 +52,10 @@ impl Pin {
 
     pub fn low(reason: Reason) -> Pin {
         Pin::new(Form::Low, reason)
+    }
+
+    pub fn is_low(&self) -> bool {
+        self.form == Form::Low
     }
 
     /// Whether it asks for the low type without the user having done so, and so may be overruled.

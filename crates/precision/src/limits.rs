@@ -2,7 +2,8 @@
 
 use std::ops::Deref;
 
-use crate::options::{LowPrecision, PrecisionOptions};
+use crate::options::PrecisionOptions;
+use crate::precision::LowPrecision;
 
 /// The largest finite value of fp16.
 pub(crate) const FP16_MAX: f32 = 65504.0;
@@ -35,7 +36,7 @@ impl CalibratedOptions {
     pub fn weight_limit(&self) -> f32 {
         self.weight_max.unwrap_or(match self.precision {
             LowPrecision::Fp16 => FP16_MAX,
-            LowPrecision::Bf16 => f32::INFINITY,
+            _ => f32::INFINITY,
         })
     }
 
@@ -44,7 +45,7 @@ impl CalibratedOptions {
         self.activation_max.unwrap_or(match self.precision {
             LowPrecision::Fp16 if self.generated_inputs => 4096.0,
             LowPrecision::Fp16 => 16384.0,
-            LowPrecision::Bf16 => f32::INFINITY,
+            _ => f32::INFINITY,
         })
     }
 

@@ -1,34 +1,30 @@
 //! What the user can say about a change of precision.
 
-use std::fmt;
-use std::str::FromStr;
-
-use graphlathe_check::{Tolerance, Tolerances};
-use graphlathe_ir::DType;
-use graphlathe_rewrite::manager::{Arity, Declaration, Declared, Field, Options};
+use graphlathe_check::{Quantized, Tolerance, Tolerances};
+use graphlathe_rewrite::manager::{Declaration, Declared, Options};
 use graphlathe_rewrite::{Error, declare_options};
 
-use super::selector::{CustomPrecision, Selector};
+use crate::error::Error as PrecisionError;
+use crate::precision::{ByteSize, LowPrecision};
+use crate::selector::{CustomPrecision, Selector};
 
-/// A 16-bit float type to convert to.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum LowPrecision {
-    /// IEEE half precision: 11 significant bits, and nothing above 65504.
-    #[default]
-    Fp16,
-    /// The range of fp32, with 8 significant bits.
-    Bf16,
-}
+/// The share of the tolerance that a quantized result should stay under on the samples that were
+/// held out: if there are enough of them, and if there are few or they were made up.
+const QUANTIZED_AIMS: [f64; 2] = [0.9, 0.6];
+const ENOUGH_BATCHES: usize = 3;
+/// With a limit on the size and none on the error, a result must still be better than zeros.
+const ANY_ERROR: f64 = 1.0;
 
 declare_options! {
-    /// The options of the pass `mixed-precision`.
+    /// The options of the passes `mixed-precision` and `quantize`.
     #[derive(Clone, Debug, Default)]
     pub struct PrecisionOptions {
-        /// Convert to fp16 or bf16, and check the result on sample inputs or on generated ones
-        pub precision: LowPrecision = Declaration::key("type").flag("precision").value("fp16|bf16"),
-        /// The largest error of any output, PATTERN=X of some, or PATTERN=ignore; by default 0.01 for fp16 and 0.05 for bf16
+        /// Convert to this type, and check the result on sample inputs or on generated ones
+        pub precision: LowPrecision = Declaration::key("type").flag("precision").value("fp16|bf16|int8|int4|fp8"),
+        /// The largest error of any output, PATTERN=X of some, or PATTERN=ignore; by default 0.01 for fp16, 0.25 for int4, and else 0.05
         pub tolerance: Vec<Tolerance> = Declaration::key("tolerance"),
+        /// Quantize with the least error that a file of this size allows, such as 100MB
+        pub max_size: Option<ByteSize> = Declaration::key("max-size").value("SIZE"),
         /// Keep an operator type, or nodes whose names start with a regular expression, in fp32
         pub keep: Vec<Selector> = Declaration::key("keep").flag("keep-fp32").value("TYPE|PATTERN"),
         /// Convert such nodes whatever other rules say; the check still applies
@@ -50,38 +46,6 @@ declare_options! {
     }
 }
 
-impl LowPrecision {
-    /// The element type of converted values.
-    pub fn dtype(self) -> DType {
-        match self {
-            LowPrecision::Fp16 => DType::F16,
-            LowPrecision::Bf16 => DType::BF16,
-        }
-    }
-
-    /// The largest relative error of an output, unless the user gives another.
-    pub(crate) fn default_tolerance(self) -> f64 {
-        match self {
-            LowPrecision::Fp16 => 0.01,
-            LowPrecision::Bf16 => 0.05,
-        }
-    }
-
-    /// The share of the tolerance that a result should stay under on the samples. In fp16, inputs
-    /// that calibration has not seen give up to a few times its error.
-    pub(crate) fn aim(self) -> f64 {
-        if self == LowPrecision::Fp16 { 0.5 } else { 1.0 }
-    }
-
-    /// The smallest magnitude that keeps the type's full precision.
-    pub(super) fn smallest(self) -> f32 {
-        match self {
-            LowPrecision::Fp16 => 2f32.powi(-14),
-            LowPrecision::Bf16 => 0.0,
-        }
-    }
-}
-
 impl PrecisionOptions {
     /// The defaults for that type.
     pub fn new(precision: LowPrecision) -> PrecisionOptions {
@@ -98,6 +62,44 @@ impl PrecisionOptions {
         if generated_inputs { tolerances.without_headroom() } else { tolerances }
     }
 
+    /// The same for a quantized result that is checked on `held_out` batches, and has been fitted to
+    /// `fitted` others.
+    pub fn quantized_tolerances(
+        &self,
+        held_out: usize,
+        fitted: usize,
+        has_noise_floor: bool,
+    ) -> Tolerances {
+        let has_enough = held_out >= ENOUGH_BATCHES && fitted > 0;
+        let mut tolerances = Tolerances {
+            aim: QUANTIZED_AIMS[usize::from(!has_enough)],
+            is_lossy: true,
+            quantized: Some(if has_noise_floor {
+                Quantized::WithFixedScales
+            } else {
+                Quantized::AtAnyLevel
+            }),
+            ..Tolerances::new(self.precision.default_tolerance(), &self.tolerance)
+        };
+        // The size decides, so there is no choice to leave headroom with.
+        if self.max_size.is_some() {
+            (tolerances.default, tolerances.aim) = (ANY_ERROR, 1.0);
+        }
+        tolerances
+    }
+
+    /// The options for what a quantized model keeps in floats, on a target that wants those in fp16.
+    pub fn for_the_rest(&self) -> PrecisionOptions {
+        // Quantizing has held the patterns against the model, and has renamed some nodes since.
+        PrecisionOptions {
+            precision: LowPrecision::Fp16,
+            max_size: None,
+            force: Vec::new(),
+            lenient: true,
+            ..self.clone()
+        }
+    }
+
     /// Reads the options as a pipeline spells them.
     pub fn parse(options: &Options) -> Result<PrecisionOptions, Error> {
         let parsed = PrecisionOptions::read(options)?;
@@ -105,47 +107,16 @@ impl PrecisionOptions {
         Ok(parsed)
     }
 
-    /// Fails unless the limits on magnitudes are numbers above 0.
+    /// Fails unless the limits apply to the precision, and those on magnitudes are numbers above 0.
     pub fn check_limits(&self) -> Result<(), Error> {
+        if self.max_size.is_some() && !self.precision.is_quantized() {
+            let (option, precision) = ("a limit on the size", self.precision);
+            return Err(PrecisionError::NotForPrecision { option, precision }.into());
+        }
         let mut limits = [self.weight_max, self.activation_max].into_iter().flatten();
         if limits.all(|limit| limit > 0.0) {
             return Ok(());
         }
         Err(Error::Pipeline("weight-max and activation-max must be numbers above 0".into()))
-    }
-}
-
-/// The one option that must be given.
-impl Field for LowPrecision {
-    const ARITY: Arity = Arity::One;
-
-    fn read(options: &Options, key: &str) -> Result<LowPrecision, Error> {
-        options.required(key)
-    }
-
-    fn texts(&self) -> Vec<String> {
-        vec![self.to_string()]
-    }
-
-    fn check(text: &str) -> Result<(), String> {
-        Option::<LowPrecision>::check(text)
-    }
-}
-
-impl FromStr for LowPrecision {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<LowPrecision, &'static str> {
-        match text {
-            "fp16" => Ok(LowPrecision::Fp16),
-            "bf16" => Ok(LowPrecision::Bf16),
-            _ => Err("expected fp16 or bf16"),
-        }
-    }
-}
-
-impl fmt::Display for LowPrecision {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if *self == LowPrecision::Fp16 { "fp16" } else { "bf16" })
     }
 }

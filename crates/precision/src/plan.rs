@@ -8,7 +8,7 @@ use xxhash_rust::xxh3::Xxh3;
 
 use crate::fingerprint::hash_text;
 use crate::form::Form;
-use crate::options::LowPrecision;
+use crate::precision::LowPrecision;
 use crate::report::{Decision, PrecisionReport};
 
 /// What stands before the hash of a plan whose check has missed.
@@ -16,7 +16,7 @@ const MISSED: &str = "missed:";
 
 /// The precision of each node, with all that is needed to repeat the run that chose them.
 /// `docs/precision.md` describes the file.
-#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Plan {
     /// The version of the file's format.
@@ -56,6 +56,24 @@ pub struct Plan {
     pub nodes: Vec<PlannedNode>,
     /// The largest magnitudes that calibration saw, from which masks and rescaling are worked out again.
     pub peaks: BTreeMap<Name, f32>,
+    /// The forms of the quantized layers. `precision` and `nodes` are then of what is left in floats.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub quantization: Option<PlannedQuantization>,
+}
+
+/// The form of each layer and table.
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct PlannedQuantization {
+    /// What was asked for.
+    pub precision: LowPrecision,
+    /// Whether the weights were fitted to samples, so that applying the plan needs those.
+    pub fitted: bool,
+    /// One that is not listed is not quantized.
+    pub layers: Vec<PlannedNode>,
+    /// The layers that do not share the form of others that read their input.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub apart: Vec<Name>,
 }
 
 /// The precision of one node.
@@ -75,8 +93,9 @@ pub struct PlannedNode {
 }
 
 impl Plan {
-    /// The version of the format that is written. The first had no nodes with only their weights low.
-    pub const VERSION: u32 = 2;
+    /// The newest version of the format, which added quantization. A plan without that is written in
+    /// the second, which added nodes with only their weights low.
+    pub const VERSION: u32 = 3;
 
     /// The choices in `report`. The caller fills in the model, the pipeline and the settings, and
     /// then calls [`Plan::sealed`].
@@ -89,23 +108,21 @@ impl Plan {
         };
         let nodes = report.decisions.iter().map(planned).collect_vec();
         Plan {
-            plan_version: Plan::VERSION,
-            model: String::new(),
-            pipeline: String::new(),
-            target: None,
-            opset: None,
-            max_ir_version: None,
-            skip: Vec::new(),
-            stop_after: None,
-            ranges: Vec::new(),
-            dims: Vec::new(),
+            plan_version: Plan::VERSION - 1,
             precision: report.precision,
             generated_inputs: report.generated_inputs,
-            checked: String::new(),
             fused_model: Some(hash_of_entries(&nodes)),
             nodes,
             peaks: report.peaks.clone(),
+            ..Plan::default()
         }
+    }
+
+    /// Likewise for a quantization, and for what it left in floats if that was converted.
+    pub fn quantized(layers: PlannedQuantization, rest: Option<&PrecisionReport>) -> Plan {
+        let only_layers = || Plan { precision: layers.precision, ..Plan::default() };
+        let rest = rest.map_or_else(only_layers, Plan::of);
+        Plan { plan_version: Plan::VERSION, quantization: Some(layers), ..rest }
     }
 
     /// Whether it was made to hold on an envelope. One of the first version only knew its samples.
@@ -169,6 +186,15 @@ impl Plan {
         for (name, peak) in &self.peaks {
             hash_text(hash, name);
             hash.update(&peak.to_le_bytes());
+        }
+        if let Some(PlannedQuantization { fitted, layers, apart, .. }) = &self.quantization {
+            hash_text(hash, &fitted.to_string());
+            for (name, form) in layers.iter().map(|layer| (&layer.node, &layer.precision)).sorted()
+            {
+                hash_text(hash, name);
+                hash_text(hash, form);
+            }
+            apart.iter().for_each(|name| hash_text(hash, name));
         }
         format!("{:016x}", hash.digest())
     }

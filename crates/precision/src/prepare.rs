@@ -19,6 +19,22 @@ pub(crate) fn prepare(
     options: &PrecisionOptions,
     context: &mut Context<'_>,
 ) -> Result<(), graphlathe_rewrite::Error> {
+    check_selectors(model, options, context)?;
+    type_custom_results(&mut model.graph, &options.custom);
+    raise_opset(&model.graph, options, &mut context.legality)?;
+    if !context.legality.target().missing.is_empty() {
+        engine::apply(&mut model.graph, context, &[decompose::MISSING], Need::Essential);
+        names::run(model, context)?;
+    }
+    Ok(())
+}
+
+/// Names all nodes, and holds the options against them.
+pub(crate) fn check_selectors(
+    model: &mut Model,
+    options: &PrecisionOptions,
+    context: &mut Context<'_>,
+) -> Result<(), graphlathe_rewrite::Error> {
     // Reports and plans refer to nodes and values by name.
     names::run(model, context)?;
     for error in unmatched_options(&model.graph, options) {
@@ -26,12 +42,6 @@ pub(crate) fn prepare(
             return Err(error.into());
         }
         context.note(error.to_string());
-    }
-    type_custom_results(&mut model.graph, &options.custom);
-    raise_opset(&model.graph, options, &mut context.legality)?;
-    if !context.legality.target().missing.is_empty() {
-        engine::apply(&mut model.graph, context, &[decompose::MISSING], Need::Essential);
-        names::run(model, context)?;
     }
     Ok(())
 }

@@ -105,6 +105,11 @@ impl Score {
         }
     }
 
+    /// The same for an attempt that is worth keeping whatever it has converted.
+    pub fn with_gain(self) -> Score {
+        Score { gains_nothing: false, ..self }
+    }
+
     /// Whether every output is within its tolerance.
     pub fn passed(self) -> bool {
         self.passed

@@ -7,7 +7,7 @@ use graphlathe_ir::{DType, Graph, Name, Node, Op, ValueId};
 use crate::flow::{Flow, UnitTable};
 use crate::form::{Form, Pin, Pins};
 use crate::limits::CalibratedOptions;
-use crate::options::LowPrecision;
+use crate::precision::LowPrecision;
 use crate::reason::Reason;
 use crate::weights;
 

@@ -27,5 +27,8 @@ pub use growth::Trade;
 pub use legality::Legality;
 pub use matching::Matching;
 pub use patch::{Evaluate, Patch};
-pub use target::{Arithmetic, Contrib, Gap, Limits, LowSum, RareOption, Restriction, Target};
+pub use target::{
+    Arithmetic, Contrib, Gap, Limits, LowSum, QuantizedActivations, QuantizedKernels, RareOption,
+    Restriction, Target,
+};
 pub use visibility::{Visible, is_short};

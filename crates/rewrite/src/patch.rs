@@ -168,6 +168,7 @@ impl<'a> Patch<'a> {
             (DType::F32, to) if to.is_half() => {
                 is_settled || max_narrowed_bytes.is_some_and(|most| weight.byte_len() > most)
             }
+            (DType::I8, to) => to.is_float() && is_settled,
             (from, DType::F32) => from.is_half() && is_settled,
             _ => false,
         }

@@ -31,6 +31,8 @@ pub struct Target {
     pub optional: Vec<Op>,
     /// How it computes in the half types.
     pub arithmetic: Arithmetic,
+    /// The quantized forms that it has fast kernels for.
+    pub quantization: QuantizedKernels,
     /// The sizes that it takes.
     pub limits: Limits,
     /// What else it asks of a model.
@@ -79,6 +81,52 @@ impl Arithmetic {
         };
         let mut values = graph[node].operands().chain(graph[node].results());
         graph[node].kind() == Op::ConvTranspose && !values.all(is_short)
+    }
+}
+
+/// The quantized forms of a target. By default they are standard QuantizeLinear and
+/// DequantizeLinear nodes, around operators that a runtime then computes in integers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct QuantizedKernels {
+    /// How it multiplies quantized activations.
+    pub activations: QuantizedActivations,
+    /// Whether it has the com.microsoft operators for weights in blocks, and computes a Cast of a
+    /// weight once, as it loads the model.
+    pub has_ort_weights: bool,
+    /// How many 4-bit weights share a scale.
+    pub block_size: usize,
+    /// Whether it has fp8.
+    pub has_fp8: bool,
+    /// Whether it may be an x86 CPU without VNNI, which adds pairs of products in 16 bits.
+    pub may_saturate: bool,
+    /// Whether what is not quantized should be fp16.
+    pub rest_in_fp16: bool,
+}
+
+/// How a target multiplies quantized activations.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum QuantizedActivations {
+    /// No faster than floats, so only weights are quantized.
+    Never,
+    /// With fixed scales. A convolution's result is quantized too.
+    Fixed,
+    /// With fixed scales, which only the operands of a layer need.
+    FixedOperands,
+    /// Products with scales from run time, by com.microsoft operators. Convolutions as for
+    /// [`Fixed`](QuantizedActivations::Fixed), behind a test of the inputs' level.
+    Dynamic,
+}
+
+impl Default for QuantizedKernels {
+    fn default() -> QuantizedKernels {
+        QuantizedKernels {
+            activations: QuantizedActivations::Fixed,
+            has_ort_weights: false,
+            block_size: 32,
+            has_fp8: true,
+            may_saturate: true,
+            rest_in_fp16: false,
+        }
     }
 }
 
@@ -210,6 +258,7 @@ impl Default for Target {
             missing_types: Vec::new(),
             optional: Vec::new(),
             arithmetic: Arithmetic::default(),
+            quantization: QuantizedKernels::default(),
             limits: Limits::default(),
             restrictions: Vec::new(),
         }

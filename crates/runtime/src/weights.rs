@@ -2,7 +2,7 @@
 //! limit of 2 GiB on a model's message does not apply.
 
 use graphlathe_ir::evaluate::Feeds;
-use graphlathe_ir::{DType, Graph, Model, Names, Source, Weight};
+use graphlathe_ir::{DType, Graph, Model, Names, Op, Source, Weight};
 
 /// Smaller weights stay in the model, where the runtime's shape inference can read them.
 const DETACH_FROM: usize = 8192;
@@ -16,7 +16,9 @@ pub(crate) fn detach_weights(model: &Model) -> (Model, Feeds) {
         graph[value].notes = None;
         let Some(Weight::Dense(tensor)) = graph[value].weight.clone() else { continue };
         let plain = tensor.dtype() != DType::Str && tensor.dtype().bits() >= 8;
-        if tensor.byte_len() < DETACH_FROM || !plain || graph.is_output(value) {
+        // This kernel only quantizes its activations, as it does for users, if its weights are constant.
+        let is_packed = graph.consumers(value).any(|node| graph[node].op.is(Op::MsMatMulNBits));
+        if tensor.byte_len() < DETACH_FROM || !plain || is_packed || graph.is_output(value) {
             continue;
         }
         match graph[value].source() {

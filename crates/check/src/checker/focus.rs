@@ -1,12 +1,14 @@
 //! The few batches on which a search measures its trials.
 
-use graphlathe_ir::Model;
+use graphlathe_ir::evaluate::Feeds;
+use graphlathe_ir::{Graph, Model};
 use graphlathe_rewrite::manager::Size;
 use itertools::Itertools;
 
 use super::Checker;
 use super::comparing::share_of_aim;
 use crate::case::Case;
+use crate::envelope::first_row;
 use crate::error::{Error, RESULT};
 use crate::tolerance::Tolerances;
 
@@ -18,13 +20,20 @@ const EFFORT_FACTOR: f64 = 2.5;
 const NODE_EFFORT: f64 = 8e6;
 const WEIGHT_EFFORT: f64 = 25.0;
 
-/// Some of the batches on which the last result missed its aim.
+/// Some of the batches that results are compared on.
 pub struct Focus {
-    cases: Vec<Case>,
+    pub(super) cases: Vec<Case>,
     /// That result's share of the aim on them; `None` if the reference may have changed since.
     pub error: Option<f64>,
     /// What one [`Checker::measure`] on them takes, in multiply-adds.
     pub effort: f64,
+}
+
+impl Focus {
+    /// The inputs of each batch.
+    pub fn batches(&self) -> impl Iterator<Item = &Feeds> {
+        self.cases.iter().map(|case| &case.feeds)
+    }
 }
 
 impl Checker<'_> {
@@ -66,6 +75,51 @@ impl Checker<'_> {
         let cases = self.cases(&reference, original.as_mut(), &wanted).try_collect()?;
         let error = if self.noise.has_replaced_original { None } else { Some(error) };
         Ok(Focus { cases, error, effort })
+    }
+
+    /// The first samples, as many as take `effort` multiply-adds, but at least `fewest` of them.
+    pub fn focus_on_samples(&mut self, effort: f64, fewest: usize) -> Result<Focus, Error> {
+        let reference = self.reference()?;
+        let mut count = 0;
+        let mut spent = 0.0;
+        for own in self.efforts.iter().take(self.sample_count) {
+            if count >= MAX_CONSIDERED || (count >= fewest && spent + own > effort) {
+                break;
+            }
+            count += 1;
+            spent += own;
+        }
+        let mut original = self.original_if_needed(&reference)?;
+        let wanted = |number| number < count;
+        let cases = self.cases(&reference, original.as_mut(), &wanted).take(count).try_collect()?;
+        Ok(Focus { cases, error: None, effort: spent })
+    }
+
+    /// As much of `focus` as takes `effort` multiply-adds, for [`Checker::errors_of_variants`]. At
+    /// least that is the first row of one batch. The worst of the batches that missed come first.
+    pub fn narrowed(&self, focus: &Focus, graph: &Graph, effort: f64) -> Focus {
+        let miss = |case: &Case| {
+            let missed = self.misses.iter().find(|(number, _)| *number == case.number);
+            missed.map_or(0.0, |(_, share)| *share)
+        };
+        let mut narrow = Focus { cases: Vec::new(), error: None, effort: 0.0 };
+        for case in focus.cases.iter().sorted_by(|a, b| miss(b).total_cmp(&miss(a))) {
+            let own = self.efforts.get(case.number).copied().unwrap_or(0.0);
+            if narrow.effort + own <= effort {
+                narrow.cases.push(case.clone());
+                narrow.effort += own;
+                continue;
+            }
+            if narrow.cases.is_empty() {
+                let whole = (case.feeds.clone(), 1);
+                let row = first_row(graph, &self.envelope.stated, &case.feeds);
+                let (feeds, rows) = row.unwrap_or(whole);
+                narrow.cases.push(Case { feeds, ..case.clone() });
+                narrow.effort = own / rows as f64;
+            }
+            break;
+        }
+        narrow
     }
 
     /// The share of its aim that `result` uses on the batches of `focus`.

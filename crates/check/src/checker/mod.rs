@@ -3,12 +3,13 @@
 mod comparing;
 mod focus;
 mod own_noise;
+mod variants;
 
 use std::sync::Arc;
 
 use graphlathe_ir::evaluate::{EvalError, Evaluator, Feeds, Samples};
 use graphlathe_ir::{DType, Graph, Model, Name, ValueId};
-use graphlathe_rewrite::Arithmetic;
+use graphlathe_rewrite::{Arithmetic, Legality};
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
@@ -24,11 +25,12 @@ use crate::measure::Kind;
 use crate::noise::Source;
 use crate::reference::Reference;
 use crate::runnable::{Preparation, has_unknown_operators, prepare};
-use crate::segments::Chain;
+use crate::segments::{Chain, Stepper, Stow};
 use crate::tally::Errors;
 use crate::tolerance::Metric;
 use crate::verdict::OutputError;
 pub use focus::Focus;
+pub use variants::Variants;
 
 /// Holds a model as it was read, and sample inputs for it.
 pub struct Checker<'a> {
@@ -55,6 +57,7 @@ pub struct Checker<'a> {
     has_varied_padding: bool,
     /// What a run of each batch takes, in multiply-adds, by the batch's number.
     efforts: Vec<f64>,
+    sample_count: usize,
     noise: OwnNoise,
     /// The numbers of the batches that missed their aim in the last comparison, and by what factor.
     misses: Vec<(usize, f64)>,
@@ -104,6 +107,7 @@ impl<'a> Checker<'a> {
             not_covered: Vec::new(),
             has_varied_padding: false,
             efforts: Vec::new(),
+            sample_count: 0,
             noise: OwnNoise::default(),
             misses: Vec::new(),
             calibrated: None,
@@ -155,7 +159,26 @@ impl<'a> Checker<'a> {
         Ok(Loaded::new(self.evaluator, self.prepared(model, &arithmetic)?, role))
     }
 
-    fn batches(&self) -> impl Iterator<Item = Result<Feeds, Error>> + use<'a> {
+    /// What runs pieces of a model that is in canonical form, at the opset of `legality`.
+    pub fn stepper<'s>(&self, legality: &'s Legality, stow: Stow<'s>) -> Stepper<'s>
+    where
+        'a: 's,
+    {
+        Stepper { evaluator: self.evaluator, legality, stow }
+    }
+
+    /// The inputs that [`Checker::calibrate`] has derived from the samples.
+    pub fn derived_batches(&self) -> impl Iterator<Item = &Feeds> {
+        self.derived.iter().map(|case| &case.feeds)
+    }
+
+    /// How many batches the samples are, once [`Checker::calibrate`] has run them.
+    pub fn sample_count(&self) -> usize {
+        self.sample_count
+    }
+
+    /// The samples.
+    pub fn batches(&self) -> impl Iterator<Item = Result<Feeds, Error>> + use<'a> {
         self.samples.batches().map(|batch| batch.map_err(Error::Runtime))
     }
 
@@ -181,8 +204,8 @@ impl<'a> Checker<'a> {
                 && wanted.iter().all(is_finite)
             {
                 let number = self.batches().count() + self.derived.len();
-                let derivation =
-                    Some(Derivation { description, least_scales: vec![0.0; wanted.len()] });
+                let least_scales = vec![0.0; wanted.len()];
+                let derivation = Some(Derivation { description, least_scales, floors: None });
                 self.derived.push(Case { number, feeds, wanted, derivation });
             }
         }
@@ -230,6 +253,7 @@ impl<'a> Checker<'a> {
     /// the largest inputs once more.
     fn adopt(&mut self, findings: Findings, is_of_original: bool) -> Result<(), Error> {
         let Findings { reference, derived, efforts, not_covered } = findings;
+        self.sample_count = efforts.len() - derived.len();
         self.efforts = efforts;
         self.not_covered = not_covered;
         let names = reference.names.clone();

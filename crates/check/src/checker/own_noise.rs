@@ -76,18 +76,20 @@ impl Checker<'_> {
     }
 
     /// If the last digits of the original decide its outputs, later results are held against the
-    /// model that `rewritten` gives: the one that is being converted, in runnable form.
+    /// model that `rewritten` gives: the one that is being converted, in runnable form. Returns
+    /// whether this call has changed that.
     pub fn replace_unstable_original(
         &mut self,
         rewritten: impl FnOnce() -> Result<Model, Error>,
-    ) -> Result<(), Error> {
+    ) -> Result<bool, Error> {
         let is_unstable = self.noise.matters_on_samples && self.noise.source == Source::Rounding;
-        if is_unstable && !self.noise.has_replaced_original {
-            self.original = rewritten()?;
-            self.reference = None;
-            self.noise.has_replaced_original = true;
+        if !is_unstable || self.noise.has_replaced_original {
+            return Ok(false);
         }
-        Ok(())
+        self.original = rewritten()?;
+        self.reference = None;
+        self.noise.has_replaced_original = true;
+        Ok(true)
     }
 }
 

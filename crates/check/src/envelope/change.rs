@@ -7,7 +7,7 @@ use graphlathe_ir::{Graph, Name, Tensor};
 use itertools::Itertools;
 
 use super::axes::Axes;
-use crate::inputs::{Interval, LikelyRange};
+use crate::inputs::{Input, Interval, LikelyRange, Stated};
 
 /// An input is off centre if it is this many times as far from zero as from the mean that the model subtracts.
 const OFF_CENTRE: f64 = 4.0;
@@ -124,6 +124,13 @@ impl Change {
         }
         Some(milder)
     }
+}
+
+/// The first row of a batch, and how many it has. `None` if it has no axis of rows.
+pub(crate) fn first_row(graph: &Graph, stated: &Stated, feeds: &Feeds) -> Option<(Feeds, usize)> {
+    let axes = Axes::of(&Input::all(graph), stated, feeds);
+    let rows = axes.rows()?;
+    Some((axes.resized(feeds, &[(rows, 1)])?, axes.groups[rows].size.max(1)))
 }
 
 /// An input that the model takes to lie far from zero, as air pressure does, keeps its centre.

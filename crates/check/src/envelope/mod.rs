@@ -16,7 +16,7 @@ mod survey;
 use graphlathe_ir::{BlockId, DType, Name};
 
 use crate::inputs::Stated;
-pub(crate) use change::{Padded, with_padding};
+pub(crate) use change::{Padded, first_row, with_padding};
 pub(crate) use observe::Instrumented;
 pub(crate) use survey::{Findings, Survey};
 

@@ -54,7 +54,7 @@ pub(crate) struct Results {
 }
 
 /// The values of one batch that later pieces read, or that are inputs or outputs of the model.
-type LiveValues = FxHashMap<ValueId, Datum>;
+pub(crate) type LiveValues = FxHashMap<ValueId, Datum>;
 
 impl Chain {
     /// `None` if the model is small enough to be run whole, or cannot be cut.
@@ -211,7 +211,7 @@ fn how_many_to_load(segments: &[Segment]) -> usize {
 }
 
 /// The inputs and outputs that are known before any node runs: what is fed, and what has a weight.
-fn initial_values(graph: &Graph, feeds: &Feeds) -> LiveValues {
+pub(crate) fn initial_values(graph: &Graph, feeds: &Feeds) -> LiveValues {
     let mut live = LiveValues::default();
     for port in graph.inputs().iter().chain(graph.outputs()) {
         let value = &graph[port.value()];
@@ -226,7 +226,7 @@ fn initial_values(graph: &Graph, feeds: &Feeds) -> LiveValues {
     live
 }
 
-fn outputs_of(graph: &Graph, live: &LiveValues) -> Vec<Datum> {
+pub(crate) fn outputs_of(graph: &Graph, live: &LiveValues) -> Vec<Datum> {
     let values = graph.outputs().iter().map(|port| port.value());
     values.map(|value| live.get(&value).cloned().unwrap_or(Datum::Absent)).collect()
 }

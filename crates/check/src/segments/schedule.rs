@@ -5,6 +5,10 @@ use std::ops::Range;
 use graphlathe_ir::{Graph, NodeId, Op, Source, ValueId, ValueTable};
 use itertools::Itertools;
 
+/// What turns a stored weight into the one that a layer reads.
+const WIDENING: [Op; 6] =
+    [Op::Cast, Op::DequantizeLinear, Op::Identity, Op::Mul, Op::Reshape, Op::Transpose];
+
 /// The nodes of the main block that some values need.
 pub struct Schedule {
     order: Vec<NodeId>,
@@ -27,14 +31,14 @@ impl Schedule {
         }
         let mut may_cut = Vec::with_capacity(order.len());
         let mut blocked_until = 0;
+        let mut is_widened = ValueTable::filled(false);
         for (position, &node) in order.iter().enumerate() {
             may_cut.push(position >= blocked_until);
             // A widened weight stays with its reader, or it would be held once for each batch.
-            let is_weight = |value: ValueId| graph[value].source() == Source::Constant;
-            if matches!(graph[node].op.id(), Op::Cast | Op::DequantizeLinear | Op::Identity)
-                && graph[node].operands().all(is_weight)
-            {
+            let is_weight = |x: ValueId| graph[x].source() == Source::Constant || is_widened[x];
+            if WIDENING.contains(&graph[node].op.id()) && graph[node].operands().all(is_weight) {
                 blocked_until = blocked_until.max(position + 2);
+                graph[node].results().for_each(|value| is_widened[value] = true);
             }
             for value in graph[node].results() {
                 if graph[value].ty.dtype().is_none() {
@@ -84,6 +88,16 @@ impl Schedule {
     /// Whether a node at `position` or later reads `value`.
     pub fn is_needed_from(&self, value: ValueId, position: usize) -> bool {
         self.needed_until[value] > position
+    }
+
+    /// Whether a piece can start at `position`.
+    pub(crate) fn may_cut(&self, position: usize) -> bool {
+        self.may_cut[position]
+    }
+
+    /// The last position up to `position` at which one can.
+    pub(crate) fn last_cut(&self, position: usize) -> usize {
+        (0..=position).rfind(|&position| self.may_cut[position]).unwrap_or(0)
     }
 
     /// The positions from `start` to the first cut at which the nodes' costs have added up to 1.

@@ -34,7 +34,7 @@ impl Cutter {
     /// Works out how batches with the shapes of `feeds` are cut for `graph`.
     pub fn decide(&mut self, graph: &Graph, feeds: &Feeds) -> Result<(), Problem> {
         if let Entry::Vacant(undecided) = self.decisions.entry(shapes(feeds)) {
-            undecided.insert(inputs_to_cut(graph, feeds)?);
+            undecided.insert(inputs_to_cut(graph, feeds, |_| PART_ROWS)?);
         }
         Ok(())
     }
@@ -48,8 +48,23 @@ impl Cutter {
         // The last part overlaps the one before it. Over a few rows, a relative error is mostly chance.
         let count = first.shape()[0];
         let starts = (0..count).step_by(PART_ROWS).map(|row| row.min(count - PART_ROWS));
-        starts.map(|row| from_row(&feeds, names, row)).collect()
+        starts.map(|row| from_row(&feeds, names, row, PART_ROWS)).collect()
     }
+}
+
+/// A batch in up to `count` parts that share no row, if the model treats each row by itself.
+pub fn in_parts(graph: &Graph, feeds: Feeds, count: usize) -> Vec<Feeds> {
+    let cut = || {
+        let names = inputs_to_cut(graph, &feeds, |rows| rows.div_ceil(count)).ok()?;
+        let rows = feeds.iter().find(|(name, _)| names.contains(name))?.1.shape()[0];
+        let parts = count.min(rows);
+        let part = |index: usize| {
+            let (first, end) = (index * rows / parts, (index + 1) * rows / parts);
+            from_row(&feeds, &names, first, end - first).ok()
+        };
+        (0..parts).map(part).collect::<Option<_>>()
+    };
+    cut().unwrap_or_else(|| vec![feeds])
 }
 
 fn shapes(feeds: &Feeds) -> Shapes {
@@ -57,7 +72,12 @@ fn shapes(feeds: &Feeds) -> Shapes {
 }
 
 /// The inputs whose first axis is dynamic and the longest such, if they may be cut along it.
-fn inputs_to_cut(graph: &Graph, feeds: &Feeds) -> Result<Vec<Name>, Problem> {
+/// `part_rows` gives the rows of a part from those of the whole.
+fn inputs_to_cut(
+    graph: &Graph,
+    feeds: &Feeds,
+    part_rows: impl Fn(usize) -> usize,
+) -> Result<Vec<Name>, Problem> {
     let mut dynamic: Vec<(&Name, &Dim, usize)> = Vec::new();
     for (name, tensor) in feeds {
         let port = graph.inputs().iter().find(|port| graph[port.value()].name == *name);
@@ -69,14 +89,15 @@ fn inputs_to_cut(graph: &Graph, feeds: &Feeds) -> Result<Vec<Name>, Problem> {
         }
     }
     let count = dynamic.iter().map(|(.., rows)| *rows).max().unwrap_or(0);
-    if count <= PART_ROWS {
+    let rows = part_rows(count);
+    if count <= rows {
         return Ok(Vec::new());
     }
     dynamic.retain(|(.., rows)| *rows == count);
     let names: Vec<Name> = dynamic.iter().map(|(name, ..)| Name::clone(name)).collect();
     let is_called_batch =
         |axis: &Dim| axis.as_symbol().is_some_and(|name| name.to_lowercase().contains("batch"));
-    let may_cut = match analyse(graph, feeds, &from_row(feeds, &names, 0)?, [count, PART_ROWS]) {
+    let may_cut = match analyse(graph, feeds, &from_row(feeds, &names, 0, rows)?, [count, rows]) {
         Rows::Independent => true,
         // Where the graph does not say, its author does.
         Rows::Unknown => {
@@ -87,12 +108,12 @@ fn inputs_to_cut(graph: &Graph, feeds: &Feeds) -> Result<Vec<Name>, Problem> {
     Ok(if may_cut { names } else { Vec::new() })
 }
 
-/// The part that starts at `row`. Inputs other than `names` serve for every part.
-fn from_row(feeds: &Feeds, names: &[Name], row: usize) -> Result<Feeds, Problem> {
+/// The part of `rows` rows that starts at `row`. Inputs other than `names` serve for every part.
+fn from_row(feeds: &Feeds, names: &[Name], row: usize, rows: usize) -> Result<Feeds, Problem> {
     let rows_of = |tensor: &Tensor| {
         let mut shape = tensor.shape().to_vec();
         let first = row * (tensor.len() / shape[0]);
-        shape[0] = PART_ROWS;
+        shape[0] = rows;
         part(tensor, first, &shape)
     };
     let mut cut = feeds.clone();

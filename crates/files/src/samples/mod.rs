@@ -15,8 +15,8 @@ use graphlathe_ir::{Graph, Name, Port, Storage, Tensor, Type};
 
 use crate::extension;
 use crate::{Mapping, Problem, npy, npz};
-pub use batching::Batching;
 use batching::Cutter;
+pub use batching::{Batching, in_parts};
 
 /// Sample inputs cannot be read, or do not fit the model.
 #[derive(Debug, thiserror::Error)]

@@ -5,18 +5,37 @@ use graphlathe_ir::dialect::STANDARD;
 use graphlathe_ir::{DType, Op};
 use graphlathe_rewrite::RareOption::*;
 use graphlathe_rewrite::Restriction::Without;
-use graphlathe_rewrite::{Arithmetic, Contrib, Gap, Limits, LowSum, Restriction, Target};
+use graphlathe_rewrite::{
+    Arithmetic, Contrib, Gap, Limits, LowSum, QuantizedActivations, QuantizedKernels, Restriction,
+    Target,
+};
 
 const TRANSFORMER: [Op; 5] =
     [Op::Attention, Op::Gelu, Op::LayerNormalization, Op::RMSNormalization, Op::RotaryEmbedding];
 /// A tensor core adds this many products at once.
 const TENSOR_CORE_TERMS: i64 = 16;
 
+/// On a GPU, ONNX Runtime only gains from quantized weights.
+const ORT_GPU_KERNELS: QuantizedKernels = QuantizedKernels {
+    activations: QuantizedActivations::Never,
+    has_ort_weights: true,
+    block_size: 32,
+    has_fp8: false,
+    may_saturate: false,
+    rest_in_fp16: true,
+};
+
 pub(super) fn ort_cpu() -> Target {
     Target {
         preferred: TRANSFORMER.into(),
         missing: gaps(include_str!("ort-cpu.tsv")),
         arithmetic: Arithmetic { only_stores_halves: true, ..Arithmetic::default() },
+        quantization: QuantizedKernels {
+            activations: QuantizedActivations::Dynamic,
+            has_ort_weights: true,
+            has_fp8: false,
+            ..QuantizedKernels::default()
+        },
         restrictions: vec![Restriction::SeparateLayerNorms],
         ..Target::default()
     }
@@ -40,6 +59,7 @@ pub(super) fn ort_cuda() -> Target {
         ]),
         flash_head_sizes: (8..=256).step_by(8).collect(),
         arithmetic: Arithmetic { low_sums, ..Arithmetic::default() },
+        quantization: ORT_GPU_KERNELS,
         limits: Limits {
             fused_batch: Some(65_535),
             cached_head_multiple: Some(4),
@@ -88,6 +108,7 @@ pub(super) fn ort_webgpu() -> Target {
             Op::MsQLinearConv,
         ]),
         arithmetic,
+        quantization: ORT_GPU_KERNELS,
         // The default of maxStorageBufferBindingSize.
         limits: Limits { buffer_bytes: Some(128 << 20), ..Limits::default() },
         restrictions: vec![
@@ -119,6 +140,13 @@ pub(super) fn tensorrt() -> Target {
         optional: vec![Op::DeformConv, Op::NonMaxSuppression, Op::NonZero, Op::RoiAlign],
         contrib: Contrib::Avoids,
         arithmetic: Arithmetic { low_sums, narrows_fp64: true, ..Arithmetic::default() },
+        quantization: QuantizedKernels {
+            activations: QuantizedActivations::FixedOperands,
+            block_size: 64,
+            may_saturate: false,
+            rest_in_fp16: true,
+            ..QuantizedKernels::default()
+        },
         limits: Limits { rank: Some(8), top_k: Some(3840), ..Limits::default() },
         restrictions: vec![
             Restriction::PlainAttention,

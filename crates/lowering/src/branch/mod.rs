@@ -11,6 +11,7 @@
 
 mod batch;
 mod body;
+pub mod levels;
 mod masks;
 mod plain_masks;
 

@@ -14,7 +14,7 @@ use graphlathe_ir::Graph;
 
 use crate::flow::{Flow, Unit, UnitId, UnitTable};
 use crate::limits::CalibratedOptions;
-use crate::options::LowPrecision;
+use crate::precision::LowPrecision;
 use crate::ranges::Ranges;
 use crate::reason::Reason;
 use forward::Forward;

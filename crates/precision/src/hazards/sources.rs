@@ -6,7 +6,7 @@ use graphlathe_rewrite::Matching;
 use crate::flow::Unit;
 use crate::limits::FP16_MAX;
 use crate::masks::ATTENTION_MASK;
-use crate::options::LowPrecision;
+use crate::precision::LowPrecision;
 use crate::ranges::Ranges;
 use crate::work::is_heavy;
 

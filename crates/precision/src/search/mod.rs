@@ -11,14 +11,18 @@
 //! with little error can be accepted. Where errors do not add, as when a label flips, those parts
 //! mislead. So a selection counts only once a run has confirmed it, and the runs that are left go
 //! to adding rejected units again.
+//!
+//! A conversion that can estimate the error of each form needs no rounds, and uses the [`Ladder`].
 
 mod choices;
+mod ladder;
 mod segment;
 
 use graphlathe_rewrite::Error;
 use itertools::Itertools;
 
 pub(crate) use choices::{Candidate, Candidates, Choices};
+pub(crate) use ladder::Ladder;
 use segment::{Segment, Trial, halves, rank, saving};
 
 /// The share of a round's runs that may go to locating the error.

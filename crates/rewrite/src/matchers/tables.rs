@@ -1,6 +1,6 @@
 //! Embedding tables.
 
-use graphlathe_ir::{Graph, NodeId, Op, Tensor, ValueId};
+use graphlathe_ir::{DType, Graph, NodeId, Op, Tensor, ValueId};
 
 use crate::matching::Matching;
 
@@ -17,9 +17,10 @@ pub fn is_tied_transpose(graph: &Graph, node: NodeId) -> bool {
     graph[node].kind() == Op::Transpose && graph[node].operands().all(is_large_table)
 }
 
-/// Whether `tensor` is a float matrix that is worth storing only once.
+/// Whether `tensor` is a matrix of weights that is worth storing only once.
 pub fn is_large_matrix(tensor: &Tensor) -> bool {
-    tensor.shape().len() == 2 && tensor.byte_len() >= FEWEST_BYTES && tensor.dtype().is_float()
+    let holds_weights = tensor.dtype().is_float() || tensor.dtype() == DType::I8;
+    tensor.shape().len() == 2 && tensor.byte_len() >= FEWEST_BYTES && holds_weights
 }
 
 /// Whether rows of `value` are looked up at run time.

@@ -2,13 +2,14 @@
 //! other, or right after a weight in its final layout.
 
 use graphlathe_ir::{DType, NodeId, Op, ValueId, attrs, op};
+use graphlathe_quantize::Parameters;
 use graphlathe_rewrite::matchers::transposes::permutation;
 use graphlathe_rewrite::{Declined, Matching, OrDecline, Patch, Rewrite, Rule, ensure, matches};
 
 use crate::passes::axes::{element_count, inverse};
 use crate::passes::emit::{reshape, slice};
 use crate::passes::matchers::{result_sizes, sizes, slice_runs};
-use crate::passes::quantize::Parameters;
+use crate::passes::quantize::parameters_of;
 
 pub const RULES: &[Rule] = &[
     Rule { name: "quantize-weight", roots: &[Op::QuantizeLinear], rewrite: quantize_weight },
@@ -35,7 +36,7 @@ pub const RULES: &[Rule] = &[
 fn quantize_weight(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let [x] = patch.operands(node)?;
     let weight = patch.constant(x).or_no_match()?;
-    let stored = Parameters::of_node(patch, node)?.quantize(&weight).or_no_match()?;
+    let stored = parameters_of(patch, node)?.quantize(&weight).or_no_match()?;
     let stored = patch.add_constant(stored);
     patch.finish(stored)
 }
@@ -71,7 +72,7 @@ fn clip_weight(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
 fn among_reals(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let [stored] = patch.operands(node)?;
     let quantize = patch.made_by(stored, Op::QuantizeLinear).or_no_match()?;
-    let Parameters { scales, zero_points, axis, .. } = Parameters::of_node(patch, quantize)?;
+    let Parameters { scales, zero_points, axis, .. } = parameters_of(patch, quantize)?;
     matches(axis.is_none() && patch[node].outputs().len() == 1)?;
     let [_, scale] = patch.operands(quantize)?;
     let zero = patch[quantize].input(2);
@@ -90,7 +91,7 @@ fn among_reals(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
 
 /// For what no tensor type describes, such as computed parameters, or an activation by channel.
 fn by_arithmetic(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
-    matches(Parameters::of_node(patch, id).is_err())?;
+    matches(parameters_of(patch, id).is_err())?;
     let [x, scale] = patch.operands(id)?;
     let node = patch[id].clone();
     ensure(node.int("block_size") == Some(0), "it quantizes by blocks")?;
@@ -123,7 +124,7 @@ fn by_arithmetic(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
 /// An operator that only picks among stored values gives the same on the real ones.
 fn dequantize_early(patch: &mut Patch<'_>, node: NodeId) -> Rewrite {
     let [picked] = patch.operands(node)?;
-    matches(Parameters::of_node(patch, node)?.axis.is_none())?;
+    matches(parameters_of(patch, node)?.axis.is_none())?;
     let inner = patch.producer(picked).or_no_match()?;
     let data_inputs = match patch[inner].kind() {
         Op::Concat => patch[inner].inputs().len(),
@@ -150,7 +151,7 @@ fn move_weight(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
     let [stored] = patch.operands(dequantize)?;
     matches(patch.constant(stored).is_some())?;
     let mut inputs = vec![(0, patch.emit_like(id, &[(0, stored)], Vec::new()))];
-    let Some(axis) = Parameters::of_node(patch, dequantize)?.axis else {
+    let Some(axis) = parameters_of(patch, dequantize)?.axis else {
         let y = patch.emit_like(dequantize, &inputs, Vec::new());
         return patch.finish(y);
     };

@@ -2,18 +2,19 @@
 //! rounded changes nothing, and lets it and the operators before it work on integers.
 
 use graphlathe_ir::{DType, Graph, NodeId, Op, Place, Use, ValueId, attrs, name};
+use graphlathe_quantize::Parameters;
 use graphlathe_rewrite::Matching;
 use itertools::Itertools;
 
 use super::kernels::{Kind, Literal, activations, literal, sole_source};
-use super::parameters::Parameters;
+use super::parameters::parameters_of;
 
 /// Starts from each QuantizeLinear in `pending`, and goes on from those that it adds.
 pub fn propagate(graph: &mut Graph, mut pending: Vec<NodeId>) {
     while let Some(quantize) = pending.pop() {
         if graph[quantize].kind() == Op::QuantizeLinear
             && let Some(moved) = graph[quantize].input(0)
-            && let Ok(wanted) = Parameters::of_node(graph, quantize)
+            && let Ok(wanted) = parameters_of(graph, quantize)
             && wanted.axis.is_none()
             && let Some(movement) = sole_source(graph, moved, |kind| kind == Kind::Moves)
         {
@@ -32,7 +33,7 @@ pub fn propagate(graph: &mut Graph, mut pending: Vec<NodeId>) {
 /// Whether `real` is dequantized from the numbers that `wanted` can hold.
 fn is_rounded(graph: &Graph, real: ValueId, wanted: &Parameters) -> bool {
     let Some(dequantize) = graph.made_by(real, Op::DequantizeLinear) else { return false };
-    Parameters::of_node(graph, dequantize).is_ok_and(|own| own.same_grid(wanted))
+    parameters_of(graph, dequantize).is_ok_and(|own| own.same_grid(wanted))
 }
 
 /// Sends `real`, the input of `user` at `index`, through a copy of `quantize` and back. Gives the

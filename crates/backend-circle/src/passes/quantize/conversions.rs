@@ -2,17 +2,18 @@
 //! its node.
 
 use graphlathe_ir::{DType, NodeId, Source, Tensor, ValueId};
+use graphlathe_quantize::Parameters;
 
 use super::kernels::{Kind, sole_source};
 use super::operators::compute_on_integers;
-use super::parameters::Parameters;
+use super::parameters::parameters_of;
 use super::sweep::{Sweep, Weight};
 use crate::opcode::Opcode;
 
 pub fn dequantize(sweep: &mut Sweep<'_>, node: NodeId) -> Option<()> {
     let x = sweep[node].input(0)?;
     let real = sweep[node].output(0)?;
-    let parameters = Parameters::of_node(sweep, node).ok()?;
+    let parameters = parameters_of(sweep, node).ok()?;
     let own = Parameters::of_value(sweep, x);
     let stored = if own.as_ref() == Some(&parameters) {
         sweep.original(x)
@@ -61,7 +62,7 @@ fn dequantize_by_channel(sweep: &mut Sweep<'_>, weight: Weight, real: ValueId) -
 pub fn quantize(sweep: &mut Sweep<'_>, node: NodeId) -> Option<()> {
     let real = sweep[node].input(0)?;
     let result = sweep[node].output(0)?;
-    let wanted = Parameters::of_node(sweep, node).ok()?;
+    let wanted = parameters_of(sweep, node).ok()?;
     if let Some(data) = sweep.constant(real) {
         sweep.graph_mut().set_weight(result, wanted.quantize(&data)?.into());
         return Some(());

@@ -1,10 +1,10 @@
 //! Convolutions and fully connected layers on integers.
 
 use graphlathe_ir::{DType, NodeId, Tensor, Type, ValueId, attrs};
+use graphlathe_quantize::Parameters;
 use graphlathe_rewrite::Matching;
 use itertools::Itertools;
 
-use super::parameters::Parameters;
 use super::sweep::{Sweep, Weight};
 use crate::opcode::{Opcode, VALID};
 use crate::passes::matchers::sizes;

@@ -22,7 +22,7 @@ use itertools::Itertools;
 
 use crate::opcode::Opcode;
 use crate::passes::refusal::Refusal;
-pub use parameters::Parameters;
+pub use parameters::parameters_of;
 use sweep::{RULE, Sweep};
 
 pub fn run(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {

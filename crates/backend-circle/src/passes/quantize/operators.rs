@@ -2,11 +2,11 @@
 //! what it has added by then is left dead.
 
 use graphlathe_ir::{DType, Graph, NodeId, Tensor, Type, ValueId, attrs};
+use graphlathe_quantize::Parameters;
 use itertools::Itertools;
 
 use super::kernels::{Kind, Literal, activations, kernel, literal};
 use super::layer::Layer;
-use super::parameters::Parameters;
 use super::sweep::Sweep;
 use crate::opcode::{NO_ACTIVATION, Opcode};
 use crate::passes::axes::Run;

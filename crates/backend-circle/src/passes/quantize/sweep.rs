@@ -6,10 +6,10 @@ use std::sync::Arc;
 use graphlathe_ir::{
     Attribute, DType, Graph, NodeBuilder, NodeId, Origin, Place, Tensor, Type, ValueId, name,
 };
+use graphlathe_quantize::Parameters;
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
-use super::parameters::Parameters;
 use crate::opcode::Opcode;
 use crate::passes::emit::int32s;
 use crate::passes::matchers::sizes;

@@ -11,7 +11,7 @@ use itertools::Itertools;
 use super::{fit, infinities};
 use crate::opcode::{DOMAIN, DOMAIN_VERSION};
 use crate::passes::kernels::{DTYPES, kernel};
-use crate::passes::quantize::Parameters;
+use crate::passes::quantize::parameters_of;
 use crate::passes::refusal::Refusal;
 
 /// Operators that are constants unless their arguments are computed, or that select by value.
@@ -35,7 +35,7 @@ pub fn run(model: &mut Model, context: &mut Context<'_>) -> Result<(), Error> {
 /// Why a node has no form in Circle. One that only inherits a dynamic shape is not at fault.
 fn obstacle(graph: &Graph, id: NodeId, declines: &Declines) -> Option<Diagnostic> {
     let node = &graph[id];
-    let is_left_to_quantize = || Parameters::of_node(graph, id).is_ok();
+    let is_left_to_quantize = || parameters_of(graph, id).is_ok();
     if node.op.domain() == DOMAIN || is_left_to_quantize() {
         return None;
     }

@@ -1,16 +1,18 @@
 //! One run of a pipeline with its check, repeated if the result has too much error.
 
+mod quantized;
+
 use std::sync::Arc;
 use std::time::Instant;
 
 use graphlathe_check::{
     Checker, Comparison, Envelope, Error as CheckError, Metric, Tolerances, with_generated_inputs,
 };
-use graphlathe_ir::evaluate::{Evaluator, Samples};
+use graphlathe_ir::evaluate::{Evaluator, Feeds, Samples};
 use graphlathe_ir::{DType, Graph, Model, Op};
 use graphlathe_precision::{
-    Attempt, Conversion, Converted, LowPrecision, Plan, PrecisionOptions, PrecisionRule, Repair,
-    Repaired, Repairs, Resources, Retry, Score,
+    Attempt, Conversion, Finished, LowPrecision, Plan, PrecisionOptions, PrecisionRule, Progress,
+    Quantizer, Repair, Repaired, Repairs, Resources, Retry, Score,
 };
 use graphlathe_rewrite::manager::{
     Hook, PassManager, PassRecord, Pipeline, Registry, Size, announce,
@@ -18,6 +20,7 @@ use graphlathe_rewrite::manager::{
 use graphlathe_rewrite::{Context, Error as PassError, Findings, Gap, Note, Remedy, Restriction};
 
 use crate::Error;
+use crate::held_out::HeldOut;
 use crate::pipelines::{keep_last_digits, keep_scores_exact};
 use crate::report::{Report, Summary};
 use crate::settings::Settings;
@@ -72,7 +75,7 @@ fn product_types(graph: &Graph) -> impl Iterator<Item = DType> {
 /// What is to be done with a model, and all that it is done with.
 pub(crate) struct Run<'a, 'h> {
     pub pipeline: Pipeline,
-    /// The options of the pipeline's last change of precision, which the result is checked by.
+    /// The options of the pipeline's quantization, or else of its last change of precision, which the result is checked by.
     pub precision: Option<PrecisionOptions>,
     /// Decides the precisions, in place of calibration and repair.
     pub plan: Option<&'a Plan>,
@@ -83,6 +86,7 @@ pub(crate) struct Run<'a, 'h> {
     pub evaluator: &'a dyn Evaluator,
     pub samples: Option<&'a dyn Samples>,
     pub metric: Option<&'a Arc<dyn Metric>>,
+    pub progress: Progress<'a>,
 }
 
 /// The result of one run. It may have missed its check.
@@ -96,7 +100,7 @@ struct Compiled {
 struct Passes {
     records: Vec<PassRecord>,
     findings: Findings,
-    converted: Option<Converted>,
+    lossy: Finished,
     rewrites_left: Option<usize>,
 }
 
@@ -110,26 +114,36 @@ impl Run<'_, '_> {
             let why = "limits of inputs and dimensions only apply to a change of precision";
             return Err(PassError::Pipeline(why.into()).into());
         }
+        let quantizes = self.precision.as_ref().is_some_and(|x| x.precision.is_quantized());
+        let progress = self.progress;
+        let quantizer = |fitted: Vec<Feeds>| {
+            if quantizes { Some(Quantizer::new(fitted, &quantized::stow, progress)) } else { None }
+        };
         if !is_checked {
-            return self.run_and_repair(model, None);
+            return self.run_and_repair(model, None, quantizer(Vec::new()));
         }
         let envelope = self.envelope()?;
         let (evaluator, metric) = (self.evaluator, self.metric.cloned());
-        let mut check_on = |samples: &dyn Samples| {
+        let mut check_on = |samples: &dyn Samples, fitted: Vec<Feeds>| {
             let mut checker = Checker::new(evaluator, &model, samples);
             checker.envelope = envelope.clone();
             checker.metric = metric.clone();
             checker.arithmetic = settings.target_for(&model).arithmetic;
             checker.will_repair = self.precision.is_some() && self.plan.is_none();
-            self.run_and_repair(model.clone(), Some(checker))
+            self.run_and_repair(model.clone(), Some(checker), quantizer(fitted))
         };
-        if let Some(samples) = samples {
-            return check_on(samples);
+        if let Some(samples) = samples.filter(|_| !quantizes) {
+            return check_on(samples, Vec::new());
         }
         let shaped = settings.with_fixed_shapes(&model)?;
+        if let Some(samples) = samples {
+            let (held_out, fitted) = HeldOut::split(samples, &shaped.graph)?;
+            return check_on(&held_out, fitted);
+        }
         envelope.stated.check_names(&shaped.graph)?;
-        let outcome =
-            with_generated_inputs(evaluator, &shaped, &envelope.stated, |inputs| check_on(inputs));
+        let outcome = with_generated_inputs(evaluator, &shaped, &envelope.stated, |inputs| {
+            check_on(inputs, Vec::new())
+        });
         outcome.map_err(|error| match error {
             Error::Check(cause @ CheckError::Evaluation { .. }) => {
                 CheckError::OnGeneratedInputs { cause: cause.into() }.into()
@@ -140,22 +154,29 @@ impl Run<'_, '_> {
 
     fn envelope(&self) -> Result<Envelope, Error> {
         let with_low_io = self.precision.as_ref().filter(|options| !options.low_io.is_empty());
-        let interface = with_low_io.map(|options| options.precision.dtype());
+        let interface = with_low_io.map(|options| match options.precision {
+            precision if precision.is_quantized() => DType::F16,
+            precision => precision.dtype(),
+        });
         Ok(Envelope { stated: self.settings.stated()?, interface })
     }
 
     /// Runs the pipeline, and again with a search while a change of precision has too much error.
     /// A result that still misses its tolerance is an error.
-    fn run_and_repair(
+    fn run_and_repair<'c>(
         &mut self,
         model: Model,
-        mut checker: Option<Checker<'_>>,
+        mut checker: Option<Checker<'c>>,
+        mut quantizer: Option<Quantizer<'c>>,
     ) -> Result<(Model, Report), Error> {
         if self.precision.is_none() || self.plan.is_some() {
             let remedy = if self.plan.is_some() { Some(Remedy::EditPlan) } else { None };
             return self
-                .attempt(model, checker.as_mut(), None)?
+                .attempt(model, checker.as_mut(), quantizer.as_mut(), None)?
                 .unless_it_misses(Vec::new(), remedy);
+        }
+        if let (Some(quantizer), Some(options)) = (&mut quantizer, self.precision.clone()) {
+            return self.quantize_and_repair(&model, &options, checker.as_mut(), quantizer);
         }
         let first = self.first_attempt(&model, checker.as_mut())?;
         let first_error = first.error();
@@ -174,13 +195,9 @@ impl Run<'_, '_> {
             } else {
                 return None;
             };
-            let attempt = self.attempt(model.clone(), checker.as_mut(), Some(retry));
+            let attempt = self.attempt(model.clone(), checker.as_mut(), None, Some(retry));
             Some(attempt.inspect(|attempt| {
-                // An unstable model is compared with its form before the change of precision, so
-                // the passes after that must not disturb it.
-                let is_unstable =
-                    attempt.report.check.as_ref().is_some_and(|x| x.against_rewritten);
-                let is_calmer = is_unstable && keep_last_digits(&mut self.pipeline);
+                let is_calmer = self.calm_down(attempt);
                 let has_changed = is_calmer || attempt.repairs.go_beyond(&repairs);
                 if attempt.score().is_reached() || !has_changed {
                     searches_left = 0;
@@ -221,6 +238,13 @@ impl Run<'_, '_> {
         best.unless_it_misses(advice, remedy)
     }
 
+    /// An unstable model is compared with its form before the change of precision, so the passes
+    /// after that must not disturb it. Says whether the pipeline had such passes.
+    fn calm_down(&mut self, attempt: &Compiled) -> bool {
+        let is_unstable = attempt.report.check.as_ref().is_some_and(|x| x.against_rewritten);
+        is_unstable && keep_last_digits(&mut self.pipeline)
+    }
+
     /// If attention with scores in fp16 is a large part of too much error, the pipeline goes without
     /// it from here on.
     fn first_attempt(
@@ -228,7 +252,7 @@ impl Run<'_, '_> {
         model: &Model,
         mut checker: Option<&mut Checker<'_>>,
     ) -> Result<Compiled, Error> {
-        let fast = self.attempt(model.clone(), checker.as_deref_mut(), None)?;
+        let fast = self.attempt(model.clone(), checker.as_deref_mut(), None, None)?;
         let arithmetic = self.settings.target_for(model).arithmetic;
         let graph = &fast.model.graph;
         let mut ops = graph.walk().into_iter().map(|node| graph[node].op.id());
@@ -239,24 +263,36 @@ impl Run<'_, '_> {
         }
         let fast_pipeline = self.pipeline.clone();
         keep_scores_exact(&mut self.pipeline);
-        let exact = self.attempt(model.clone(), checker.as_deref_mut(), None)?;
+        let exact = self.attempt(model.clone(), checker.as_deref_mut(), None, None)?;
         if exact.score().is_reached() || exact.error() < SCORES_MATTER_BELOW * fast.error() {
             return Ok(exact);
         }
         // The search starts from what the checker has seen last.
         self.pipeline = fast_pipeline;
-        self.attempt(model.clone(), checker, None)
+        self.attempt(model.clone(), checker, None, None)
     }
 
     /// Runs the pipeline once, and checks the result if there is a checker.
-    fn attempt(
+    fn attempt<'c>(
         &mut self,
         mut model: Model,
-        mut checker: Option<&mut Checker<'_>>,
+        mut checker: Option<&mut Checker<'c>>,
+        quantizer: Option<&mut Quantizer<'c>>,
         retry: Option<Retry<'_>>,
     ) -> Result<Compiled, Error> {
         let before = Summary::of(&model);
-        let mut passes = self.run_passes(&mut model, checker.as_deref_mut(), retry)?;
+        let passes = self.run_passes(&mut model, checker.as_deref_mut(), quantizer, retry)?;
+        self.conclude(before, model, passes, checker)
+    }
+
+    /// Checks the result of `passes` if there is a checker, and reports on both.
+    fn conclude(
+        &mut self,
+        before: Summary,
+        model: Model,
+        mut passes: Passes,
+        checker: Option<&mut Checker<'_>>,
+    ) -> Result<Compiled, Error> {
         let mut check = None;
         if let Some(checker) = checker {
             check = Some(self.check(&model, checker, &mut passes)?);
@@ -268,7 +304,8 @@ impl Run<'_, '_> {
             after: Summary::of(&model),
             passes: passes.records,
             findings: passes.findings,
-            plan_was_fitted: false,
+            plan_was_fitted: passes.lossy.layers_were_fitted,
+            quantization: passes.lossy.quantization,
             precision: None,
             check,
             plan_is_unedited: self.plan.map(|plan| !plan.is_edited()),
@@ -278,7 +315,7 @@ impl Run<'_, '_> {
             spelling: None,
         };
         let mut repairs = Repairs::default();
-        if let Some(mut converted) = passes.converted {
+        if let Some(mut converted) = passes.lossy.converted {
             repairs = converted.repairs;
             // Later passes have removed some casts.
             converted.report.count_casts(&model.graph);
@@ -290,15 +327,16 @@ impl Run<'_, '_> {
                 report.findings.notes.push(note);
             }
             report.precision = Some(converted.report);
-            report.plan_was_fitted = converted.plan_was_fitted;
+            report.plan_was_fitted |= converted.plan_was_fitted;
         }
         Ok(Compiled { model, report, repairs })
     }
 
-    fn run_passes(
+    fn run_passes<'c>(
         &mut self,
         model: &mut Model,
-        checker: Option<&mut Checker<'_>>,
+        checker: Option<&mut Checker<'c>>,
+        quantizer: Option<&mut Quantizer<'c>>,
         retry: Option<Retry<'_>>,
     ) -> Result<Passes, Error> {
         let settings = self.settings;
@@ -316,7 +354,8 @@ impl Run<'_, '_> {
         context.skip = &settings.skip;
         context.trace = settings.trace;
 
-        let resources = Resources { checker, rules: self.precision_rules, plan: self.plan, retry };
+        let (rules, plan) = (self.precision_rules, self.plan);
+        let resources = Resources { checker, rules, plan, retry, quantizer, tolerances: None };
         let conversion = self.precision.as_ref().map(|options| Conversion::new(options, resources));
         let records = {
             let mut manager = PassManager::new(self.registry);
@@ -329,11 +368,11 @@ impl Run<'_, '_> {
             manager.run(&self.pipeline, model, &mut context)?;
             manager.records
         };
-        let converted = conversion.and_then(Conversion::finish);
+        let lossy = conversion.map(Conversion::finish).unwrap_or_default();
         Ok(Passes {
             records,
             findings: context.findings,
-            converted,
+            lossy,
             rewrites_left: context.rewrites_left,
         })
     }
@@ -348,9 +387,10 @@ impl Run<'_, '_> {
         announce(self.hooks, CHECK, model)?;
         let start = Instant::now();
         checker.vary_padding(&passes.findings.branching_masks)?;
-        let tolerances = match &self.precision {
-            Some(options) => options.tolerances(checker.has_generated_inputs()),
-            None => same_precision_tolerances([model]),
+        let tolerances = match (&passes.lossy.tolerances, &self.precision) {
+            (Some(tolerances), _) => tolerances.clone(),
+            (None, Some(options)) => options.tolerances(checker.has_generated_inputs()),
+            (None, None) => same_precision_tolerances([model]),
         };
         let comparison = checker.compare(model, &tolerances)?;
         let seconds = start.elapsed().as_secs_f64();
@@ -391,7 +431,10 @@ impl Compiled {
 
 impl Attempt for Compiled {
     fn score(&self) -> Score {
-        Score::new(self.report.check.as_ref(), &self.report.precision)
+        let Report { check, precision, quantization, .. } = &self.report;
+        let score = Score::new(check.as_ref(), precision);
+        // If its search has found that nothing can be quantized, no further one will do better.
+        if quantization.is_some() { score.with_gain() } else { score }
     }
 }
 

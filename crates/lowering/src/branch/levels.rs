@@ -1,0 +1,54 @@
+//! Fixed scales only suit inputs of the level that they were made for. This keeps a second copy of
+//! the model for all others, with the same weights and with its activations in floats.
+
+use graphlathe_ir::{Graph, NodeBuilder, NodeId, Place, ValueId, op};
+use graphlathe_passes::sanitize::dead_code::remove_dead;
+use rustc_hash::FxHashSet;
+
+use super::body::{Body, add_test};
+
+const NAME: &str = "level";
+
+/// The largest magnitudes that one input may have.
+#[derive(Clone, Copy, Debug)]
+pub struct Level {
+    /// An f32 input of the model.
+    pub input: ValueId,
+    /// The least and the greatest of them.
+    pub peak: [f32; 2],
+}
+
+/// Whether [`branch_on_levels`] can copy this graph.
+pub fn can_branch_on_levels(graph: &Graph) -> bool {
+    Body::of_block(graph, Graph::MAIN, &FxHashSet::default()).is_some()
+}
+
+/// Has the model run as it is if each input is at its level. Otherwise a copy runs, in which the
+/// second node of each of `roundings` gives just what the first one reads.
+pub fn branch_on_levels(graph: &mut Graph, levels: &[Level], roundings: &[[NodeId; 2]]) {
+    let Some(body) = Body::of_block(graph, Graph::MAIN, &FxHashSet::default()) else { return };
+    let all_hold = |builder: &mut NodeBuilder<'_>| {
+        let tests: Vec<_> = levels.iter().map(|level| holds(builder, level)).collect();
+        tests.into_iter().reduce(|a, b| op!(builder, And(a, b)))
+    };
+    let Some(condition) = add_test(graph, Place::End(Graph::MAIN), NAME, all_hold) else { return };
+
+    let usual = body.copy(graph, "usual_level");
+    let other = body.copy(graph, "other_level");
+    for &[first, last] in roundings {
+        if let Some(exact) = other.of(first).and_then(|node| graph[node].input(0))
+            && let Some(rounded) = other.of(last).and_then(|node| graph[node].output(0))
+        {
+            graph.replace_uses(rounded, exact);
+        }
+    }
+    body.replace(graph, condition, [usual.block, other.block], NAME);
+    remove_dead(graph);
+}
+
+fn holds(builder: &mut NodeBuilder<'_>, level: &Level) -> ValueId {
+    let [least, greatest] = level.peak.map(f64::from);
+    let peak = op!(builder, ReduceMax(op!(builder, Abs(level.input)); keepdims = 0));
+    let is_loud_enough = op!(builder, GreaterOrEqual(peak, least));
+    op!(builder, And(is_loud_enough, op!(builder, LessOrEqual(peak, greatest))))
+}

@@ -1,0 +1,174 @@
+//! The search for a conversion that can estimate the error of each form.
+//!
+//! Squared errors roughly add up. So the steps from one form of a unit to a dearer one can be put in
+//! order once, by the error that they remove for their cost. A *rung* is the choice after some of
+//! those steps, and each is the best for its cost. Runs only have to find the first that is good enough.
+
+use graphlathe_rewrite::Error;
+use itertools::Itertools;
+
+use super::choices::{Candidate, Candidates, Choices};
+
+/// A run is aimed a little below the limit, since it is aimed by estimates.
+const MARGIN: f64 = 0.97;
+/// A rung that saves less is not worth another run.
+const MIN_SAVING: f64 = 0.01;
+/// An estimate counts as no more than this, so that the others still show beside it.
+const MAX_ESTIMATE: f64 = 1e6;
+
+/// The choices from the cheapest to the exact one.
+pub(crate) struct Ladder<F> {
+    cheapest: Vec<F>,
+    /// Each gives one unit another form.
+    steps: Vec<(usize, F)>,
+    /// One more than there are steps.
+    rungs: Vec<Rung>,
+}
+
+/// What is known of one choice.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Rung {
+    pub cost: f64,
+    /// As a share of the aim.
+    pub estimate: f64,
+    /// Likewise, if it has been run.
+    pub measured: Option<f64>,
+}
+
+struct Step<F> {
+    unit: usize,
+    form: F,
+    cost: f64,
+    /// The squared error that it removes.
+    gain: f64,
+}
+
+impl<F: Copy> Ladder<F> {
+    /// `estimate` gives the squared share of the aim that a lossy form of a unit takes.
+    pub fn new(candidates: &[Candidates<F>], estimate: impl Fn(usize, F) -> f64) -> Ladder<F> {
+        let mut cheapest = Vec::new();
+        let mut steps = Vec::new();
+        let mut cost = 0.0;
+        for (unit, Candidates { exact, lossy }) in candidates.iter().enumerate() {
+            let lossy = lossy.iter().map(|&x| (x, estimate(unit, x.form).min(MAX_ESTIMATE)));
+            let hull = lower_hull(lossy.collect(), *exact);
+            cheapest.push(hull[0].0.form);
+            cost += hull[0].0.cost;
+            for ((from, before), (to, after)) in hull.into_iter().tuple_windows() {
+                let (cost, gain) = (to.cost - from.cost, before - after);
+                steps.push(Step { unit, form: to.form, cost, gain });
+            }
+        }
+        // Stable, so that the steps of one unit stay in order.
+        steps.sort_by(|a, b| (b.gain / b.cost).total_cmp(&(a.gain / a.cost)));
+
+        let mut rungs = vec![Rung { cost, estimate: 0.0, measured: None }];
+        for step in &steps {
+            cost += step.cost;
+            rungs.push(Rung { cost, estimate: 0.0, measured: None });
+        }
+        let mut squared = 0.0;
+        for (rung, step) in rungs.iter_mut().zip(&steps).rev() {
+            squared += step.gain;
+            rung.estimate = squared.sqrt();
+        }
+        Ladder { cheapest, steps: steps.iter().map(|step| (step.unit, step.form)).collect(), rungs }
+    }
+
+    pub fn rungs(&self) -> &[Rung] {
+        &self.rungs
+    }
+
+    /// The form of each unit on a rung.
+    pub fn forms(&self, rung: usize) -> Vec<F> {
+        let mut forms = self.cheapest.clone();
+        for &(unit, form) in &self.steps[..rung] {
+            forms[unit] = form;
+        }
+        forms
+    }
+
+    /// The choice with the least error that costs `budget` at most, or else the cheapest. A step that
+    /// is too dear is passed over, since smaller ones may still fit.
+    pub fn within_cost(&self, budget: f64) -> Vec<F> {
+        let mut forms = self.cheapest.clone();
+        let mut is_stuck = vec![false; forms.len()];
+        let mut cost = self.rungs[0].cost;
+        for (&(unit, form), (from, to)) in self.steps.iter().zip(self.rungs.iter().tuple_windows())
+        {
+            is_stuck[unit] |= cost + to.cost - from.cost > budget;
+            if !is_stuck[unit] {
+                forms[unit] = form;
+                cost += to.cost - from.cost;
+            }
+        }
+        forms
+    }
+
+    /// A low rung on which a run shows an error of at most 1, or else the exact one. Once it has such
+    /// a rung, it stops after `runs` runs.
+    pub fn within_aim(
+        &mut self,
+        choices: &mut impl Choices<Form = F>,
+        runs: usize,
+    ) -> Result<usize, Error> {
+        let exact = self.steps.len();
+        // All rungs below `lowest` are taken to miss.
+        let (mut lowest, mut passed) = (0, exact);
+        let mut correction = 1.0;
+        let mut misses = 0;
+        for run in 0.. {
+            let is_enough = |rung: &usize| correction * self.rungs[*rung].estimate <= MARGIN;
+            let mut next = (lowest..passed).find(is_enough).unwrap_or(passed);
+            // Where estimates mislead again and again, halving is the surer way.
+            if misses >= 2 {
+                next = lowest.midpoint(passed);
+            }
+            let saving = self.rungs[passed].cost - self.rungs[next].cost;
+            let has_result = passed < exact;
+            if next == passed && !has_result && lowest < passed {
+                next = lowest.midpoint(passed);
+            } else if next == passed || (has_result && (saving < MIN_SAVING || run >= runs)) {
+                break;
+            }
+            let error = choices.measure(&self.forms(next))?;
+            self.rungs[next].measured = Some(error);
+            if error <= 1.0 {
+                passed = next;
+            } else {
+                lowest = next + 1;
+                misses += 1;
+            }
+            if error.is_finite() && self.rungs[next].estimate > 0.0 {
+                correction = error / self.rungs[next].estimate;
+            }
+        }
+        Ok(passed)
+    }
+}
+
+/// The forms that are the best for some price of error, cheapest first, each with its estimate.
+/// The last is the exact one.
+fn lower_hull<F: Copy>(
+    mut lossy: Vec<(Candidate<F>, f64)>,
+    exact: Candidate<F>,
+) -> Vec<(Candidate<F>, f64)> {
+    lossy.retain(|(candidate, _)| candidate.cost < exact.cost);
+    lossy.sort_by(|a, b| a.0.cost.total_cmp(&b.0.cost).then(a.1.total_cmp(&b.1)));
+    let slope =
+        |a: &(Candidate<F>, f64), b: &(Candidate<F>, f64)| (a.1 - b.1) / (b.0.cost - a.0.cost);
+    let count = lossy.len();
+    let mut hull: Vec<(Candidate<F>, f64)> = Vec::new();
+    for (index, point) in lossy.into_iter().chain([(exact, 0.0)]).enumerate() {
+        if index < count && hull.last().is_some_and(|last| last.1 <= point.1) {
+            continue;
+        }
+        while let [.., before, last] = &hull[..]
+            && slope(before, last) < slope(last, &point)
+        {
+            hull.pop();
+        }
+        hull.push(point);
+    }
+    hull
+}
