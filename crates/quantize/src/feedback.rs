@@ -36,7 +36,8 @@ impl Feedback {
         let depth = terms.mean.len();
         let factor = |term: usize| transform.factors.as_ref().map_or(1.0, |x| x[term % x.len()]);
         let variances = (0..depth).map(|term| terms.covariance[(term, term)]).collect_vec();
-        let independent = MIN_INDEPENDENT + INDEPENDENT_PER_TERM * depth as f32 / terms.rows as f32;
+        let independent =
+            MIN_INDEPENDENT + INDEPENDENT_PER_TERM * depth as f32 / statistics.rows as f32;
         let silent = SILENT * positive_median(&variances);
         let damping = variances.iter().map(|variance| independent * variance + silent);
 

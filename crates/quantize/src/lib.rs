@@ -22,7 +22,7 @@ mod weights;
 
 pub use feedback::Feedback;
 pub use grid::Grid;
-pub use noise::{Activations, Estimator, Price, Scheme};
+pub use noise::{Activations, Estimator, Price, Scheme, headroom};
 pub use observe::{ChannelRanges, Layout, Observer, Window};
 pub use parameters::Parameters;
 pub use round::{Rounded, round};

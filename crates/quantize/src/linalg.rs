@@ -97,11 +97,13 @@ pub(crate) fn sum_of(x: &[f32], term: impl Fn(f32) -> f32) -> f64 {
 }
 
 /// Unlike `f32::max`, this is one instruction. It gives `a` if either is NaN.
+#[inline]
 pub(crate) fn max(a: f32, b: f32) -> f32 {
     if b > a { b } else { a }
 }
 
 /// Likewise.
+#[inline]
 pub(crate) fn min(a: f32, b: f32) -> f32 {
     if b < a { b } else { a }
 }

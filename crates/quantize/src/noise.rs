@@ -21,6 +21,8 @@ const FP8_NOISE: f64 = 7e-4;
 const AFTER_FEEDBACK: f64 = 0.5;
 /// A transform that takes time when the model runs must leave less than this share of the noise.
 const WORTHWHILE: f64 = 0.85;
+/// Fewer rows do not show how far each channel reaches.
+const MIN_ROWS: usize = 128;
 /// The outputs of each weight that transforms are tried on: this many runs, of this length.
 const TRIAL_RUNS: [usize; 2] = [4, 32];
 /// How far the factors follow the activations, and not the weights.
@@ -28,7 +30,7 @@ const STRENGTHS: [f32; 4] = [0.3, 0.5, 0.65, 0.8];
 /// A channel is taken to reach at least this share of the median, since a quiet one may be louder
 /// on other inputs. With a fixed scale it would then be clipped.
 const LEAST_REACH: f32 = 0.3;
-const LEAST_FIXED_REACH: f32 = 1.0;
+const LEAST_FIXED_REACH: f32 = 1.3;
 const MIDDLE: u8 = 128;
 /// For activations that lie mostly on one side of 0.
 const ZERO_POINTS: [u8; 8] = [1, 8, 20, 40, 64, 96, 160, 200];
@@ -128,7 +130,9 @@ impl<'a> Estimator<'a> {
     /// The transform with which `scheme` has the least noise, for what it costs.
     pub fn best_transform(&self, scheme: &Scheme) -> Transform {
         let plain = Transform { rotation: scheme.rotation, ..Transform::default() };
-        let Some(statistics) = self.statistics else { return plain };
+        let Some(statistics) = self.statistics.filter(|known| known.rows >= MIN_ROWS) else {
+            return plain;
+        };
         let mut best = self.with_best_factors(statistics, scheme, plain.clone());
         if scheme.shift != Price::Barred {
             let centred = Transform { shift: Some(statistics.mean.clone()), ..plain };
@@ -218,7 +222,10 @@ impl<'a> Estimator<'a> {
                 let [low, high] =
                     transform.of_ranges(&statistics.ranges).whole(None).map(f64::from);
                 let is_symmetric = activations == Activations::Fixed { symmetric: true };
-                let width = if is_symmetric { 2.0 * high.max(-low) } else { high - low };
+                let mut width = if is_symmetric { 2.0 * high.max(-low) } else { high - low };
+                if activations != Activations::PerTensor {
+                    width *= f64::from(headroom(transform.factors.is_some()));
+                }
                 ((width / 255.0).powi(2), MIDDLE)
             }
         };
@@ -227,6 +234,13 @@ impl<'a> Estimator<'a> {
         let energies = izip!(0.., &self.energies).map(|(c, x)| f64::from(x / factor(c).powi(2)));
         (PER_STEP * squared_step * energies.sum::<f64>(), zero_point)
     }
+}
+
+/// How many times the samples' range a fixed scale should hold. Other inputs reach further, and
+/// clipping costs far more than coarser steps do. Once factors have evened the channels out, any of
+/// them may be the one to do so.
+pub fn headroom(has_factors: bool) -> f32 {
+    if has_factors { 1.45 } else { 1.15 }
 }
 
 /// `other` if it has enough less noise than `one` for its price, and else `one`.

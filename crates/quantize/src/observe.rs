@@ -28,10 +28,11 @@ pub struct ChannelRanges {
 }
 
 impl ChannelRanges {
-    /// Widens the ranges to hold an f32 tensor. If its number of channels differs from that of an
-    /// earlier one, a single range serves for all from then on.
-    pub fn include(&mut self, tensor: &Tensor, layout: Layout) {
-        let Some((channels, run)) = channels_and_run(tensor, layout) else { return };
+    /// Those of an f32 tensor.
+    pub fn of(tensor: &Tensor, layout: Layout) -> ChannelRanges {
+        let Some((channels, run)) = channels_and_run(tensor, layout) else {
+            return ChannelRanges::default();
+        };
         let mut low = vec![f32::INFINITY; channels];
         let mut high = vec![f32::NEG_INFINITY; channels];
         let bytes = tensor.bytes();
@@ -49,11 +50,15 @@ impl ChannelRanges {
                 *high = max(*high, greatest);
             }
         }
-        self.join(&ChannelRanges { low, high });
+        ChannelRanges { low, high }
     }
 
-    /// Widens the ranges to hold those of `other`.
+    /// Widens the ranges to hold those of `other`. If that has another number of channels, a single
+    /// range serves for all from then on.
     pub fn join(&mut self, other: &ChannelRanges) {
+        if other.low.is_empty() {
+            return;
+        }
         if self.low.is_empty() {
             self.clone_from(other);
         } else if self.low.len() == other.low.len() {

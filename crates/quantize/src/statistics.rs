@@ -17,6 +17,8 @@ const TRIAL_ROWS: usize = 256;
 pub struct Statistics {
     /// Over all that was seen, and not only the rows that were kept.
     pub ranges: ChannelRanges,
+    /// How many rows the moments come from.
+    pub(crate) rows: usize,
     /// Of each channel.
     pub(crate) mean: Vec<f32>,
     pub(crate) variance: Vec<f32>,
@@ -33,8 +35,6 @@ pub struct Statistics {
 pub(crate) struct Terms {
     pub mean: Vec<f32>,
     pub covariance: Mat<f32>,
-    /// How many rows they come from.
-    pub rows: usize,
 }
 
 impl Statistics {
@@ -81,12 +81,13 @@ impl Statistics {
         if is_wanted {
             let centred = MatRef::from_column_major_slice(&rows, depth, count);
             let covariance = gram(centred, 1.0 / total);
-            terms = Some(Terms { mean: mean.clone(), covariance, rows: count });
+            terms = Some(Terms { mean: mean.clone(), covariance });
         }
         let variance = by_channel(&squares, channels).map(|sum| sum / total * unit * unit);
         let reach = by_channel(&fourths, channels).map(|sum| (sum / total).sqrt().sqrt() * unit);
         Some(Statistics {
             ranges,
+            rows: count,
             variance: variance.collect(),
             reach: reach.collect(),
             mean: by_channel(&mean, channels).collect(),

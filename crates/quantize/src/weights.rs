@@ -124,6 +124,7 @@ impl Weights {
 }
 
 /// Mapped data may be misaligned, so it is not cast.
+#[inline]
 pub(crate) fn words(bytes: &[u8]) -> &[[u8; 4]] {
     bytes.as_chunks().0
 }

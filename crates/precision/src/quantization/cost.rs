@@ -17,6 +17,9 @@ use crate::work::elements;
 /// One multiply-add of integers, in a product and in a convolution.
 const INTEGER_PRODUCT: f64 = 0.5;
 const INTEGER_CONVOLUTION: f64 = 0.42;
+/// With fewer channels than this, gathering the operands takes most of that time.
+const FULL_CHANNELS: usize = 8;
+const THIN_CONVOLUTION: f64 = 0.9;
 /// One multiply-add of a depthwise convolution, of either type.
 const DEPTHWISE: f64 = 4.0;
 /// For each element: an elementwise pass, a reduction, quantizing, and a rotation for each of its terms.
@@ -73,7 +76,8 @@ impl Costs<'_> {
             return time + INTEGER_PRODUCT * arithmetic;
         }
         if layer.layout == Layout::Image {
-            time += arithmetic * if is_depthwise { 1.0 } else { INTEGER_CONVOLUTION };
+            let is_thin = shape.channels < FULL_CHANNELS;
+            time += arithmetic * if is_thin { THIN_CONVOLUTION } else { INTEGER_CONVOLUTION };
             let [before, after] = self.crossings(layer).map(f64::from);
             return time + CROSSING * (before * inputs + after * outputs);
         }

@@ -3,6 +3,8 @@
 //! The sweep stops at each unit's input. Its statistics are used at once and then dropped, and the
 //! rounded weights are stowed.
 
+use std::cell::LazyCell;
+
 use graphlathe_check::Error as CheckError;
 use graphlathe_check::segments::{Stepper, Stow};
 use graphlathe_ir::evaluate::Feeds;
@@ -94,13 +96,17 @@ impl Fitter<'_> {
         let mut work = 0.0;
         loop {
             let visit = |batch: usize, value: ValueId, tensor: &Tensor| {
+                let of_image = LazyCell::new(|| ChannelRanges::of(tensor, Layout::Image));
                 if results.contains(&value) {
-                    fit.ranges.entry(value).or_default().include(tensor, Layout::Image);
+                    fit.ranges.entry(value).or_default().join(&of_image);
                 }
                 for &(unit, layout) in readers.get(&value).into_iter().flatten() {
                     let fresh = || (self.observer(unit, batches), ChannelRanges::default());
                     let (observer, ranges) = observers.entry(unit).or_insert_with(fresh);
-                    ranges.include(tensor, layout);
+                    match layout {
+                        Layout::Image => ranges.join(&of_image),
+                        Layout::Rows => ranges.join(&ChannelRanges::of(tensor, layout)),
+                    }
                     if batch < batches.samples {
                         observer.add(tensor);
                     }

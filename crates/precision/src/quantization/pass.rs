@@ -40,7 +40,7 @@ use crate::weights::MIN_STORED_ELEMENTS;
 const SEARCH_EFFORT: f64 = 1e11;
 const SEARCH_BATCHES: usize = 4;
 /// The runs after which a search is content with a choice that passes.
-const RUNS: usize = 4;
+const RUNS: usize = 5;
 /// How much lower each search aims than the one before.
 const STRICTER: f64 = 1.1;
 /// Batches that only tell the noise: few are enough.
@@ -274,7 +274,11 @@ impl Job<'_> {
         if state.estimates.is_none() || matches!(retry, Some(Retry::Search(_))) {
             let stepper = checker.stepper(legality, stow);
             let prober = Prober { model, emitter, stepper, tolerances, progress };
-            state.estimates = Some(prober.estimates(checker, &focus)?);
+            let mut estimates = prober.estimates(checker, &focus)?;
+            // A unit is as sensitive as on the worst batch that it has been probed on.
+            let earlier = state.estimates.iter().flatten().flatten();
+            estimates.iter_mut().flatten().zip(earlier).for_each(|(new, &old)| *new = new.max(old));
+            state.estimates = Some(estimates);
         }
 
         let goal = match self.options.precision {

@@ -97,9 +97,13 @@ impl Outcome<'_> {
         let work = |unit: usize| self.costs().time(&units[unit], &fit.units[unit], None);
         let has_fixed_scales = self.forms.iter().any(|form| form.is_static());
         let levels = fit.levels.iter().filter(|_| has_fixed_scales);
+        // The ladder of a repair starts from the result that missed.
+        let cheapest =
+            self.ladder.map(|_| Options { missed: None, ..*self.options }.ladder().forms(0));
+        let layer = |unit: usize| self.layer(unit, cheapest.as_ref().map(|forms| forms[unit]));
         QuantizationReport {
             precision,
-            layers: (0..units.len()).filter_map(|unit| self.layer(unit)).collect(),
+            layers: (0..units.len()).filter_map(layer).collect(),
             fitted_batches: fit.batches,
             quantized_weight_share: share(&weights, &|form| form.bits() <= 8),
             quantized_work_share: share(&work, &|form| form.is_static() || form.is_dynamic()),
@@ -112,7 +116,8 @@ impl Outcome<'_> {
         Costs { graph: &self.options.model.graph, kernels: self.options.emitter.kernels }
     }
 
-    fn layer(&self, index: usize) -> Option<QuantizedLayer> {
+    /// `cheapest` is the form that the search has started from.
+    fn layer(&self, index: usize, cheapest: Option<Form>) -> Option<QuantizedLayer> {
         let Emitter { units, fit, .. } = self.options.emitter;
         let (graph, unit, form) = (&self.options.model.graph, &units[index], self.forms[index]);
         let error = |form: Form| self.aim * self.options.estimate(index, form).sqrt();
@@ -123,7 +128,6 @@ impl Outcome<'_> {
             other.bits() == form.bits() && quantizes_input(other) == quantizes_input(form)
         };
         let is_wider = !coarsest.is_some_and(is_like);
-        let cheapest = self.ladder.map(|ladder| ladder.forms(0)[index]);
         let (reason, detail) = match (&unit.pin, cheapest) {
             (_, None) => (Reason::Plan, None),
             (Some(pin), _) => (pin.reason, Some(pin.explanation())),

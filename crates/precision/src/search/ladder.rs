@@ -4,15 +4,20 @@
 //! order once, by the error that they remove for their cost. A *rung* is the choice after some of
 //! those steps, and each is the best for its cost. Runs only have to find the first that is good enough.
 
+use std::ops::Range;
+
 use graphlathe_rewrite::Error;
 use itertools::Itertools;
 
 use super::choices::{Candidate, Candidates, Choices};
 
-/// A run is aimed a little below the limit, since it is aimed by estimates.
-const MARGIN: f64 = 0.97;
-/// A rung that saves less is not worth another run.
-const MIN_SAVING: f64 = 0.01;
+/// A run is aimed this far below the limit, and as much further for each run that has missed.
+const MARGIN: f64 = 0.93;
+const MAX_MISSES: i32 = 4;
+/// A share of the cost that is not worth another run. It is rather spent on headroom, for inputs
+/// unlike the samples, until the error is down to this share of the aim.
+const SMALL_COST: f64 = 0.03;
+const COMFORTABLE: f64 = 0.6;
 /// An estimate counts as no more than this, so that the others still show beside it.
 const MAX_ESTIMATE: f64 = 1e6;
 
@@ -112,38 +117,52 @@ impl<F: Copy> Ladder<F> {
         choices: &mut impl Choices<Form = F>,
         runs: usize,
     ) -> Result<usize, Error> {
-        let exact = self.steps.len();
-        // All rungs below `lowest` are taken to miss.
-        let (mut lowest, mut passed) = (0, exact);
+        // All rungs below the start are taken to miss, and the end has passed.
+        let mut open = 0..self.steps.len();
+        // What the estimates are multiplied by, to agree with the last run.
         let mut correction = 1.0;
         let mut misses = 0;
         for run in 0.. {
-            let is_enough = |rung: &usize| correction * self.rungs[*rung].estimate <= MARGIN;
-            let mut next = (lowest..passed).find(is_enough).unwrap_or(passed);
-            // Where estimates mislead again and again, halving is the surer way.
-            if misses >= 2 {
-                next = lowest.midpoint(passed);
+            let has_passed = open.end < self.steps.len();
+            let mut next = self.guess(&open, correction / MARGIN.powi(misses + 1));
+            // Where estimates mislead, halving is the surer way.
+            if misses >= MAX_MISSES || (next == open.end && !has_passed) {
+                next = open.start.midpoint(open.end);
             }
-            let saving = self.rungs[passed].cost - self.rungs[next].cost;
-            let has_result = passed < exact;
-            if next == passed && !has_result && lowest < passed {
-                next = lowest.midpoint(passed);
-            } else if next == passed || (has_result && (saving < MIN_SAVING || run >= runs)) {
+            let is_worth_a_run =
+                self.rungs[next].cost < (1.0 - SMALL_COST) * self.rungs[open.end].cost;
+            if open.is_empty() || (has_passed && (!is_worth_a_run || run >= runs)) {
                 break;
             }
             let error = choices.measure(&self.forms(next))?;
             self.rungs[next].measured = Some(error);
             if error <= 1.0 {
-                passed = next;
+                open.end = next;
             } else {
-                lowest = next + 1;
+                open.start = next + 1;
                 misses += 1;
             }
             if error.is_finite() && self.rungs[next].estimate > 0.0 {
                 correction = error / self.rungs[next].estimate;
             }
         }
-        Ok(passed)
+        Ok(open.end)
+    }
+
+    /// The first of the `open` rungs that is expected to pass, or a later one that costs little more.
+    fn guess(&self, open: &Range<usize>, correction: f64) -> usize {
+        let expected = |rung: usize| correction * self.rungs[rung].estimate;
+        let Some(mut rung) = open.clone().find(|&rung| expected(rung) <= 1.0) else {
+            return open.end;
+        };
+        let most = (1.0 + SMALL_COST) * self.rungs[rung].cost;
+        while rung + 1 < open.end
+            && expected(rung) > COMFORTABLE
+            && self.rungs[rung + 1].cost <= most
+        {
+            rung += 1;
+        }
+        rung
     }
 }
 

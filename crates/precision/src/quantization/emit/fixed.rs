@@ -1,7 +1,7 @@
 //! QuantizeLinear and DequantizeLinear with fixed scales, around the layers and what lies between them.
 
 use graphlathe_ir::{DType, Graph, NodeId, Op, Place, Tensor, Use, ValueId, op};
-use graphlathe_quantize::{ChannelRanges, Layout, Parameters};
+use graphlathe_quantize::{Layout, Parameters, headroom};
 use graphlathe_rewrite::{Error, QuantizedActivations};
 use itertools::{Itertools, izip};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -14,8 +14,6 @@ use crate::quantization::integers::{Integers, data_operands, needed_range};
 use crate::quantization::layer::Layer;
 use crate::quantization::unit::Unit;
 
-/// Other inputs reach further than the samples, and clipping costs far more than coarser steps do.
-const HEADROOM: f32 = 1.15;
 /// In fp8 room costs nothing.
 const FP8_HEADROOM: f32 = 4.0;
 /// The products of a sum need the other half of the range of 32 bits.
@@ -89,7 +87,7 @@ impl<'a> Scales<'a> {
         let range_of = |value: ValueId| {
             let ranges = self.fit.ranges.get(&value).filter(|ranges| ranges.are_finite())?;
             let factors = factors.get(&value).or(self.unfolded.get(&value));
-            Some(self.with_headroom(ranges.whole(factors.map(Vec::as_slice))))
+            Some(self.with_headroom(ranges.whole(factors.map(Vec::as_slice)), factors.is_some()))
         };
         let results = if self.is_all_integer { &self.integers.results[..] } else { &[] };
         let mut parameters = FxHashMap::default();
@@ -105,8 +103,9 @@ impl<'a> Scales<'a> {
         self.parameters = parameters;
     }
 
-    fn with_headroom(&self, range: [f32; 2]) -> [f32; 2] {
-        range.map(|end| end * if self.dtype.is_float() { FP8_HEADROOM } else { HEADROOM })
+    fn with_headroom(&self, range: [f32; 2], has_factors: bool) -> [f32; 2] {
+        let room = if self.dtype.is_float() { FP8_HEADROOM } else { headroom(has_factors) };
+        range.map(|end| end * room)
     }
 
     fn parameters_for(&self, range: [f32; 2]) -> Parameters {
@@ -128,8 +127,9 @@ impl<'a> Scales<'a> {
     ) -> Result<(), Error> {
         let is_changed = x != layer.input || fitted.transform.shift.is_some();
         if is_changed && let Some(ranges) = self.fit.ranges.get(&layer.input) {
-            let ranges: ChannelRanges = fitted.transform.of_ranges(ranges);
-            self.parameters.insert(x, self.parameters_for(self.with_headroom(ranges.whole(None))));
+            let range = fitted.transform.of_ranges(ranges).whole(None);
+            let range = self.with_headroom(range, fitted.transform.factors.is_some());
+            self.parameters.insert(x, self.parameters_for(range));
         }
         let rounded = self.round(graph, x, layer.node)?;
         graph.set_use(layer.input_use(), rounded);
