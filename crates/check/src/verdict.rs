@@ -8,6 +8,8 @@ use crate::tolerance::Tolerances;
 
 /// A class may lose this many times the tolerance, since its border moves with any rounding.
 const CLASS_SLACK: f64 = 10.0;
+/// Likewise, quantizing moves the one probability that is nearest to a tie by far more than the others.
+const PROBABILITY_SLACK: f64 = 4.0;
 /// Each error is that of the worst batch. JSON shows an infinite one as null.
 #[derive(Clone, Debug, Default, serde::Serialize)]
 pub struct OutputError {
@@ -118,6 +120,7 @@ impl OutputError {
             let slack = match measure {
                 Measure::Centred => tolerances.centred_slack,
                 Measure::Class => CLASS_SLACK,
+                Measure::Absolute if tolerances.quantized.is_some() => PROBABILITY_SLACK,
                 _ => 1.0,
             };
             let limit = self.tolerance * tolerances.slack * slack;

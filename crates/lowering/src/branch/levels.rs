@@ -1,8 +1,10 @@
 //! Fixed scales only suit inputs of the level that they were made for. This keeps a second copy of
 //! the model for all others, with the same weights and with its activations in floats.
 
-use graphlathe_ir::{Graph, NodeBuilder, NodeId, Place, ValueId, op};
+use graphlathe_ir::{BlockId, Graph, NodeBuilder, NodeId, Op, Place, Use, ValueId, name, op};
 use graphlathe_passes::sanitize::dead_code::remove_dead;
+use graphlathe_rewrite::matchers::values::is_small_kernel;
+use itertools::Itertools;
 use rustc_hash::FxHashSet;
 
 use super::body::{Body, add_test};
@@ -42,8 +44,24 @@ pub fn branch_on_levels(graph: &mut Graph, levels: &[Level], roundings: &[[NodeI
             graph.replace_uses(rounded, exact);
         }
     }
+    own_small_kernels(graph, usual.block);
     body.replace(graph, condition, [usual.block, other.block], NAME);
     remove_dead(graph);
+}
+
+fn own_small_kernels(graph: &mut Graph, block: BlockId) {
+    let convolutions = graph.nodes(block).filter(|&node| graph[node].kind() == Op::Conv);
+    for node in convolutions.collect_vec() {
+        for (index, operand) in graph[node].operands().enumerate().collect_vec() {
+            if let Some(constant) = graph.constant(operand)
+                && is_small_kernel(graph, operand)
+            {
+                let name = name!("{}/{}", graph[block].name, graph[operand].name);
+                let copy = graph.add_constant(block, name, constant);
+                graph.set_use(Use::by_node(node, index), copy);
+            }
+        }
+    }
 }
 
 fn holds(builder: &mut NodeBuilder<'_>, level: &Level) -> ValueId {

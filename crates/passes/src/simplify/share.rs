@@ -3,6 +3,7 @@
 use std::hash::{BuildHasher, Hash};
 
 use graphlathe_ir::{Attribute, BlockId, Dim, Graph, Model, Node, NodeId, Op, Source, ValueId};
+use graphlathe_rewrite::matchers::values::is_small_kernel;
 use graphlathe_rewrite::{Context, Error, forward};
 use itertools::Itertools;
 use rustc_hash::{FxBuildHasher, FxHashMap};
@@ -55,8 +56,10 @@ fn share_weights(graph: &mut Graph, context: &mut Context<'_>) {
                 continue;
             }
             let Some(tensor) = graph.constant(value) else { continue };
+            let stays_in_block = is_small_kernel(graph, value);
             let is_equal = |other: ValueId| {
                 is_in_scope(graph, graph[other].block(), block)
+                    && !(stays_in_block && graph[other].block() != block)
                     && graph[other].ty == graph[value].ty
                     && graph.constant(other).as_ref() == Some(&tensor)
             };

@@ -81,3 +81,12 @@ pub fn take<const N: usize>(
     matched.push(node);
     Some(operands)
 }
+
+/// Whether `value` is a constant of a convolution that each graph should have its own copy of. ONNX
+/// Runtime only gives a convolution its fast layout if its constants are those of its own graph.
+pub fn is_small_kernel(graph: &Graph, value: ValueId) -> bool {
+    // Enough for any bias, and for the first layer of an image model.
+    const MAX_BYTES: usize = 64 << 10;
+    graph.constant(value).is_some_and(|constant| constant.byte_len() <= MAX_BYTES)
+        && graph.consumers(value).any(|reader| graph[reader].kind() == Op::Conv)
+}
