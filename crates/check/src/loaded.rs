@@ -4,10 +4,11 @@ use std::collections::VecDeque;
 
 use graphlathe_ir::evaluate::{Datum, Evaluator, Feeds, Session};
 use graphlathe_ir::{Graph, Model, Name};
+use graphlathe_rewrite::manager::Size;
 
 use crate::error::{Error, ORIGINAL};
 use crate::inputs::fitted;
-use crate::runnable::load;
+use crate::runnable::{Loading, load};
 use crate::segments::Chain;
 
 /// Batches go through a chain in groups, so that each piece is loaded once for all of a group. The
@@ -17,11 +18,15 @@ const LARGEST_GROUP: usize = 256;
 /// The most bytes that the values of one group may take.
 const GROUP_BYTES: usize = 256 << 20;
 
+/// The runtime holds several copies of such weights while it rewrites them.
+const MAX_OPTIMIZED_BYTES: usize = 256 << 20;
+
 /// A model with its evaluator.
 pub struct Loaded<'a> {
     evaluator: &'a dyn Evaluator,
     /// What errors call it.
     role: &'static str,
+    loading: Loading,
     model: Model,
     session: Option<Box<dyn Session + 'a>>,
 }
@@ -32,7 +37,14 @@ impl<'a> Loaded<'a> {
         model: Model,
         role: &'static str,
     ) -> Loaded<'a> {
-        Loaded { evaluator, role, model, session: None }
+        let loading = if role == ORIGINAL { Loading::Reference } else { Loading::Plain };
+        Loaded { evaluator, role, loading, model, session: None }
+    }
+
+    /// The same model with the runtime's own rewrites, unless it is too large to be loaded whole.
+    pub(crate) fn optimized(self) -> Loaded<'a> {
+        let fits = Size::of(&self.model).constant_bytes <= MAX_OPTIMIZED_BYTES;
+        if fits { Loaded { loading: Loading::Optimized, ..self } } else { self }
     }
 
     /// The names of its outputs.
@@ -49,8 +61,9 @@ impl<'a> Loaded<'a> {
         let failed = Error::evaluating(self.role);
         let session = match &mut self.session {
             Some(session) => session,
-            unloaded => unloaded
-                .insert(load(self.evaluator, &self.model, self.role == ORIGINAL).map_err(&failed)?),
+            unloaded => {
+                unloaded.insert(load(self.evaluator, &self.model, self.loading).map_err(&failed)?)
+            }
         };
         session.run(&fitted(&self.model.graph, feeds)).map_err(failed)
     }
@@ -71,7 +84,7 @@ impl<'a> Loaded<'a> {
         batches: impl Iterator<Item = Result<T, Error>>,
         feeds_of: fn(&T) -> &Feeds,
     ) -> impl Iterator<Item = Result<(T, Outcome), Error>> {
-        let chain = Chain::of(&self.model);
+        let chain = if self.loading == Loading::Optimized { None } else { Chain::of(&self.model) };
         let group_size = together.clamp(FIRST_GROUP, LARGEST_GROUP);
         Outputs { loaded: self, chain, batches, feeds_of, group_size, ready: VecDeque::new() }
     }
@@ -107,7 +120,7 @@ impl<T, B: Iterator<Item = Result<T, Error>>> Outputs<'_, '_, T, B> {
             return Ok(Some((first, outcome)));
         };
 
-        let Loaded { evaluator, role, model, .. } = &*self.loaded;
+        let Loaded { evaluator, role, model, loading, .. } = &*self.loaded;
         let mut group = vec![first];
         for batch in self.batches.by_ref().take(self.group_size - 1) {
             group.push(batch?);
@@ -115,7 +128,7 @@ impl<T, B: Iterator<Item = Result<T, Error>>> Outputs<'_, '_, T, B> {
         let fit = |batch: &T| fitted(&model.graph, (self.feeds_of)(batch));
         let feeds: Vec<Feeds> = group.iter().map(fit).collect();
         let failed = Error::evaluating(role);
-        let results = chain.run(model, *evaluator, *role == ORIGINAL, &feeds).map_err(&failed)?;
+        let results = chain.run(model, *evaluator, *loading, &feeds).map_err(&failed)?;
 
         let input_bytes: usize = feeds[0].iter().map(|(_, tensor)| tensor.byte_len()).sum();
         let batch_bytes = (input_bytes + results.bytes_per_batch).max(1);

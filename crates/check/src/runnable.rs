@@ -190,24 +190,35 @@ fn cut_at_custom_operators(graph: &mut Graph) {
     }
 }
 
+/// How an evaluator is to load a model.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Loading {
+    /// As it is written.
+    Plain,
+    /// Likewise, as the model that others are held against.
+    Reference,
+    /// Whole, and with the runtime's own rewrites.
+    Optimized,
+}
+
 /// Loads a prepared model. Each run gives the same outputs on the same inputs.
 pub(crate) fn load<'a>(
     evaluator: &'a dyn Evaluator,
     model: &Model,
-    is_reference: bool,
+    loading: Loading,
 ) -> Result<Box<dyn Session + 'a>, EvalError> {
-    let session = open(evaluator, model, is_reference)?;
+    let session = open(evaluator, model, loading)?;
     if !has_random_nodes(&model.graph) {
         return Ok(session);
     }
-    Ok(Box::new(Reseeded { evaluator, model: model.clone(), is_reference, unused: Some(session) }))
+    Ok(Box::new(Reseeded { evaluator, model: model.clone(), loading, unused: Some(session) }))
 }
 
 /// A session goes on with its random numbers from run to run, so this one is opened anew for each.
 struct Reseeded<'a> {
     evaluator: &'a dyn Evaluator,
     model: Model,
-    is_reference: bool,
+    loading: Loading,
     unused: Option<Box<dyn Session + 'a>>,
 }
 
@@ -215,7 +226,7 @@ impl Session for Reseeded<'_> {
     fn run(&mut self, feeds: &Feeds) -> Result<Vec<Datum>, EvalError> {
         match self.unused.take() {
             Some(mut session) => session.run(feeds),
-            None => open(self.evaluator, &self.model, self.is_reference)?.run(feeds),
+            None => open(self.evaluator, &self.model, self.loading)?.run(feeds),
         }
     }
 }
@@ -225,14 +236,18 @@ impl Session for Reseeded<'_> {
 fn open<'a>(
     evaluator: &'a dyn Evaluator,
     model: &Model,
-    is_reference: bool,
+    loading: Loading,
 ) -> Result<Box<dyn Session + 'a>, EvalError> {
-    let outcome =
-        if is_reference { evaluator.load_reference(model) } else { evaluator.load(model) };
+    let load = |model: &Model| match loading {
+        Loading::Plain => evaluator.load(model),
+        Loading::Reference => evaluator.load_reference(model),
+        Loading::Optimized => evaluator.load_optimized(model),
+    };
+    let outcome = load(model);
     if matches!(outcome, Err(EvalError::Load(_)))
         && !evaluator.rounds_natively()
         && let Some(older) = at_older_opset(model)
-        && let Ok(session) = evaluator.load(&older)
+        && let Ok(session) = load(&older)
     {
         return Ok(session);
     }

@@ -89,6 +89,12 @@ pub trait Evaluator: Sync {
         self.load(model)
     }
 
+    /// Like [`Evaluator::load`], with the rewrites that the runtime makes for its users. Only so does
+    /// it turn QuantizeLinear and DequantizeLinear into kernels on integers.
+    fn load_optimized(&self, model: &Model) -> Result<Box<dyn Session + '_>, EvalError> {
+        self.load(model)
+    }
+
     /// Fails as [`Evaluator::load`] would, if possible without reading the weights.
     fn accepts(&self, model: &Model) -> Result<(), EvalError> {
         self.load(model).map(drop)

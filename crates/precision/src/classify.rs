@@ -250,7 +250,8 @@ impl Classifier<'_> {
     /// Whether the unit multiplies or divides by `value`.
     fn is_factor(&self, unit: &Unit, value: ValueId) -> bool {
         let graph = self.graph;
-        if matches!(unit.op(graph), Op::DequantizeLinear | Op::Div | Op::Mul | Op::QuantizeLinear) {
+        let op = unit.op(graph);
+        if op.quantizes() || matches!(op, Op::Div | Op::MsMatMulNBits | Op::Mul) {
             return true;
         }
         let mut matrices = graph[unit.node].inputs().iter().take(2);

@@ -9,12 +9,12 @@ use crate::form::{Form, Pin, Pins};
 use crate::reason::Reason;
 use crate::work::is_heavy;
 
-/// Whether a node is a QuantizeLinear or a DequantizeLinear of narrow numbers. The half types do
+/// Whether a node quantizes to narrow numbers, or makes floats of them. The half types do
 /// not hold wider integers, such as those of a bias.
 pub(crate) fn has_half_form(graph: &Graph, node: NodeId) -> bool {
     let quantized = match graph[node].kind() {
         Op::QuantizeLinear => graph[node].output(0),
-        Op::DequantizeLinear => graph[node].input(0),
+        Op::DequantizeLinear | Op::MsGatherBlockQuantized => graph[node].input(0),
         _ => None,
     };
     quantized.and_then(|value| graph[value].ty.dtype()).is_some_and(|dtype| dtype.bits() <= 8)

@@ -12,7 +12,8 @@ const MAX_ELEMENTS: i64 = 1 << 36;
 
 /// Whether a node multiplies matrices: where the time goes, and what the low type is for.
 pub(crate) fn is_heavy(graph: &Graph, node: NodeId) -> bool {
-    graph[node].op.id().is_matrix_product() && !is_outer_product(graph, node)
+    let op = graph[node].op.id();
+    (op.is_matrix_product() || op == Op::MsMatMulNBits) && !is_outer_product(graph, node)
 }
 
 /// Whether a product sums nothing. Such a one, like positions times frequencies, is elementwise work.

@@ -19,6 +19,8 @@ use crate::{cuda, values, webgpu};
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Purpose {
     Checking,
+    /// Checking what the runtime's optimisations make of a model.
+    CheckingOptimized,
     /// With the runtime's defaults.
     Timing,
 }
@@ -106,7 +108,7 @@ impl OnnxRuntime {
         let x = probe.input("x", Type::tensor(DType::F32, [1]));
         let y = probe.op(Op::Relu, &[x], attrs![]).map_err(|error| error.to_string())?;
         probe.output("y", y);
-        match self.open_on(provider, &probe.model) {
+        match self.open_on(provider, &probe.model, Purpose::Checking) {
             Ok(_) => Ok(()),
             Err(EvalError::Load(cause)) => {
                 Err(format!("the provider {provider} cannot be used: {cause}"))
@@ -131,11 +133,10 @@ impl OnnxRuntime {
                 ort::session::Session::builder(environment)?.with_log_level(LogLevel::Fatal)?;
             Ok(match purpose {
                 Purpose::Timing => builder,
-                Purpose::Checking => builder
-                    .with_optimization_level(GraphOptimizationLevel::Disable)?
-                    .with_memory_pattern(false)?
-                    // Between runs, spinning threads would take the cores from the work on weights.
-                    .with_config_entry("session.intra_op.allow_spinning", "0")?,
+                Purpose::Checking => {
+                    frugal(builder.with_optimization_level(GraphOptimizationLevel::Disable)?)?
+                }
+                Purpose::CheckingOptimized => frugal(builder)?,
             })
         };
         let mut builder = configure().map_err(|error| EvalError::Unavailable(error.to_string()))?;
@@ -191,8 +192,9 @@ impl OnnxRuntime {
         &self,
         provider: Provider,
         model: &Model,
+        purpose: Purpose,
     ) -> Result<ort::session::Session, EvalError> {
-        let mut builder = self.builder_on(provider, Purpose::Checking)?;
+        let mut builder = self.builder_on(provider, purpose)?;
         let bytes = graphlathe_backend_onnx::to_bytes(model)
             .map_err(|error| EvalError::Load(error.to_string()))?;
         builder.commit_from_memory(&bytes).map_err(|error| EvalError::Load(error.to_string()))
@@ -202,10 +204,17 @@ impl OnnxRuntime {
         &self,
         provider: Provider,
         model: &Model,
+        purpose: Purpose,
     ) -> Result<Box<dyn Session + '_>, EvalError> {
-        let (skeleton, weights) = detach_weights(model);
-        let (session, weights) =
-            rayon::join(|| self.open_on(provider, &skeleton), || AlignedTensors::new(weights));
+        // The optimisations only look at constants.
+        let (skeleton, weights) = match purpose {
+            Purpose::CheckingOptimized => (model.clone(), Feeds::new()),
+            _ => detach_weights(model),
+        };
+        let (session, weights) = rayon::join(
+            || self.open_on(provider, &skeleton, purpose),
+            || AlignedTensors::new(weights),
+        );
         let weights = weights.map_err(|error| {
             EvalError::Load(format!("its weights do not fit in memory: {error}"))
         })?;
@@ -216,21 +225,32 @@ impl OnnxRuntime {
     }
 }
 
+fn frugal(builder: SessionBuilder) -> ort::Result<SessionBuilder> {
+    // Between runs, spinning threads would take the cores from the work on weights.
+    Ok(builder
+        .with_memory_pattern(false)?
+        .with_config_entry("session.intra_op.allow_spinning", "0")?)
+}
+
 impl Evaluator for OnnxRuntime {
     fn load(&self, model: &Model) -> Result<Box<dyn Session + '_>, EvalError> {
-        self.load_on(self.provider(), model)
+        self.load_on(self.provider(), model, Purpose::Checking)
+    }
+
+    fn load_optimized(&self, model: &Model) -> Result<Box<dyn Session + '_>, EvalError> {
+        self.load_on(self.provider(), model, Purpose::CheckingOptimized)
     }
 
     /// Some of WebGPU's kernels are wrong in fp32 too, and would be so for both models.
     fn load_reference(&self, model: &Model) -> Result<Box<dyn Session + '_>, EvalError> {
         match self.provider() {
-            Provider::WebGpu => self.load_on(Provider::Cpu, model),
-            provider => self.load_on(provider, model),
+            Provider::WebGpu => self.load_on(Provider::Cpu, model, Purpose::Checking),
+            provider => self.load_on(provider, model, Purpose::Checking),
         }
     }
 
     fn accepts(&self, model: &Model) -> Result<(), EvalError> {
-        self.open_on(self.provider(), &detach_weights(model).0).map(drop)
+        self.open_on(self.provider(), &detach_weights(model).0, Purpose::Checking).map(drop)
     }
 
     fn rounds_natively(&self) -> bool {

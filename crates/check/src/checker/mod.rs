@@ -43,6 +43,8 @@ pub struct Checker<'a> {
     pub arithmetic: Arithmetic,
     /// Whether a result that misses will be searched for nodes to keep in fp32.
     pub will_repair: bool,
+    /// Whether results are run with the runtime's own rewrites, which decide what Q/DQ nodes compute.
+    pub optimizes_results: bool,
     evaluator: &'a dyn Evaluator,
     samples: &'a dyn Samples,
     original: Model,
@@ -97,6 +99,7 @@ impl<'a> Checker<'a> {
             metric: None,
             arithmetic: Arithmetic::default(),
             will_repair: false,
+            optimizes_results: false,
             evaluator,
             samples,
             original: original.clone(),
@@ -156,7 +159,8 @@ impl<'a> Checker<'a> {
     pub fn load(&mut self, model: &Model, role: &'static str) -> Result<Loaded<'a>, Error> {
         let arithmetic =
             if role == RESULT { self.arithmetic.clone() } else { Arithmetic::default() };
-        Ok(Loaded::new(self.evaluator, self.prepared(model, &arithmetic)?, role))
+        let loaded = Loaded::new(self.evaluator, self.prepared(model, &arithmetic)?, role);
+        Ok(if role == RESULT && self.optimizes_results { loaded.optimized() } else { loaded })
     }
 
     /// What runs pieces of a model that is in canonical form, at the opset of `legality`.

@@ -13,7 +13,7 @@ use rustc_hash::FxHashMap;
 
 use super::piece::Piece;
 use super::schedule::Schedule;
-use crate::runnable::load;
+use crate::runnable::{Loading, load};
 
 /// The most nodes of one piece.
 const MAX_NODES: usize = 1000;
@@ -102,7 +102,7 @@ impl Chain {
         &self,
         model: &Model,
         evaluator: &dyn Evaluator,
-        is_reference: bool,
+        loading: Loading,
         batches: &[Feeds],
     ) -> Result<Results, EvalError> {
         let graph = &model.graph;
@@ -112,7 +112,7 @@ impl Chain {
         let mut rest = self.segments.as_slice();
         while !rest.is_empty() && live_by_batch.iter().any(Result::is_ok) {
             let (now, later) = rest.split_at(how_many_to_load(rest));
-            for mut loaded in self.load_in_parallel(model, evaluator, is_reference, now)? {
+            for mut loaded in self.load_in_parallel(model, evaluator, loading, now)? {
                 for batch in &mut live_by_batch {
                     let Ok(live) = batch else { continue };
                     match self.run_piece(graph, &mut loaded, live) {
@@ -133,12 +133,12 @@ impl Chain {
         &self,
         model: &Model,
         evaluator: &'a dyn Evaluator,
-        is_reference: bool,
+        loading: Loading,
         segments: &[Segment],
     ) -> Result<Vec<LoadedPiece<'a>>, EvalError> {
         let load_one = |segment: &Segment| {
             let piece = self.piece(model, segment);
-            let session = load(evaluator, &piece.model, is_reference)?;
+            let session = load(evaluator, &piece.model, loading)?;
             Ok(LoadedPiece { session, piece, end: segment.positions.end })
         };
         // Collected first, so that the error is always that of the earliest piece.

@@ -11,7 +11,7 @@ use super::schedule::Schedule;
 use crate::emulate::round_everywhere;
 use crate::error::Error;
 use crate::inputs::fitted;
-use crate::runnable::load;
+use crate::runnable::{Loading, load};
 
 // What one segment may hold, unless a single node needs more.
 const MAX_NODES: f64 = 1000.0;
@@ -257,8 +257,8 @@ impl<'a> Run<'a> {
         if !self.evaluator.rounds_natively() {
             round_everywhere(&mut piece.model, &[]);
         }
-        let results =
-            load(self.evaluator, &piece.model, false)?.run(&fitted(&piece.model.graph, &feeds))?;
+        let results = load(self.evaluator, &piece.model, Loading::Plain)?
+            .run(&fitted(&piece.model.graph, &feeds))?;
 
         let mut seen = Values::default();
         for (value, result) in piece.outputs.into_iter().zip(results) {

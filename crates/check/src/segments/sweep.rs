@@ -13,7 +13,7 @@ use super::piece::Piece;
 use super::schedule::Schedule;
 use crate::error::{Error, ORIGINAL};
 use crate::inputs::fitted;
-use crate::runnable::{Preparation, load, prepare};
+use crate::runnable::{Loading, Preparation, load, prepare};
 
 /// What one step may hold, unless a single node needs more.
 const MAX_NODES: f64 = 1000.0;
@@ -51,7 +51,7 @@ impl<'a> Stepper<'a> {
         let mut piece = Piece::new(model, nodes, is_fed, |value| wanted.contains(&value));
         let legal = opset::legalized(std::mem::take(&mut piece.model), self.legality)?;
         piece.model = prepare(&legal, Preparation::default())?;
-        let session = load(self.evaluator, &piece.model, true);
+        let session = load(self.evaluator, &piece.model, Loading::Reference);
         Ok(Step { session: session.map_err(Error::evaluating(ORIGINAL))?, piece })
     }
 

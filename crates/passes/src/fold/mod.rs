@@ -17,7 +17,7 @@ mod reduce;
 mod region;
 
 use graphlathe_ir::{Graph, NodeId, Op, Tensor};
-use graphlathe_rewrite::matchers::tables::is_tied_transpose;
+use graphlathe_rewrite::matchers::tables::is_tied_view;
 use graphlathe_rewrite::{Declined, Matching, Patch, Rewrite, Rule, Visible, ensure, matches};
 use itertools::Itertools;
 
@@ -36,7 +36,7 @@ fn fold(patch: &mut Patch<'_>, id: NodeId) -> Rewrite {
     matches(!is_needed_copy && node.blocks().next().is_none())?;
 
     ensure(!retypes_settled_weight(patch, id), "the weight is to keep its type in the file")?;
-    ensure(!is_tied_transpose(patch, id), "the table would be stored twice")?;
+    ensure(!is_tied_view(patch, id), "the table would be stored twice")?;
     patch.retype(id)?;
     let is_too_large = patch.afford_fold(total_bytes(patch, patch[id].results())).is_err();
     if is_too_large {

@@ -52,6 +52,13 @@ pub(super) struct Codes {
     pub correction: Vec<f32>,
 }
 
+impl Fit {
+    /// Whether some unit has a form with a fixed scale.
+    pub fn has_fixed_scales(&self) -> bool {
+        self.units.iter().flat_map(|unit| &unit.forms).any(|fitted| fitted.form.is_static())
+    }
+}
+
 impl FittedUnit {
     pub fn get(&self, form: Form) -> Option<&Fitted> {
         self.forms.iter().find(|fitted| fitted.form == form)

@@ -94,6 +94,11 @@ pub(crate) fn quantize(
         None => job.fit(&forms, state, checker.as_deref_mut(), has_samples, planned.is_some())?,
     };
 
+    if let Some(checker) = checker {
+        // For a GPU, the CPU's rewrites say nothing.
+        let has_dequantizers = fit.has_fixed_scales() || !kernels.has_ort_weights;
+        checker.optimizes_results = has_dequantizers && !kernels.rest_in_fp16;
+    }
     let choice = match checker {
         Some(checker) if planned.is_none() => job.choose(&fit, state, checker, *retry)?,
         _ => job.as_planned(&fit),
@@ -341,8 +346,7 @@ impl Job<'_> {
 }
 
 fn tolerances(options: &PrecisionOptions, fit: &Fit, checker: &Checker<'_>) -> Tolerances {
-    let mut forms = fit.units.iter().flat_map(|unit| &unit.forms);
-    let has_noise_floor = fit.levels.is_empty() && forms.any(|fitted| fitted.form.is_static());
+    let has_noise_floor = fit.levels.is_empty() && fit.has_fixed_scales();
     options.quantized_tolerances(checker.sample_count(), fit.batches, has_noise_floor)
 }
 

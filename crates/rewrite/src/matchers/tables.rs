@@ -8,8 +8,12 @@ use crate::matching::Matching;
 const FEWEST_BYTES: usize = 1 << 10;
 
 /// Whether `node` transposes an embedding table, as where a language model ties its output weights
-/// to it. Folding the node would store the table a second time.
-pub fn is_tied_transpose(graph: &Graph, node: NodeId) -> bool {
+/// to it. Or it reshapes a table in blocks for that. Folding the node would store the table a second time.
+pub fn is_tied_view(graph: &Graph, node: NodeId) -> bool {
+    if graph[node].kind() == Op::Reshape {
+        let mut readers = graph[node].input(0).into_iter().flat_map(|table| graph.consumers(table));
+        return readers.any(|reader| graph[reader].op.is(Op::MsGatherBlockQuantized));
+    }
     let is_large_table = |value: ValueId| {
         graph.constant(value).is_some_and(|tensor| is_large_matrix(&tensor))
             && is_table(graph, value)

@@ -1,6 +1,6 @@
 //! QuantizeLinear and DequantizeLinear with fixed scales, around the layers and what lies between them.
 
-use graphlathe_ir::{DType, Graph, NodeId, Op, Place, Tensor, Use, ValueId, op};
+use graphlathe_ir::{DType, Graph, NodeBuilder, NodeId, Op, Place, Tensor, Use, ValueId, op};
 use graphlathe_quantize::{Layout, Parameters, headroom};
 use graphlathe_rewrite::{Error, QuantizedActivations};
 use itertools::{Itertools, izip};
@@ -26,6 +26,8 @@ pub(super) struct Scales<'a> {
     dtype: DType,
     /// Whether a layer's result is quantized, and its bias too.
     is_all_integer: bool,
+    /// Whether the target may be ONNX Runtime, among others.
+    is_for_any_runtime: bool,
     /// Whether activations are rounded at all.
     rounds: bool,
     integers: Integers,
@@ -64,6 +66,7 @@ impl<'a> Scales<'a> {
             fit,
             dtype,
             is_all_integer: dtype == DType::U8,
+            is_for_any_runtime: activations == QuantizedActivations::Fixed,
             rounds,
             integers: Integers::around(graph, convolutions),
             inputs: layers.iter().map(|layer| layer.input).collect(),
@@ -171,6 +174,11 @@ impl<'a> Scales<'a> {
         let is_result = self.is_all_integer && self.integers.results.contains(&value);
         let source = if is_result { graph.producer(value).unwrap_or(source) } else { source };
         let exact = if is_result { divert(graph, value).unwrap_or(value) } else { value };
+        // ONNX Runtime drops a clamp before a quantizer to fp8, as if that were unsigned.
+        let may_be_clamped = |op: Op| matches!(op, Op::Clip | Op::Relu) || passes_scales_on(op);
+        let is_at_risk = self.is_for_any_runtime
+            && self.dtype.is_float()
+            && graph.producer(exact).is_some_and(|node| may_be_clamped(graph[node].kind()));
         let axes = graph[value].ty.rank().unwrap_or(4);
         let by_channel = |x: &Vec<f32>| along_channels(Tensor::vector(x), Layout::Image, axes);
         let factors = self.unfolded.get(&value).map(by_channel);
@@ -179,6 +187,7 @@ impl<'a> Scales<'a> {
             let zero =
                 Tensor::from_bytes(self.dtype, &[], vec![parameters.zero_points[0] as u8].into());
             let zero = zero.ok().map(|zero| builder.add_constant(zero));
+            let exact = if is_at_risk { shielded(builder, exact) } else { exact };
             let x = factors.clone().map_or(exact, |factors| op!(builder, Mul(exact, factors)));
             let codes = op!(builder, QuantizeLinear(x, scale, zero));
             let y = op!(builder, DequantizeLinear(codes, scale, zero));
@@ -217,23 +226,32 @@ impl<'a> Scales<'a> {
     }
 
     /// ONNX Runtime quantizes any layer between a DequantizeLinear and a QuantizeLinear, even through
-    /// data movement, and with weights that may saturate. A Max that changes nothing keeps it from that.
+    /// data movement, and with weights that may saturate.
     fn shield_float_layers(&self, graph: &mut Graph, value: ValueId) -> Result<(), Error> {
         let is_at_risk = |used: &Use| {
             let Some(node) = used.node().filter(|node| !self.layers.contains(node)) else {
                 return false;
             };
             let op = graph[node].kind();
-            op.is_linear_layer() || op.moves_data() || matches!(op, Op::MaxPool | Op::Resize)
+            op.is_linear_layer() || passes_scales_on(op)
         };
         let uses = graph[value].uses().iter().copied().filter(is_at_risk).collect_vec();
         let Some(first) = uses.first().and_then(|used| used.node()) else { return Ok(()) };
-        let shielded = add_nodes(graph, graph.place_after(value), first, |builder| {
-            op!(builder, Max(value, f64::from(f32::MIN)))
-        })?;
+        let shielded =
+            add_nodes(graph, graph.place_after(value), first, |builder| shielded(builder, value))?;
         uses.into_iter().for_each(|used| graph.set_use(used, shielded));
         Ok(())
     }
+}
+
+/// Whether ONNX Runtime moves quantizers through the operator.
+fn passes_scales_on(op: Op) -> bool {
+    op.moves_data() || matches!(op, Op::MaxPool | Op::Resize)
+}
+
+/// `x` behind a node that changes nothing, and that no pattern of ONNX Runtime sees through.
+fn shielded(builder: &mut NodeBuilder<'_>, x: ValueId) -> ValueId {
+    op!(builder, Max(x, f64::from(f32::MIN)))
 }
 
 /// Gives a Conv or a Gemm its bias in the steps of its sums. An output whose weights are so small
