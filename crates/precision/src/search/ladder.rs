@@ -13,7 +13,9 @@ use super::choices::{Candidate, Candidates, Choices};
 
 /// A run is aimed this far below the limit, and as much further for each run that has missed.
 const MARGIN: f64 = 0.93;
+/// Estimates are not believed after so many misses, nor if a run shows so many times their error.
 const MAX_MISSES: i32 = 4;
+const MAX_CORRECTION: f64 = 5.0;
 /// A share of the cost that is not worth another run. It is rather spent on headroom, for inputs
 /// unlike the samples, until the error is down to this share of the aim.
 const SMALL_COST: f64 = 0.03;
@@ -126,7 +128,8 @@ impl<F: Copy> Ladder<F> {
             let has_passed = open.end < self.steps.len();
             let mut next = self.guess(&open, correction / MARGIN.powi(misses + 1));
             // Where estimates mislead, halving is the surer way.
-            if misses >= MAX_MISSES || (next == open.end && !has_passed) {
+            let has_no_guess = next == open.end && (!has_passed || correction > MAX_CORRECTION);
+            if misses >= MAX_MISSES || has_no_guess {
                 next = open.start.midpoint(open.end);
             }
             let is_worth_a_run =

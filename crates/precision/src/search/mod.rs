@@ -225,3 +225,5 @@ impl<C: Choices> Search<'_, C> {
 
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+mod ladder_tests;

@@ -14,6 +14,7 @@ use crate::quantization::integers::{Integers, data_operands, needed_range};
 use crate::quantization::layer::Layer;
 use crate::quantization::unit::Unit;
 
+const FP8: DType = DType::F8E4M3FN;
 /// In fp8 room costs nothing.
 const FP8_HEADROOM: f32 = 4.0;
 /// The products of a sum need the other half of the range of 32 bits.
@@ -56,7 +57,7 @@ impl<'a> Scales<'a> {
         let chosen = chosen.iter().filter(|(_, fitted)| fitted.form.is_static()).collect_vec();
         let is_fp8 = chosen.iter().any(|(_, fitted)| fitted.form == Form::Fp8Static);
         let dtype = match activations {
-            _ if is_fp8 => DType::F8E4M3FN,
+            _ if is_fp8 => FP8,
             QuantizedActivations::FixedOperands => DType::I8,
             _ => DType::U8,
         };
@@ -107,7 +108,7 @@ impl<'a> Scales<'a> {
     }
 
     fn with_headroom(&self, range: [f32; 2], has_factors: bool) -> [f32; 2] {
-        let room = if self.dtype.is_float() { FP8_HEADROOM } else { headroom(has_factors) };
+        let room = if self.dtype == FP8 { FP8_HEADROOM } else { headroom(has_factors) };
         range.map(|end| end * room)
     }
 
@@ -177,7 +178,7 @@ impl<'a> Scales<'a> {
         // ONNX Runtime drops a clamp before a quantizer to fp8, as if that were unsigned.
         let may_be_clamped = |op: Op| matches!(op, Op::Clip | Op::Relu) || passes_scales_on(op);
         let is_at_risk = self.is_for_any_runtime
-            && self.dtype.is_float()
+            && self.dtype == FP8
             && graph.producer(exact).is_some_and(|node| may_be_clamped(graph[node].kind()));
         let axes = graph[value].ty.rank().unwrap_or(4);
         let by_channel = |x: &Vec<f32>| along_channels(Tensor::vector(x), Layout::Image, axes);
