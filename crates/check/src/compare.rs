@@ -28,6 +28,9 @@ pub struct Comparison {
     pub envelope: Vec<DerivedCheck>,
     /// What the envelope was to cover and could not, as phrases.
     pub not_covered: Vec<String>,
+    /// Whether the result was held to the tolerances of a quantized one.
+    #[serde(skip)]
+    pub is_quantized: bool,
 }
 
 /// How a result did on one derived batch.
@@ -85,10 +88,13 @@ impl Comparison {
         let Comparison { evaluator, batches, .. } = self;
         let generated = if self.generated_inputs { "generated " } else { "" };
         let unit = if *batches == 1 { "batch" } else { "batches" };
-        let mut line = format!(
-            "error {error:.1e} (tolerance {tolerance}) on {name:?}, \
-             in {evaluator} on {batches} {generated}{unit}"
-        );
+        // A quantized result uses up its tolerance, so the plain error alone would suggest room.
+        let verdict = match worst.describe_decisive() {
+            Some(decisive) if self.is_quantized => decisive,
+            _ => format!("error {error:.1e} (tolerance {tolerance})"),
+        };
+        let mut line =
+            format!("{verdict} on {name:?}, in {evaluator} on {batches} {generated}{unit}");
         if self.emulated {
             line += ", with true rounding";
         }

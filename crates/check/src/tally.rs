@@ -17,6 +17,7 @@ pub struct Tally {
     entries: Vec<Entry>,
     tolerances: Tolerances,
     generated_inputs: bool,
+    measures_divergence: bool,
     metric: Option<Arc<dyn Metric>>,
 }
 
@@ -63,7 +64,13 @@ impl Tally {
                 has_been_nonzero: false,
             });
         }
-        Ok(Tally { entries, tolerances: tolerances.clone(), generated_inputs: false, metric: None })
+        Ok(Tally {
+            entries,
+            tolerances: tolerances.clone(),
+            generated_inputs: false,
+            measures_divergence: false,
+            metric: None,
+        })
     }
 
     /// With what is known of the reference's outputs, and of the inputs.
@@ -77,6 +84,12 @@ impl Tally {
             entry.kind = kinds[entry.reference_position].clone();
         }
         Tally { generated_inputs, metric, ..self }
+    }
+
+    /// Also measures the KL divergence on the samples, if the result is quantized. It has no limit,
+    /// so a search has no use for it.
+    pub(crate) fn with_divergence(self) -> Tally {
+        Tally { measures_divergence: self.tolerances.quantized.is_some(), ..self }
     }
 
     /// Takes both models' outputs on one batch. Fails if one of `wanted` is all NaN, since any
@@ -96,7 +109,8 @@ impl Tally {
         case: &Case,
         got: Result<&[Datum], String>,
     ) -> Result<Errors, Error> {
-        self.distances(case, |entry| {
+        let measures_divergence = self.measures_divergence && case.derivation.is_none();
+        self.distances(case, measures_divergence, |entry| {
             let position = entry.result_position.ok_or("is missing")?;
             Ok(&got.clone()?[position])
         })
@@ -108,12 +122,13 @@ impl Tally {
         case: &Case,
         got: Result<&[Datum], String>,
     ) -> Result<Errors, Error> {
-        self.distances(case, |entry| Ok(&got.clone()?[entry.reference_position]))
+        self.distances(case, false, |entry| Ok(&got.clone()?[entry.reference_position]))
     }
 
     fn distances<'d>(
         &self,
         case: &Case,
+        measures_divergence: bool,
         got: impl Fn(&Entry) -> Result<&'d Datum, String>,
     ) -> Result<Errors, Error> {
         let is_lossy = self.tolerances.is_lossy;
@@ -139,6 +154,7 @@ impl Tally {
                 forgives_nan: is_lossy,
                 is_derived: case.derivation.is_some(),
                 magnifies_probabilities: is_lossy && self.generated_inputs,
+                measures_divergence,
             };
             let distance = got.and_then(|got| Distance::between(wanted, got, &yardstick));
             if distance.as_ref().is_ok_and(Distance::reference_is_all_nan) {

@@ -2,7 +2,7 @@
 
 use graphlathe_ir::Name;
 
-use crate::measure::{Distance, larger};
+use crate::measure::{Distance, Divergence, larger};
 use crate::noise;
 use crate::tolerance::Tolerances;
 
@@ -32,6 +32,9 @@ pub struct OutputError {
     pub worst_row: Option<f64>,
     /// The share of rows whose largest element is the same.
     pub top1_agreement: Option<f64>,
+    /// The mean of KL(original ‖ result) in nats, over the rows of all samples. Only the logits and
+    /// probabilities of a quantized result have one, and it has no tolerance.
+    pub kl_divergence: Option<f64>,
     /// The error of the original against itself, where it was measured and matters.
     pub noise: Option<f64>,
     /// Whether the original gives only zeros, so that agreeing with it shows nothing.
@@ -51,6 +54,8 @@ pub struct OutputError {
     rows: usize,
     #[serde(skip)]
     agreeing_rows: usize,
+    #[serde(skip)]
+    divergence: Divergence,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -61,6 +66,19 @@ enum Measure {
     Column,
     Class,
     Absolute,
+}
+
+impl Measure {
+    /// What follows its figure in a sentence.
+    fn phrase(self) -> &'static str {
+        match self {
+            Measure::Plain => "as a whole",
+            Measure::Centred => "without each row's mean",
+            Measure::Column => "in the worst column",
+            Measure::Class => "of the worst class",
+            Measure::Absolute => "in the worst probability",
+        }
+    }
 }
 
 const MEASURES: [Measure; 5] =
@@ -97,6 +115,7 @@ impl OutputError {
             worst_row: distance.worst_row(),
             rows: distance.rows,
             agreeing_rows: distance.agreeing_rows,
+            divergence: distance.divergence,
             ..self
         }
     }
@@ -168,6 +187,8 @@ impl OutputError {
         if self.rows > 0 {
             self.top1_agreement = Some(self.agreeing_rows as f64 / self.rows as f64);
         }
+        self.divergence += other.divergence;
+        self.kl_divergence = self.divergence.mean();
     }
 
     /// The error by the measure that takes most of its limit.
@@ -199,10 +220,10 @@ impl OutputError {
             return "the original gives only zeros, which proves nothing".into();
         }
         let figures = [
-            (self.centred_error, "without each row's mean"),
-            (self.column_error, "in the worst column"),
-            (self.class_error, "of the worst class"),
-            (self.absolute_error, "in the worst probability"),
+            (self.centred_error, Measure::Centred.phrase()),
+            (self.column_error, Measure::Column.phrase()),
+            (self.class_error, Measure::Class.phrase()),
+            (self.absolute_error, Measure::Absolute.phrase()),
             (self.worst_row.filter(|_| self.absolute_error.is_none()), "in the worst row"),
         ];
         let mut parts = Vec::new();
@@ -212,8 +233,21 @@ impl OutputError {
         parts.extend(
             self.top1_agreement.map(|share| format!("top-1 agreement {:.1}%", 100.0 * share)),
         );
+        parts.extend(self.kl_divergence.map(|nats| format!("KL divergence {nats:.1e}")));
         parts.extend(self.noise.map(|noise| format!("the original's own noise is {noise:.1e}")));
         parts.join(", ")
+    }
+
+    /// The error that takes most of its limit, with that limit; `None` if it is the plain one.
+    pub(crate) fn describe_decisive(&self) -> Option<String> {
+        let OutputError { error, tolerance, decisive, .. } = *self;
+        let limit = match decisive {
+            Measure::Plain => return None,
+            Measure::Class => format!("{CLASS_SLACK} times the tolerance {tolerance}"),
+            _ => format!("tolerance {tolerance}"),
+        };
+        let (judged, plain) = (self.judged(), Measure::Plain.phrase());
+        Some(format!("error {judged:.1e} {} ({limit}; {error:.1e} {plain})", decisive.phrase()))
     }
 
     pub(crate) fn describe_miss(&self) -> String {

@@ -202,6 +202,12 @@ impl Lines {
         if !details.is_empty() {
             self.add("", details);
         }
+        // The worst output of a language model is often a cache, and its logits matter more.
+        if check.worst().is_some_and(|worst| worst.kl_divergence.is_none())
+            && let Some(scores) = check.outputs.iter().find(|x| x.kl_divergence.is_some())
+        {
+            self.add("", format!("on {:?}: {}", scores.name, scores.details()));
+        }
         if let Some(coverage) = check.coverage() {
             self.add("covered", coverage);
         }

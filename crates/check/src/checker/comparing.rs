@@ -43,7 +43,7 @@ impl<'a> Checker<'a> {
     ) -> Result<Comparison, Error> {
         let reference = self.reference()?;
         let mut candidate = self.load(result, RESULT)?;
-        let mut tally = self.tally(&candidate, tolerances)?;
+        let mut tally = self.tally(&candidate, tolerances)?.with_divergence();
         let mut verdicts = Vec::new();
         self.run_cases(&reference, &mut candidate, &|_| true, |checker, case, outcome| {
             let errors = checker.errors(&tally, case, outcome)?;
@@ -63,7 +63,8 @@ impl<'a> Checker<'a> {
             self.judge(&tally, *number, description.is_some(), errors);
         }
 
-        let comparison = self.conclude(result, tally, verdicts)?;
+        let mut comparison = self.conclude(result, tally, verdicts)?;
+        comparison.is_quantized = tolerances.quantized.is_some();
         // Emulation hides type errors. The CPU provider has too few bf16 kernels to be asked.
         if comparison.emulated && !emulate::has_bf16(&result.graph) {
             let plain =

@@ -9,6 +9,8 @@ use rayon::prelude::*;
 
 use super::classes::class_error;
 use super::columns::column_error;
+use super::divergence::{Divergence, ROW_SUM_SLACK, Scores};
+use super::kind::Kind;
 use super::sums::{ErrorSums, Squares, count_unequal};
 use super::yardstick::{PROBABILITY_FLOOR, Yardstick};
 
@@ -39,6 +41,7 @@ pub(crate) struct Distance {
     pub class_error: Option<f64>,
     /// The largest difference, if the elements are probabilities.
     pub absolute_error: Option<f64>,
+    pub divergence: Divergence,
 }
 
 impl Distance {
@@ -101,6 +104,7 @@ impl AddAssign for Distance {
         self.column_error = larger(self.column_error, other.column_error);
         self.class_error = larger(self.class_error, other.class_error);
         self.absolute_error = larger(self.absolute_error, other.absolute_error);
+        self.divergence += other.divergence;
     }
 }
 
@@ -176,7 +180,22 @@ fn of_float_tensors(
     } else {
         distance.column_error = column_error(wanted, got, yardstick);
     }
+    if yardstick.measures_divergence
+        && let Some(scores) = scores(&distance, &yardstick.kind)
+    {
+        distance.divergence = Divergence::between(wanted, got, scores);
+    }
     Ok(distance)
+}
+
+/// What the last axis holds, if it can be read as a distribution.
+fn scores(distance: &Distance, kind: &Kind) -> Option<Scores> {
+    if distance.absolute_error.is_some() {
+        return Some(Scores::Probabilities);
+    }
+    // The few results of a linear layer are as likely to be coordinates.
+    let are_logits = kind.is_called_logits || (kind.may_be_logits && distance.rows > 0);
+    if are_logits { Some(Scores::Logits) } else { None }
 }
 
 fn scan(wanted: &Tensor, got: &Tensor, yardstick: &Yardstick) -> Result<Distance, String> {
@@ -254,7 +273,7 @@ fn of_piece(wanted: &[f64], got: &[f64], is_row: bool) -> Distance {
         rows: 1,
         agreeing_rows: usize::from(top1_agrees(wanted, got)),
         worst_row: sums.squares.relative(),
-        has_other_row_sum: (sum_of_reference - 1.0).abs() > 1e-3,
+        has_other_row_sum: (sum_of_reference - 1.0).abs() > ROW_SUM_SLACK,
         ..whole
     }
 }

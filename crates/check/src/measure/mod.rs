@@ -5,12 +5,13 @@
 //! figures that a check of outputs needs, and `deviation` the ranges and the largest difference
 //! that a report on every value shows. One norm over a whole output can hide a part of it, so a
 //! check also looks at `columns` and `classes`, as the output's `kind` suggests, and leaves out
-//! `padding`.
+//! `padding`. For a quantized result it also reports the `divergence`, which has no limit.
 
 mod classes;
 mod columns;
 mod deviation;
 mod distance;
+mod divergence;
 mod kind;
 mod padding;
 mod sums;
@@ -18,6 +19,7 @@ mod yardstick;
 
 pub use deviation::{Criterion, Deviation, Extent, MASKED, Masks};
 pub(crate) use distance::{Distance, larger};
+pub(crate) use divergence::Divergence;
 pub(crate) use kind::Kind;
 pub(crate) use padding::Padding;
 pub use sums::Squares;

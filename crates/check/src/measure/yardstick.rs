@@ -19,4 +19,6 @@ pub(crate) struct Yardstick<'a> {
     pub forgives_nan: bool,
     /// Whether the inputs were derived from a sample.
     pub is_derived: bool,
+    /// Whether rows of logits or probabilities get their KL divergence, which takes a scan of its own.
+    pub measures_divergence: bool,
 }
