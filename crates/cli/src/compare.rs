@@ -25,7 +25,7 @@ pub struct ValidateArgs {
     /// Sample inputs, as for --calibration; without them, inputs are generated
     #[arg(long, value_name = "DATA", requires = "candidate")]
     inputs: Option<PathBuf>,
-    /// The largest error of any output, PATTERN=X of some, or PATTERN=ignore [default: 1e-4, or 0.01 with fp16 and 0.05 with bf16]
+    /// The largest error of any output, PATTERN=X of some, or PATTERN=ignore [default: 1e-4; 0.01 with fp16; 0.05 with bf16, int8 or fp8; 0.25 with int4]
     #[arg(long, value_name = "X")]
     tolerance: Vec<Tolerance>,
     #[command(flatten)]
@@ -44,7 +44,7 @@ pub struct SbsArgs {
     /// The batch to run, counted from 0 [default: the one on which the outputs differ most]
     #[arg(long, value_name = "N")]
     batch: Option<usize>,
-    /// The largest relative L2 error of a value [default: 1e-4, or 0.01 with fp16 and 0.05 with bf16]
+    /// The largest relative L2 error of a value [default: 1e-4; 0.01 with fp16; 0.05 with bf16, int8 or fp8; 0.25 with int4]
     #[arg(long, value_name = "X", value_parser = bound, conflicts_with_all = ["atol", "rtol"])]
     tolerance: Option<f64>,
     /// Ask instead that each element has |b - a| <= atol + rtol * |a|

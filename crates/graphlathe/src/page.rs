@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use graphlathe_inspect::html::Page;
+use graphlathe_inspect::html::{Page, Quantization};
 use graphlathe_inspect::sbs::Criterion;
 use graphlathe_ir::Model;
 use itertools::Itertools;
@@ -52,6 +52,8 @@ pub(crate) fn of_run(
             summary.push(("note".into(), format!("there are no plots, since {why}")));
         }
     }
+    // With a limit on the size instead, the tolerance is one that any result meets.
+    let limit = tolerance.filter(|&tolerance| tolerance < 1.0);
     let page = Page {
         title,
         verdict,
@@ -59,6 +61,10 @@ pub(crate) fn of_run(
         models: [("before", original), ("after", result)],
         comparison: comparison.as_ref().ok(),
         precision: report.precision.as_ref(),
+        quantization: report
+            .quantization
+            .as_ref()
+            .map(|report| Quantization { report, tolerance: limit }),
     };
     page.to_string()
 }

@@ -4,8 +4,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use graphlathe_check::{
-    Checker, Comparison, Error as CheckError, Metric, RESULT, Stated, Tolerance, Tolerances,
-    with_generated_inputs,
+    Checker, Comparison, Error as CheckError, Metric, Quantized, RESULT, Stated, Tolerance,
+    Tolerances, with_generated_inputs,
 };
 use graphlathe_files::extension;
 use graphlathe_files::npz::Archive;
@@ -15,6 +15,7 @@ use graphlathe_ir::evaluate::{Evaluator, Samples};
 use graphlathe_ir::{Graph, Model, Opsets};
 use graphlathe_passes::run;
 
+use super::quantized::quantized_precision;
 use crate::error::Cause;
 use crate::run::EXACT_TOLERANCE;
 use crate::{Compiler, Error, LowPrecision, PrecisionOptions, Source};
@@ -65,11 +66,15 @@ pub fn stricter<'a>(reference: &'a Model, candidate: &'a Model) -> &'a Model {
     })
 }
 
-/// The half type with the fewest digits that either model holds.
+/// That to which only the second model is quantized, or else the half type with the fewest digits
+/// that either holds.
 fn narrowest(models: [&Model; 2]) -> Result<Option<LowPrecision>, Error> {
     let mut models = models.map(Model::clone);
     for model in &mut models {
         run(model, "infer-shapes{outputs=false}")?;
+    }
+    if let [None, Some(precision)] = models.each_ref().map(quantized_precision) {
+        return Ok(Some(precision));
     }
     let holds = |precision: &LowPrecision| {
         let mut graphs = models.iter().flat_map(Model::graphs);
@@ -84,8 +89,9 @@ fn tolerances(narrowest: Option<LowPrecision>, given: &[Tolerance], generated: b
     let Some(precision) = narrowest else { return Tolerances::new(EXACT_TOLERANCE, given) };
     let mut options = PrecisionOptions::new(precision);
     options.tolerance = given.to_vec();
+    let quantized = if precision.is_quantized() { Some(Quantized::AtAnyLevel) } else { None };
     // Headroom is for a repair to aim at.
-    Tolerances { aim: 1.0, ..options.tolerances(generated) }
+    Tolerances { aim: 1.0, quantized, ..options.tolerances(generated) }
 }
 
 /// Calls `run` with `samples`, or else with generated ones.
@@ -109,7 +115,8 @@ fn with_samples<T>(
 }
 
 /// Runs two models on the same inputs, which are generated if none are given, and compares the
-/// second's outputs with the first's. The default tolerance is that of the narrowest float type in either.
+/// second's outputs with the first's. The default tolerance is that of the narrowest float type in
+/// either, or that of the second's quantization if the first has none.
 pub fn validate(
     evaluator: &dyn Evaluator,
     models: (&Model, &Model),
@@ -182,6 +189,7 @@ pub fn side_by_side(
     let options = sbs::Options {
         criterion: options.criterion.unwrap_or(Criterion::Tolerance(tolerances.default)),
         likeness: tolerances.default,
+        is_quantized: tolerances.quantized.is_some(),
         reset: options.reset.clone(),
     };
     let mut comparison = sbs::compare(evaluator, reference, candidate, &feeds, &options)?;

@@ -3,6 +3,7 @@
 mod check;
 mod compare;
 mod pair;
+mod quantized;
 mod replay;
 mod stand_ins;
 

@@ -86,6 +86,7 @@ impl Pair {
             models: [("A", &self.a), ("B", &self.b)],
             comparison: Some(comparison),
             precision: None,
+            quantization: None,
         };
         page.to_string()
     }

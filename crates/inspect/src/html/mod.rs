@@ -1,6 +1,10 @@
 //! One self-contained page about two models. It has no script, and loads nothing.
 
+mod curve;
+
 mod plot;
+mod quantization;
+mod tables;
 
 use std::fmt::{self, Write};
 
@@ -13,12 +17,13 @@ use serde_json::Value;
 use crate::drawing::{self, Colouring};
 use crate::interface::Interface;
 use crate::sbs::{SideBySide, Status};
-use crate::table::{Table, shown};
+use crate::table::Table;
 use crate::text::{ByteCount, markup};
+pub use quantization::Quantization;
+use tables::table;
 
 /// What keeps the page of a huge model small enough for a browser.
 const MOST_PICTURES: usize = 300;
-const MOST_ROWS: usize = 5000;
 
 /// What a page shows.
 pub struct Page<'a> {
@@ -34,6 +39,8 @@ pub struct Page<'a> {
     pub comparison: Option<&'a SideBySide>,
     /// Why each node of the second model has its precision.
     pub precision: Option<&'a PrecisionReport>,
+    /// How the second model was quantized.
+    pub quantization: Option<Quantization<'a>>,
 }
 
 impl fmt::Display for Page<'_> {
@@ -54,9 +61,15 @@ impl fmt::Display for Page<'_> {
             writeln!(out, "<dt>{}</dt><dd>{}</dd>", markup(label), markup(text))?;
         }
         writeln!(out, "</dl>")?;
+        if let Some(quantization) = &self.quantization {
+            quantization.write(out)?;
+        }
         if let Some(comparison) = self.comparison {
-            writeln!(out, "<h2>Largest magnitude of each value</h2>")?;
-            plot::ranges(out, &comparison.report)?;
+            // That plot is about the limit of fp16.
+            if self.quantization.is_none() || self.precision.is_some() {
+                writeln!(out, "<h2>Largest magnitude of each value</h2>")?;
+                plot::ranges(out, &comparison.report)?;
+            }
             writeln!(out, "<h2>Relative error of each value</h2>")?;
             plot::errors(out, &comparison.report)?;
             if let Some(node) = comparison.culprit
@@ -201,35 +214,4 @@ fn picture(out: &mut String, graph: &Graph, node: NodeId) -> fmt::Result {
         "<div class=\"picture\">{}</div>",
         drawing::around(graph, Colouring::Precision, &[node], 2).svg()
     )
-}
-
-fn table(out: &mut String, table: &Table, is_marked: &dyn Fn(usize) -> bool) -> fmt::Result {
-    let classes = (0..table.columns().len())
-        .map(|column| if table.is_numeric(column) { " class=\"number\"" } else { "" })
-        .collect_vec();
-    let headings = table
-        .columns()
-        .iter()
-        .zip(&classes)
-        .map(|(column, class)| format!("<th{class}>{}</th>", markup(column)));
-    writeln!(out, "<div class=\"scroll\"><table><tr>{}</tr>", headings.format(""))?;
-    for (index, row) in table.rows().enumerate().take(MOST_ROWS) {
-        let cells = row
-            .zip(&classes)
-            .map(|(cell, class)| format!("<td{class}>{}</td>", markup(&shown(cell))));
-        writeln!(
-            out,
-            "<tr{}>{}</tr>",
-            if is_marked(index) { " class=\"marked\"" } else { "" },
-            cells.format("")
-        )?;
-    }
-    writeln!(out, "</table></div>")?;
-    match table.rows().len() {
-        ..=MOST_ROWS => Ok(()),
-        all => writeln!(
-            out,
-            "<p>These are the first {MOST_ROWS} of {all} rows. A report as CSV has all.</p>"
-        ),
-    }
 }

@@ -15,7 +15,7 @@ const TOP: f64 = 30.0;
 const BOTTOM: f64 = HEIGHT - 22.0;
 /// With more values than this, each place shows the largest of several.
 const PLACES: usize = 1500;
-const RED: &str = "#c1121f";
+pub(super) const RED: &str = "#c1121f";
 
 struct Series {
     name: &'static str,

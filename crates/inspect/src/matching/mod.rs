@@ -6,6 +6,7 @@
 mod names;
 mod nodes;
 mod pairs;
+mod quantized;
 mod sketch;
 mod structure;
 mod values;
@@ -15,6 +16,7 @@ use graphlathe_ir::Graph;
 pub(crate) use nodes::{is_copy, same_operator, through_copies};
 pub use pairs::Evidence;
 pub(crate) use pairs::Matching;
+pub(crate) use quantized::branch_names;
 pub(crate) use sketch::Sketch;
 use structure::Strictness;
 

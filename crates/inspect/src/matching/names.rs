@@ -15,7 +15,7 @@ fn operator(graph: &Graph, value: ValueId) -> Option<&str> {
     Some(graph[graph.producer(through_copies(graph, value))?].op.name())
 }
 
-fn is_named_and_computed(graph: &Graph, value: ValueId) -> bool {
+pub(super) fn is_named_and_computed(graph: &Graph, value: ValueId) -> bool {
     graph.constant(value).is_none() && !graph[value].name.is_empty()
 }
 
@@ -88,7 +88,7 @@ impl Matching<'_> {
 
     /// Two exporters that number their values give one name to unrelated things. That shows in how
     /// few namesakes come from the same operator.
-    fn are_coincidences(&self, pairs: &[(ValueId, ValueId)]) -> bool {
+    pub(super) fn are_coincidences(&self, pairs: &[(ValueId, ValueId)]) -> bool {
         let mut count = 0;
         let mut agreeing = 0;
         for &(value, namesake) in pairs {

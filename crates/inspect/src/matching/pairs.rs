@@ -32,6 +32,8 @@ pub(crate) struct Matching<'a> {
     counterparts: ValueTable<Option<Counterpart>>,
     /// The values of `a` that some value of `b` has been matched with.
     claimed: ValueTable<bool>,
+    /// The values of `b` that are known to stand for none of `a`.
+    excluded: ValueTable<bool>,
     /// Whether most values were matched by name. Those that were not are then new, not renamed.
     pub names_hold: bool,
 }
@@ -43,6 +45,7 @@ impl<'a> Matching<'a> {
             b,
             counterparts: ValueTable::default(),
             claimed: ValueTable::default(),
+            excluded: ValueTable::default(),
             names_hold: false,
         }
     }
@@ -60,12 +63,17 @@ impl<'a> Matching<'a> {
         self.claimed[value_of_a]
     }
 
-    /// Does nothing if `value` has a match already.
+    /// Does nothing if `value` has a match already, or is excluded.
     pub(super) fn set(&mut self, value: ValueId, counterpart: ValueId, evidence: Evidence) {
-        if self.of(value).is_none() {
+        if self.of(value).is_none() && !self.excluded[value] {
             self.counterparts[value] = Some(Counterpart { value: counterpart, evidence });
             self.claimed[counterpart] = true;
         }
+    }
+
+    /// Keeps `value` from getting a match, unless it has one.
+    pub(super) fn exclude(&mut self, value: ValueId) {
+        self.excluded[value] = true;
     }
 
     pub(super) fn unset(&mut self, value: ValueId) {

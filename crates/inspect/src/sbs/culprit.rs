@@ -5,6 +5,7 @@ use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
 use super::amplifier::{Amplifier, find_amplifier};
+use super::layer::{layer_behind, worst_own_error};
 use super::report::{Fault, Row, Status};
 use crate::table::figure;
 
@@ -30,8 +31,9 @@ pub(super) fn reaches_outputs(graph: &Graph, values: &[ValueId], rows: &[Row]) -
     lasts
 }
 
-/// A row whose node is at fault.
+/// A node that is at fault, and the row in which that shows.
 pub(super) struct Cause {
+    pub node: NodeId,
     pub row: usize,
     pub fault: Fault,
     /// The fault as a phrase.
@@ -40,7 +42,12 @@ pub(super) struct Cause {
 
 /// The row that explains the most, and how. An overflow comes before an earlier inaccuracy, since
 /// it would ruin the result even on exact operands.
-pub(super) fn find_cause(graph: &Graph, values: &[ValueId], rows: &[Row]) -> Option<Cause> {
+pub(super) fn find_cause(
+    graph: &Graph,
+    values: &[ValueId],
+    rows: &[Row],
+    is_quantized: bool,
+) -> Option<Cause> {
     let first = |status: Status, must_reach_outputs: bool| {
         rows.iter().position(|row| row.status == status && (row.lasts || !must_reach_outputs))
     };
@@ -65,17 +72,26 @@ pub(super) fn find_cause(graph: &Graph, values: &[ValueId], rows: &[Row]) -> Opt
         let first = rows.iter().position(|row| row.lasts && row.has_new_non_finite())?;
         Some((first, Fault::Overflow))
     };
-    let explained = |(row, fault)| Cause { row, fault, why: explain(&rows[row], fault) };
-    let mut cause = if let Some(found) = own_fault(true).or_else(not_finite) {
-        explained(found)
+    let explained = |(row, fault)| (row, fault, explain(&rows[row], fault));
+    let (row, fault, mut why) = if let Some(found) = own_fault(true).or_else(not_finite) {
+        match found {
+            (_, Fault::Error) if is_quantized => explained((worst_own_error(rows)?, Fault::Error)),
+            _ => explained(found),
+        }
     } else if let Some(amplifier) = find_amplifier(graph, values, rows) {
-        let why = explain_amplifier(rows, amplifier);
-        Cause { row: amplifier.row, fault: Fault::Amplification, why }
+        (amplifier.row, Fault::Amplification, explain_amplifier(rows, amplifier))
     } else {
-        explained(largest().or_else(|| own_fault(false))?)
+        // In a quantized model, an error that fades is to be expected.
+        let is_remarkable = |&(_, fault): &(usize, Fault)| !is_quantized || fault != Fault::Error;
+        explained(largest().or_else(|| own_fault(false).filter(is_remarkable))?)
     };
-    cause.why.extend(unmatched_span(graph, values, cause.row));
-    Some(cause)
+    let is_rounding = is_quantized && matches!(fault, Fault::Error | Fault::Accumulation);
+    let (node, others) = match layer_behind(graph, values, row) {
+        Some(layer) if is_rounding => layer,
+        _ => (graph.producer(values[row])?, unmatched_span(graph, values, row)),
+    };
+    why.extend(others);
+    Some(Cause { node, row, fault, why })
 }
 
 fn explain_amplifier(rows: &[Row], Amplifier { before, row, after }: Amplifier) -> String {

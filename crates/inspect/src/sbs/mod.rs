@@ -5,6 +5,7 @@
 
 mod amplifier;
 mod culprit;
+mod layer;
 mod lockstep;
 mod replay;
 mod report;
@@ -17,7 +18,7 @@ use itertools::Itertools;
 
 use crate::Pattern;
 use crate::error::{Error, SideBySideError};
-use crate::matching::Matching;
+use crate::matching::{Matching, branch_names};
 pub use graphlathe_check::measure::Criterion;
 pub use replay::{Case, Choice};
 pub(crate) use report::FP16_MAX;
@@ -30,6 +31,8 @@ pub struct Options {
     pub criterion: Criterion,
     /// How near two values must be to be matched by their elements alone, as a relative error.
     pub likeness: f64,
+    /// Whether B is quantized and A is not.
+    pub is_quantized: bool,
     /// Values of B, or the results of nodes, whose readers get A's value instead.
     pub reset: Vec<Pattern>,
 }
@@ -57,12 +60,18 @@ pub fn compare(
     options: &Options,
 ) -> Result<SideBySide, Error> {
     let feeds = under_both_names(&a.graph, &b.graph, feeds);
+    let branches = branch_names(&b.graph);
     let a = steppable(a, Some((evaluator, &feeds)))?;
     let b = steppable(b, Some((evaluator, &feeds)))?;
-    let mut matching = Matching::new(&a.graph, &b.graph);
+    let mut matching = if options.is_quantized {
+        Matching::of_quantized(&a.graph, &b.graph, &branches)
+    } else {
+        Matching::new(&a.graph, &b.graph)
+    };
     let runs = lockstep::Lockstep { evaluator, a: &a, b: &b, feeds: &feeds };
     let is_float = |value: ValueId| b.graph[value].ty.dtype().is_some_and(|dtype| dtype.is_float());
-    if matching.has_doubtful_names() || matching.unmatched().any(is_float) {
+    let names_suffice = options.is_quantized && matching.names_hold;
+    if !names_suffice && (matching.has_doubtful_names() || matching.unmatched().any(is_float)) {
         runs.match_by_values(&mut matching, options.likeness)?;
     }
     if !matching.names_hold {
@@ -77,6 +86,7 @@ pub fn compare(
         measured,
         other_outputs,
         options.criterion,
+        options.is_quantized,
         evaluator.describe(),
     )?;
     Ok(SideBySide { report, a, b, feeds, pairs, culprit })

@@ -18,6 +18,7 @@ pub(super) fn conclude(
     measured: Measured,
     other_outputs: Vec<String>,
     criterion: Criterion,
+    is_quantized: bool,
     evaluator: String,
 ) -> Result<(Report, Option<NodeId>), Error> {
     let Matching { a, b, .. } = *matching;
@@ -59,10 +60,8 @@ pub(super) fn conclude(
         && of_a.is_empty()
     {
         (Some(*node), Some(culprit(b, *node, Fault::Failure, error.to_string(), None)))
-    } else if let Some(cause) = find_cause(b, &values, &rows)
-        && let Some(node) = b.producer(values[cause.row])
-    {
-        (Some(node), Some(culprit(b, node, cause.fault, cause.why, Some(cause.row))))
+    } else if let Some(cause) = find_cause(b, &values, &rows, is_quantized) {
+        (Some(cause.node), Some(culprit(b, cause.node, cause.fault, cause.why, Some(cause.row))))
     } else {
         (None, None)
     };
