@@ -67,7 +67,8 @@ def convert_to_mixed_precision(
     `optimize`. `use_standalone_type_inference` and `calibrate_per_node` have no effect.
     """
     if low_precision_type not in ("fp16", "bf16"):
-        raise OptionError(f"low_precision_type is {low_precision_type!r}, not fp16 or bf16")
+        hint = "; `optimize` quantizes" if low_precision_type in ("int8", "int4", "fp8") else ""
+        raise OptionError(f"low_precision_type is {low_precision_type!r}, not fp16 or bf16{hint}")
     options = {
         "low_precision_type": low_precision_type,
         "nodes_to_exclude": list(nodes_to_exclude or ()),

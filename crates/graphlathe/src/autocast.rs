@@ -44,9 +44,14 @@ pub struct AutoCast {
 }
 
 impl AutoCast {
-    /// What to give [`Compiler::optimize`](crate::Compiler::optimize) for the same job.
+    /// What to give [`Compiler::optimize`](crate::Compiler::optimize) for the same job. Fails unless
+    /// the type is fp16 or bf16.
     pub fn translate(&self) -> Result<(Settings, PrecisionOptions), Error> {
         let low = self.low_precision_type;
+        if low.is_quantized() {
+            let why = format!("AutoCast converts to fp16 or bf16; `optimize` quantizes to {low}");
+            return Err(PassError::Pipeline(why).into());
+        }
         let mut options = PrecisionOptions::new(low);
         options.keep = selectors(&self.nodes_to_exclude, &self.op_types_to_exclude)?;
         options.force = selectors(&self.nodes_to_include, &self.op_types_to_include)?;

@@ -29,7 +29,7 @@ pub struct Optimization<'a> {
     pub evaluator: &'a dyn Evaluator,
     /// For each model. Shapes cannot be changed.
     pub settings: Settings,
-    /// Its tolerances are those of the pipeline's outputs, named `MODEL/PORT`.
+    /// fp16 or bf16. Its tolerances are those of the pipeline's outputs, named `MODEL/PORT`.
     pub precision: Option<PrecisionOptions>,
     /// The pipeline's inputs on each step. Without them, inputs are generated where some are needed.
     pub sequence: Option<Vec<Feeds>>,
@@ -118,6 +118,14 @@ impl Bundle {
     /// Writes the optimized bundle into the folder `target`. Each model is calibrated on what the
     /// pipeline feeds it. If the outputs drift too far and no repair helps, nothing is written.
     pub fn optimize(&self, how: &Optimization<'_>, target: &Path) -> Result<Optimized, Error> {
+        if let Some(PrecisionOptions { precision, .. }) = &how.precision
+            && precision.is_quantized()
+        {
+            let why = format!(
+                "a bundle can be converted to fp16 or bf16, but not quantized to {precision}"
+            );
+            return Err(PassError::Pipeline(why).into());
+        }
         let reshapes = !how.settings.input_shapes.is_empty() || !how.settings.dims.is_empty();
         let retypes = how.precision.as_ref().is_some_and(|options| !options.low_io.is_empty());
         if reshapes || retypes || !how.settings.ranges.is_empty() {
