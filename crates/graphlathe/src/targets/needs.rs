@@ -48,7 +48,14 @@ fn first_to_load(model: &Model) -> Option<&'static str> {
     let loads = |&(_, opset, ir_version): &(&str, i64, i64)| {
         model.opset().unwrap_or(0) <= opset && model.info.ir_version <= ir_version
     };
-    [OLDEST_RUNTIME, TRANSFORMER_RUNTIME].into_iter().find(loads).map(|(release, ..)| release)
+    // In the oldest release, GatherBlockQuantized has no attribute `bits`.
+    let graph = &model.graph;
+    let has_bits = |node: NodeId| {
+        graph[node].op.is(Op::MsGatherBlockQuantized) && graph[node].attribute("bits").is_some()
+    };
+    let too_old = usize::from(graph.walk().into_iter().any(has_bits));
+    let mut releases = [OLDEST_RUNTIME, TRANSFORMER_RUNTIME].into_iter().skip(too_old);
+    releases.find(loads).map(|(release, ..)| release)
 }
 
 fn first_on_cuda(model: &Model, has_bf16: bool) -> &'static str {
