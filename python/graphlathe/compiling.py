@@ -60,15 +60,16 @@ class Options(TypedDict, total=False):
     runtime: Runtime | str | None
     """Where models are run."""
     progress: Callable[[str], object] | None
-    """Called with the name of each step. If it raises, the run stops."""
+    """Called with each step, such as `"legalize"` or `"fit 40%"`. If it raises, the run stops."""
 
 
 def optimize(
     model: ModelLike,
     output: Path | None = None,
     *,
-    precision: Literal["fp16", "bf16"] | None = None,
+    precision: Literal["fp16", "bf16", "int8", "int4", "fp8"] | None = None,
     tolerance: Tolerance | None = None,
+    max_size: int | str | None = None,
     keep_fp32: Names = (),
     force_low: Names = (),
     low_io: bool | Names = False,
@@ -80,13 +81,15 @@ def optimize(
     plan: Path | None = None,
     **options: Unpack[Options],
 ) -> Result:
-    """Clean and fuse a model, and with `precision` convert it and check the result.
+    """Clean and fuse a model, and with `precision` convert or quantize it and check the result.
 
     The keywords are the flags of `graphlathe optimize`. With `output` the result is also saved.
+    `max_size` is a number of bytes, or a text such as `"30MB"`.
     """
     pairs = _arguments.keywords(
         precision=precision,
         tolerance=tolerance,
+        max_size=max_size,
         keep_fp32=keep_fp32,
         force_low=force_low,
         low_io=".*" if low_io is True else low_io,

@@ -105,7 +105,7 @@ fn compile(
     runtime: RuntimeArgs,
     on_step: Py<PyAny>,
 ) -> PyResult<(Model, Reported)> {
-    work(py, Some(runtime.options()?), Some(on_step), |Work { runtime, mut hook }| {
+    work(py, Some(runtime.options()?), Some(on_step), |Work { runtime, mut hook, shares }| {
         let (model, source) = model.load()?;
         let (settings, task) = request.task()?;
         // Absolute, since the caller may change its folder before it saves the result.
@@ -114,7 +114,9 @@ fn compile(
         let samples = data
             .map(|data| data.samples(&settings.with_fixed_shapes(&model)?.graph))
             .transpose()?;
+        let progress = |step: &str, share: f64| shares.report(step, share);
         let mut compiler = Compiler::new(runtime);
+        compiler.progress = &progress;
         compiler.settings = settings;
         compiler.samples = samples.as_deref();
         compiler.precision_rules.extend(request.rule());

@@ -6,7 +6,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use graphlathe::rewrite::manager::Hook;
 use graphlathe::runtime::{OnnxRuntime, RuntimeOptions};
@@ -17,6 +17,8 @@ use pyo3::prelude::*;
 use crate::errors;
 
 const LOOK_FOR_SIGNALS: Duration = Duration::from_millis(20);
+/// The least time between two reports on how far a step is.
+const BETWEEN_SHARES: Duration = Duration::from_millis(300);
 /// As much as a main thread has, for models with nested subgraphs.
 const STACK: usize = 8 << 20;
 
@@ -30,6 +32,24 @@ enum Event {
 pub struct Work<'a> {
     pub runtime: &'a OnnxRuntime,
     pub hook: Steps<'a>,
+    pub shares: Shares,
+}
+
+/// Passes on how far a long step is, as a step of its own such as `fit 40%`.
+pub struct Shares {
+    events: Sender<Event>,
+    last_sent: Mutex<Option<Instant>>,
+}
+
+impl Shares {
+    pub fn report(&self, step: &str, share: f64) {
+        let Ok(mut last_sent) = self.last_sent.lock() else { return };
+        if last_sent.is_some_and(|time| time.elapsed() < BETWEEN_SHARES) {
+            return;
+        }
+        *last_sent = Some(Instant::now());
+        let _ = self.events.send(Event::Step(format!("{step} {:.0}%", 100.0 * share)));
+    }
 }
 
 pub struct Steps<'a> {
@@ -84,7 +104,9 @@ pub fn work<T: Send>(
     let interruption = pool.in_place_scope(|scope| {
         scope.spawn(|_| {
             let hook = Steps { events: events.clone(), cancelled: &cancelled };
-            result = Some(catch_unwind(AssertUnwindSafe(|| job(Work { runtime: &runtime, hook }))));
+            let shares = Shares { events: events.clone(), last_sent: Mutex::new(None) };
+            let work = Work { runtime: &runtime, hook, shares };
+            result = Some(catch_unwind(AssertUnwindSafe(|| job(work))));
             let _ = events.send(Event::Done);
         });
         let mut interruption = None;
