@@ -20,7 +20,7 @@ from pathlib import Path
 
 import numpy as np
 
-import score
+import quality
 
 
 def error(got: np.ndarray, want: np.ndarray) -> float:
@@ -42,14 +42,14 @@ def judge(binary: str, folder: Path, result: Path, flags: list[str]) -> tuple[st
     tolerance = max(output["tolerance"] for output in report["check"]["outputs"])
     forms = Counter(layer["form"] for layer in report["quantization"]["layers"])
 
-    original, quantized = score.session(source), score.session(result)
+    original, quantized = quality.session(source), quality.session(result)
     batches = [dict(np.load(path)) for path in sorted((folder / "unseen").iterdir())]
     worst = 0.0
     for feeds in batches:
         for got, want in zip(quantized.run(None, feeds), original.run(None, feeds), strict=True):
             worst = max(worst, error(got, want) if want.dtype.kind == "f" else 0)
     size = result.stat().st_size / sum(file.stat().st_size for file in folder.glob("model.onnx*"))
-    speed = score.speedup(original, quantized, batches[0])
+    speed = quality.speedup(original, quantized, batches[0])
     detail = f"error {worst:.3f} size {size:.2f} speed {speed} in {seconds:.1f} s {dict(forms)}"
     return "right" if worst <= tolerance else "wrong", detail
 

@@ -74,7 +74,11 @@ def test_products_and_convolutions_get_integer_kernels():
     operators = kernels(quantize(language_model(), *CPU, "--tolerance", 0.5)[0])
     assert operators["MatMulIntegerToFloat"] + operators["DynamicQuantizeMatMul"] == 10
     operators = kernels(quantize(cnn(), "--tolerance", 0.5)[0])
-    assert (operators["QLinearConv"], operators["QLinearAdd"], operators["QLinearConcat"]) == (5, 1, 1)
+    assert (operators["QLinearConv"], operators["QLinearAdd"], operators["QLinearConcat"]) == (
+        5,
+        1,
+        1,
+    )
     assert (operators["Conv"], operators["Relu"], operators["Clip"]) == (0, 0, 0)
 
 
@@ -126,7 +130,11 @@ def test_fitting_beats_rounding_to_nearest():
     subject = mlp()
     flags = (*CPU, "--force-low", "MatMul", "--tolerance", 0.9)
     blind, fitted = (
-        error(quantize(subject, *flags, precision="int4", samples=n)[0], subject.model, subject.unseen())
+        error(
+            quantize(subject, *flags, precision="int4", samples=n)[0],
+            subject.model,
+            subject.unseen(),
+        )
         for n in (0, 12)
     )
     assert fitted < 0.4 * blind
@@ -144,9 +152,22 @@ def integer_weights(result):
 @pytest.mark.parametrize("name", ["cnn", "mlp"])
 def test_no_pair_of_products_can_saturate(name, target):
     """Without VNNI, x86 adds two neighbouring products of a byte and a weight in 16 bits."""
-    flags = ("--force-low", "Conv", "--force-low", "MatMul", "--keep-fp32", "Gemm", "--tolerance", 0.9)
+    flags = (
+        "--force-low",
+        "Conv",
+        "--force-low",
+        "MatMul",
+        "--keep-fp32",
+        "Gemm",
+        "--tolerance",
+        0.9,
+    )
     weights = integer_weights(quantize(SUBJECTS[name](), *target, *flags)[0])
-    sums = [w.T if w.ndim == 2 else np.moveaxis(w, 1, -1).reshape(len(w), -1) for w in weights if w.shape[1] > 1]
+    sums = [
+        w.T if w.ndim == 2 else np.moveaxis(w, 1, -1).reshape(len(w), -1)
+        for w in weights
+        if w.shape[1] > 1
+    ]
     assert len(sums) >= 3
     for terms in sums:
         assert 255 * np.abs(terms[:, :-1:2] + terms[:, 1::2]).max() < 2**15
@@ -173,6 +194,17 @@ def test_other_levels_on_the_cpu(name, factor):
     assert error(result, subject.model, [scaled(x, factor) for x in subject.unseen()]) < 0.05
 
 
+def test_a_cnn_without_biases_is_right_on_quiet_inputs():
+    """What corrects the mean error at the usual level would be all that is left of such an output."""
+    subject = cnn()
+    for node in subject.model.graph.node:
+        if node.op_type in ("Conv", "Gemm"):
+            del node.input[2:]
+    result, report = quantize(subject, *CPU)
+    assert forms(report)["int8-static"] >= 2
+    assert error(result, subject.model, [scaled(x, 1e-4) for x in subject.unseen()]) < 0.05
+
+
 def test_fixed_scales_hold_louder_inputs_unless_a_range_is_stated():
     subject = cnn()
     louder = [scaled(feeds, 4) for feeds in subject.unseen()]
@@ -181,7 +213,9 @@ def test_fixed_scales_hold_louder_inputs_unless_a_range_is_stated():
     assert "If" not in judge.operators(result.graph)
     assert error(result, subject.model, louder) < 0.05
     stated, _ = quantize(subject, "--tolerance", 0.2, "--range", "x=-1..1")
-    assert error(stated, subject.model, subject.unseen()) < error(result, subject.model, subject.unseen())
+    assert error(stated, subject.model, subject.unseen()) < error(
+        result, subject.model, subject.unseen()
+    )
     assert error(stated, subject.model, louder) > 0.2
 
 
@@ -261,7 +295,9 @@ ODD = """(float[batch,128] x) => (float[batch,33] y) <float[128,77] a, float[33,
 
 @pytest.mark.parametrize("precision", ["int8", "int4"])
 @pytest.mark.parametrize("target", [CPU, ()])
-@pytest.mark.parametrize("text", [SHARED, BRANCHES, RECURRENT, ODD], ids=["shared", "if", "lstm", "odd"])
+@pytest.mark.parametrize(
+    "text", [SHARED, BRANCHES, RECURRENT, ODD], ids=["shared", "if", "lstm", "odd"]
+)
 def test_other_readers_of_weights(text, target, precision):
     flag = {"flag": np.array(True)} if "flag" in text else {}
     subject = Subject(parse(17, text), lambda rng: rows(128)(rng) | flag)
@@ -304,7 +340,15 @@ def test_too_few_samples_are_said_to_be_so():
 def test_result_does_not_depend_on_the_threads(name):
     subject = SUBJECTS[name]()
     onnx.save(subject.model, SOURCE)
-    words = ("optimize", SOURCE, "--precision", "int8", *CPU, "--calibration", write_samples(subject))
+    words = (
+        "optimize",
+        SOURCE,
+        "--precision",
+        "int8",
+        *CPU,
+        "--calibration",
+        write_samples(subject),
+    )
     for threads in ("1", "5"):
         tool.run(*words, "-o", f"{threads}.onnx", env=os.environ | {"RAYON_NUM_THREADS": threads})
     assert Path("1.onnx").read_bytes() == Path("5.onnx").read_bytes()
@@ -334,7 +378,9 @@ def test_a_plan_with_an_impossible_form_is_refused():
 @pytest.mark.parametrize("name", SUBJECTS)
 def test_tensorrt_builds_the_result(tensorrt, name, precision):
     subject = SUBJECTS[name]()
-    result, report = quantize(subject, "--target", "tensorrt", "--tolerance", 0.4, precision=precision)
+    result, report = quantize(
+        subject, "--target", "tensorrt", "--tolerance", 0.4, precision=precision
+    )
     assert forms(report)["int4-blocks" if precision == "int4" else f"{precision}-static"]
     assert report["precision"]["precision"] == "fp16"
     assert not tool.report("check", RESULT, "--target", "tensorrt")["errors"]

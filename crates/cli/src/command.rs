@@ -34,7 +34,7 @@ pub enum Command {
         #[command(flatten)]
         common: Common,
         #[command(flatten)]
-        precision: PrecisionArgs,
+        precision: Box<PrecisionArgs>,
     },
     /// Write a model in another format or at another opset; with no option, losslessly
     #[command(after_help = "Example:\n  graphlathe convert model.onnx -o model.13.onnx --opset 13")]

@@ -17,7 +17,7 @@ mod opset;
 
 use graphlathe_rewrite::manager::PassInfo;
 
-pub use branch::levels::{Level, branch_on_levels, can_branch_on_levels};
+pub use branch::levels::{Level, Unrounded, branch_on_levels, can_branch_on_levels};
 pub use fit::{Misfit, Problem, Severity, problems};
 
 /// The passes, in the order in which a pipeline has them.

@@ -35,12 +35,17 @@ impl Layer {
             rows
         };
         let (seen, unseen) = (rows(), rows());
-        let seen = Tensor::new(&[ROWS, depth], (0..ROWS * depth).map(|n| seen[(n % depth, n / depth)]));
+        let seen =
+            Tensor::new(&[ROWS, depth], (0..ROWS * depth).map(|n| seen[(n % depth, n / depth)]));
         let mut observer = Observer::new(depth, Vec::new(), ROWS);
         observer.add(&seen);
         let statistics = Statistics::of(observer, ChannelRanges::of(&seen, Layout::Rows), true);
         let weights = Tensor::new(&[depth, OUTPUTS], (0..depth * OUTPUTS).map(|_| normal(rng)));
-        Layer { weights: Weights::outputs_last(weights).unwrap(), statistics: statistics.unwrap(), unseen }
+        Layer {
+            weights: Weights::outputs_last(weights).unwrap(),
+            statistics: statistics.unwrap(),
+            unseen,
+        }
     }
 
     fn round(&self, grid: Grid, transform: &Transform, has_feedback: bool) -> Rounded {
@@ -93,7 +98,8 @@ fn neighbouring_codes_never_add_up_past_the_limit() {
         for has_feedback in [false, true] {
             let codes = layer.round(PAIRED, &Transform::default(), has_feedback).codes;
             let pairs = codes.chunks(depth).flat_map(|output| output.chunks(2));
-            let sum = |pair: &[u8]| pair.iter().map(|x| i32::from(x.cast_signed())).sum::<i32>().abs();
+            let sum =
+                |pair: &[u8]| pair.iter().map(|x| i32::from(x.cast_signed())).sum::<i32>().abs();
             assert_eq!(pairs.map(sum).max(), Some(128));
         }
     }
@@ -103,7 +109,8 @@ fn neighbouring_codes_never_add_up_past_the_limit() {
 fn the_number_of_threads_changes_nothing() {
     let with = |threads: usize| {
         let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
-        let rounded = pool.install(|| Layer::new(4, 416).round(PAIRED, &Transform::default(), true));
+        let rounded =
+            pool.install(|| Layer::new(4, 416).round(PAIRED, &Transform::default(), true));
         (rounded.codes, rounded.scales, rounded.correction)
     };
     assert!(with(1) == with(5));
@@ -117,7 +124,8 @@ fn the_factor_gives_the_matrix_back() {
     assert!((&product - &x * x.transpose()).norm_max() < 1e-2);
     let mut factor = product.clone();
     assert!(cholesky(factor.as_mut()));
-    let lower = Mat::from_fn(450, 450, |row, column| factor[(row, column)] * f32::from(row >= column));
+    let lower =
+        Mat::from_fn(450, 450, |row, column| factor[(row, column)] * f32::from(row >= column));
     assert!((&lower * lower.transpose() - product).norm_max() < 1e-2);
     assert!(!cholesky(Mat::zeros(3, 3).as_mut()));
 }

@@ -10,7 +10,7 @@ use graphlathe_precision::{
 };
 use graphlathe_rewrite::Remedy;
 
-use super::{Compiled, MISSES_IN_FP32, Run};
+use super::attempt::{Compiled, MISSES_IN_FP32, Run};
 use crate::Error;
 use crate::report::{Report, Summary};
 

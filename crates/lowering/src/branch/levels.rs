@@ -1,7 +1,9 @@
 //! Fixed scales only suit inputs of the level that they were made for. This keeps a second copy of
 //! the model for all others, with the same weights and with its activations in floats.
 
-use graphlathe_ir::{BlockId, Graph, NodeBuilder, NodeId, Op, Place, Use, ValueId, name, op};
+use graphlathe_ir::{
+    BlockId, Graph, NodeBuilder, NodeId, Op, Place, Tensor, Use, ValueId, name, op,
+};
 use graphlathe_passes::sanitize::dead_code::remove_dead;
 use graphlathe_rewrite::matchers::values::is_small_kernel;
 use itertools::Itertools;
@@ -25,9 +27,17 @@ pub fn can_branch_on_levels(graph: &Graph) -> bool {
     Body::of_block(graph, Graph::MAIN, &FxHashSet::default()).is_some()
 }
 
-/// Has the model run as it is if each input is at its level. Otherwise a copy runs, in which the
-/// second node of each of `roundings` gives just what the first one reads.
-pub fn branch_on_levels(graph: &mut Graph, levels: &[Level], roundings: &[[NodeId; 2]]) {
+/// How the copy for other levels differs.
+#[derive(Default)]
+pub struct Unrounded {
+    /// The second node of each gives just what the first one reads.
+    pub roundings: Vec<[NodeId; 2]>,
+    /// Each of these layers has this bias, or none. Its own makes up for errors at the usual level.
+    pub biases: Vec<(NodeId, Option<Tensor>)>,
+}
+
+/// Has the model run as it is if each input is at its level, and otherwise as a copy that is `unrounded`.
+pub fn branch_on_levels(graph: &mut Graph, levels: &[Level], unrounded: &Unrounded) {
     let Some(body) = Body::of_block(graph, Graph::MAIN, &FxHashSet::default()) else { return };
     let all_hold = |builder: &mut NodeBuilder<'_>| {
         let tests: Vec<_> = levels.iter().map(|level| holds(builder, level)).collect();
@@ -37,12 +47,19 @@ pub fn branch_on_levels(graph: &mut Graph, levels: &[Level], roundings: &[[NodeI
 
     let usual = body.copy(graph, "usual_level");
     let other = body.copy(graph, "other_level");
-    for &[first, last] in roundings {
+    for &[first, last] in &unrounded.roundings {
         if let Some(exact) = other.of(first).and_then(|node| graph[node].input(0))
             && let Some(rounded) = other.of(last).and_then(|node| graph[node].output(0))
         {
             graph.replace_uses(rounded, exact);
         }
+    }
+    for (layer, bias) in &unrounded.biases {
+        let Some(layer) = other.of(*layer) else { continue };
+        let name = name!("{}/bias", graph[layer].name);
+        let bias = bias.clone().map(|bias| graph.add_constant(other.block, name, bias));
+        let inputs = graph[layer].operands().take(2).chain(bias).map(Some).collect_vec();
+        graph.set_inputs(layer, inputs);
     }
     own_small_kernels(graph, usual.block);
     body.replace(graph, condition, [usual.block, other.block], NAME);

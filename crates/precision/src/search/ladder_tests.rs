@@ -67,7 +67,8 @@ fn estimates_that_are_off_by_a_factor_are_corrected() {
 #[test]
 fn an_error_that_no_estimate_foresaw_is_still_escaped() {
     let sensitivities: Vec<_> = (0..200).map(|unit| 1.0 / f64::from(unit + 1)).collect();
-    let mut units = Units::new(&sensitivities, |x, forms| if forms[50] == 4 { f64::INFINITY } else { x });
+    let mut units =
+        Units::new(&sensitivities, |x, forms| if forms[50] == 4 { f64::INFINITY } else { x });
     let forms = units.search();
     assert!(forms[50] > 4 && units.runs <= 12, "{} runs", units.runs);
     assert_eq!(Units::new(&[1.0, 2.0], |_, _| 2.0).search(), [EXACT; 2]);

@@ -224,6 +224,6 @@ impl<C: Choices> Search<'_, C> {
 }
 
 #[cfg(test)]
-mod tests;
-#[cfg(test)]
 mod ladder_tests;
+#[cfg(test)]
+mod tests;

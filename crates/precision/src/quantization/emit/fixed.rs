@@ -1,6 +1,7 @@
 //! QuantizeLinear and DequantizeLinear with fixed scales, around the layers and what lies between them.
 
 use graphlathe_ir::{DType, Graph, NodeBuilder, NodeId, Op, Place, Tensor, Use, ValueId, op};
+use graphlathe_lowering::Unrounded;
 use graphlathe_quantize::{Layout, Parameters, headroom};
 use graphlathe_rewrite::{Error, QuantizedActivations};
 use itertools::{Itertools, izip};
@@ -42,8 +43,8 @@ pub(super) struct Scales<'a> {
     rounded: FxHashMap<ValueId, ValueId>,
     /// The layers that do.
     layers: FxHashSet<NodeId>,
-    /// The first and the last node of each such rounding.
-    roundings: Vec<[NodeId; 2]>,
+    /// What would undo all that.
+    unrounded: Unrounded,
 }
 
 impl<'a> Scales<'a> {
@@ -75,7 +76,7 @@ impl<'a> Scales<'a> {
             parameters: FxHashMap::default(),
             rounded: FxHashMap::default(),
             layers: layers.iter().map(|layer| layer.node).collect(),
-            roundings: Vec::new(),
+            unrounded: Unrounded::default(),
         }
     }
 
@@ -138,7 +139,11 @@ impl<'a> Scales<'a> {
         let rounded = self.round(graph, x, layer.node)?;
         graph.set_use(layer.input_use(), rounded);
 
-        let Some(bias) = bias else { return Ok(()) };
+        let is_convolution = layer.layout == Layout::Image;
+        if is_convolution {
+            self.unrounded.biases.push((layer.node, layer.bias(graph)));
+        }
+        let Some(bias) = bias.filter(|_| self.rounds || !is_convolution) else { return Ok(()) };
         let is_in_node = graph[layer.node].kind() != Op::MatMul;
         let input_scale = self.parameters.get(&x).map(|parameters| parameters.scales[0]);
         match (input_scale, layer.bias) {
@@ -195,7 +200,7 @@ impl<'a> Scales<'a> {
             (codes, factors.map_or(y, |factors| op!(builder, Div(y, factors))))
         })?;
         if let (Some(first), Some(last)) = (graph.producer(codes), graph.producer(rounded)) {
-            self.roundings.push([first, last]);
+            self.unrounded.roundings.push([first, last]);
         }
         if is_result {
             take_over(graph, value, rounded);
@@ -205,8 +210,8 @@ impl<'a> Scales<'a> {
         Ok(rounded)
     }
 
-    /// Quantizes all that lies between the layers. Returns the first and the last node of each rounding.
-    pub fn finish(mut self, graph: &mut Graph) -> Result<Vec<[NodeId; 2]>, Error> {
+    /// Quantizes all that lies between the layers.
+    pub fn finish(mut self, graph: &mut Graph) -> Result<Unrounded, Error> {
         for node in std::mem::take(&mut self.integers.between) {
             for (index, operand) in data_operands(graph, node).enumerate().collect_vec() {
                 let rounded = self.round(graph, operand, node)?;
@@ -215,7 +220,7 @@ impl<'a> Scales<'a> {
             self.layers.insert(node);
         }
         if !self.is_all_integer || !self.rounds {
-            return Ok(self.roundings);
+            return Ok(self.unrounded);
         }
         for result in self.integers.results.clone() {
             if let Some(producer) = graph.producer(result) {
@@ -223,7 +228,7 @@ impl<'a> Scales<'a> {
                 self.shield_float_layers(graph, result)?;
             }
         }
-        Ok(self.roundings)
+        Ok(self.unrounded)
     }
 
     /// ONNX Runtime quantizes any layer between a DequantizeLinear and a QuantizeLinear, even through

@@ -78,11 +78,11 @@ impl Emitter<'_> {
                 }
             }
         }
-        let roundings = scales.finish(edit.graph)?;
+        let unrounded = scales.finish(edit.graph)?;
         if purpose == Purpose::Result {
             remove_dead(graph);
-            if !roundings.is_empty() && !self.fit.levels.is_empty() {
-                branch_on_levels(graph, &self.fit.levels, &roundings);
+            if !unrounded.roundings.is_empty() && !self.fit.levels.is_empty() {
+                branch_on_levels(graph, &self.fit.levels, &unrounded);
             }
         }
         Ok(())
