@@ -9,9 +9,8 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 import data
+import numpy as np
 
 TEXT = {
     "mpnet": ("sentence-transformers/all-mpnet-base-v2", "AutoModel"),
@@ -43,7 +42,7 @@ def export(name: str, folder: Path) -> None:
             data.text(TEXT[name][0], names, split) if name in TEXT else data.images(names[0], split)
         )
         for number, feeds in enumerate(batches):
-            np.savez(folder / split / f"{number:02}.npz", **feeds)
+            np.savez(folder / split / f"{number:02}.npz", allow_pickle=False, **feeds)
 
     class FirstOutput(torch.nn.Module):  # type: ignore[misc]
         def __init__(self) -> None:

@@ -194,8 +194,26 @@ def test_other_levels_on_the_cpu(name, factor):
     assert error(result, subject.model, [scaled(x, factor) for x in subject.unseen()]) < 0.05
 
 
+@pytest.mark.parametrize("dtype", ["float", "double", "int16"])
+def test_the_level_is_tested_on_both_sides_and_in_any_type(dtype):
+    text = f"""({dtype}[batch,32,16,16] x) => (float[batch,32,16,16] y)
+    <float[32,32,3,3] w1, float[32,32,3,3] w2> {{
+        f = Cast<to = 1>(x)  c = Conv<pads = [1,1,1,1]>(f, w1)  r = Relu(c)
+        y = Conv<pads = [1,1,1,1]>(r, w2) }}"""
+
+    def feeds(rng, low=0, high=4000):
+        x = rng.integers(low, high, (2, 32, 16, 16))
+        return {"x": x.astype(dtype.replace("float", "float32"))}
+
+    subject = Subject(parse(17, text), feeds)
+    result, report = quantize(subject, *CPU)
+    assert forms(report)["int8-static"]
+    rng = np.random.default_rng(0)
+    assert error(result, subject.model, [feeds(rng, low=-4000), feeds(rng, high=40)]) < 0.05
+
+
 def test_a_cnn_without_biases_is_right_on_quiet_inputs():
-    """What corrects the mean error at the usual level would be all that is left of such an output."""
+    """What corrects the mean error at the usual level would be all that such an output holds."""
     subject = cnn()
     for node in subject.model.graph.node:
         if node.op_type in ("Conv", "Gemm"):
@@ -289,7 +307,8 @@ BRANCHES = """(float[batch,128] x, bool flag) => (float[batch,128] y) <float[128
 RECURRENT = """(float[batch,128] x) => (float[batch,1,1,64] y)
     <float[1,256,128] w, float[1,256,64] r, int64[1] one = {1}> {
     steps = Unsqueeze(x, one)  y = LSTM<hidden_size = 64>(steps, w, r) }"""
-ODD = """(float[batch,128] x) => (float[batch,33] y) <float[128,77] a, float[33,77] b, float[1,33] c> {
+ODD = """(float[batch,128] x) => (float[batch,33] y)
+    <float[128,77] a, float[33,77] b, float[1,33] c> {
     h = Gemm<alpha = 0.5>(x, a)  t = Tanh(h)  y = Gemm<transB = 1>(t, b, c) }"""
 
 
@@ -306,6 +325,32 @@ def test_other_readers_of_weights(text, target, precision):
     others = [feeds | {name: np.array(False) for name in flag} for feeds in subject.unseen()]
     assert error(result, subject.model, subject.unseen() + others) < tolerance
     assert size_share() < 0.4
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        "AveragePool<kernel_shape=[2,2], strides=[2,2], ceil_mode=1, count_include_pad=1>(r)",
+        "AveragePool<kernel_shape = [2,2], dilations = [2,2]>(r)",
+        "AveragePool<kernel_shape = [3,3], pads = [1,1,1,1]>(r)",
+        'Resize<mode = "cubic">(r, , scales)',
+        'Resize<mode = "nearest">(r, , scales)',
+        "MatMul(r, mix)",
+    ],
+)
+def test_what_lies_between_convolutions_holds_on_other_sizes(between):
+    text = f"""(float[batch,32,h,16] x) => (float[batch,32,h2,w2] y)
+    <float[32,32,3,3] w1, float[32,32,3,3] w2, float[16,16] mix, float[4] scales = {{1,1,2,2}}> {{
+        c = Conv<pads = [1,1,1,1]>(x, w1)  r = Relu(c)  p = {between}
+        d = Conv<pads = [1,1,1,1]>(p, w2)  y = Relu(d) }}"""
+
+    def feeds(rng, height=14):
+        return {"x": rng.uniform(-1, 1, (2, 32, height, 16)).astype("f")}
+
+    subject = Subject(parse(19, text), feeds)
+    result, report = quantize(subject, "--range", "x=-1..1", "--tolerance", 0.5)
+    assert forms(report)["int8-static"] >= 2
+    assert error(result, subject.model, [feeds(np.random.default_rng(0), 7)]) < 0.06
 
 
 def test_a_dead_channel_keeps_its_bias():

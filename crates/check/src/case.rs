@@ -3,6 +3,8 @@
 use graphlathe_ir::Tensor;
 use graphlathe_ir::evaluate::{Datum, Feeds};
 
+use crate::measure::MASKED;
+
 #[derive(Clone)]
 pub(crate) struct Case {
     /// The samples are counted from 0, and the derived batches come after them.
@@ -20,7 +22,7 @@ pub(crate) struct Derivation {
     pub description: String,
     /// The least root mean square that each output is taken to have.
     pub least_scales: Vec<f64>,
-    /// If it is quieter than its sample, the typical magnitude of each output on that.
+    /// If it is quieter than its sample, the root mean square of each output on that.
     pub floors: Option<Vec<f64>>,
 }
 
@@ -81,4 +83,13 @@ pub(crate) fn typical_magnitude(datum: &Datum) -> f64 {
     let middle = magnitudes.len() / 2;
     let (_, median, _) = magnitudes.select_nth_unstable_by(middle, f64::total_cmp);
     if median.is_finite() { *median } else { 0.0 }
+}
+
+/// The root mean square of a datum's first elements, without those that are infinite or mask.
+pub(crate) fn usual_size(datum: &Datum) -> f64 {
+    let first = tensors(datum).first().and_then(|tensor| tensor.head(Tensor::CHUNK));
+    let usual = first.into_iter().flatten().filter(|&x| x.is_finite() && x > MASKED);
+    let (count, squares) =
+        usual.fold((0.0, 0.0), |(count, squares), x| (count + 1.0, squares + x * x));
+    (squares / f64::max(count, 1.0)).sqrt()
 }

@@ -5,7 +5,7 @@ use std::fmt;
 
 use graphlathe_check::Comparison;
 use graphlathe_inspect::{ByteCount, printable};
-use graphlathe_precision::{PrecisionReport, QuantizationReport};
+use graphlathe_precision::{PrecisionReport, QuantizationReport, UsualLevel};
 use graphlathe_rewrite::{Note, Remedy};
 use itertools::Itertools;
 
@@ -155,8 +155,9 @@ impl Lines {
                 format!("to {count} {unit} of the samples; the check has the others"),
             );
         }
-        for (input, [least, greatest]) in &report.levels {
-            let when = format!("the peak of {input:?} is from {least:.3} to {greatest:.3}");
+        for UsualLevel { input, range: [low, high], least_peak } in &report.levels {
+            let when =
+                format!("{input:?} is within {low:.3}..{high:.3} and reaches {least_peak:.3}");
             self.add(
                 "level",
                 format!("convolutions run on integers while {when}, and else on floats"),

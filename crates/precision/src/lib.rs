@@ -64,7 +64,9 @@ pub use options::PrecisionOptions;
 pub use pass::{Conversion, Finished, passes};
 pub use plan::{Plan, PlannedNode, PlannedQuantization};
 pub use precision::{ByteSize, LowPrecision};
-pub use quantization::{CurvePoint, Progress, QuantizationReport, QuantizedLayer, Quantizer};
+pub use quantization::{
+    CurvePoint, Progress, QuantizationReport, QuantizedLayer, Quantizer, UsualLevel,
+};
 pub use reason::Reason;
 pub use repair::{Advice, Attempt, Repair, Repaired, Score};
 pub use report::{Decision, PrecisionReport};

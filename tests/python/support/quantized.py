@@ -1,4 +1,4 @@
-"""Small models with the habits of trained ones, their data, and ways to judge a quantized result."""
+"""Small models with the habits of trained ones, their data, and judges of quantized results."""
 
 from collections import Counter
 from collections.abc import Callable

@@ -115,6 +115,10 @@ impl<'a> Checker<'a> {
             Err(error) if may_fail && error.is_failed_run_of(RESULT) => {
                 tally.measure(case, Err(format!("is not computed: {error}")))?
             }
+            // The runtime's own rewrites may make of some forms what it then refuses.
+            Err(error @ Error::Evaluation { .. }) if self.optimizes_results => {
+                tally.measure(case, Err(format!("is not computed: {error}")))?
+            }
             Err(error) => return Err(error),
         };
         self.judge(tally, case.number, case.derivation.is_some(), &mut errors);

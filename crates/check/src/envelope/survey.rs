@@ -11,7 +11,7 @@ use super::choose::{Base, LOUDER, QUIETER, QUIETEST};
 use super::domain::{Outcome, Outside, least_scale, rounded, within_domain};
 use super::observe::{Instrumented, Observed};
 use super::{Calibration, Envelope, Peak, growth};
-use crate::case::{Case, Derivation, is_all_zero, typical_magnitude};
+use crate::case::{Case, Derivation, is_all_zero, usual_size};
 use crate::error::{Error, ORIGINAL};
 use crate::inputs::{Input, fed};
 use crate::reference::Reference;
@@ -326,7 +326,7 @@ impl<'a, 'e> Survey<'a, 'e> {
         let outputs = &attempt.base.observed.outputs;
         let least_scales = outputs.iter().map(|output| least_scale(output, level)).collect();
         let floors =
-            if level < 1.0 { Some(outputs.iter().map(typical_magnitude).collect()) } else { None };
+            if level < 1.0 { Some(outputs.iter().map(usual_size).collect()) } else { None };
         let description = attempt.change.to_string();
         self.findings.derived.push(Case {
             number: self.findings.efforts.len(),

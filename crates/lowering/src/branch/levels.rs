@@ -2,7 +2,7 @@
 //! the model for all others, with the same weights and with its activations in floats.
 
 use graphlathe_ir::{
-    BlockId, Graph, NodeBuilder, NodeId, Op, Place, Tensor, Use, ValueId, name, op,
+    BlockId, DType, Graph, NodeBuilder, NodeId, Op, Place, Tensor, Use, ValueId, name, op,
 };
 use graphlathe_passes::sanitize::dead_code::remove_dead;
 use graphlathe_rewrite::matchers::values::is_small_kernel;
@@ -13,13 +13,15 @@ use super::body::{Body, add_test};
 
 const NAME: &str = "level";
 
-/// The largest magnitudes that one input may have.
+/// The numbers that one input usually has.
 #[derive(Clone, Copy, Debug)]
 pub struct Level {
-    /// An f32 input of the model.
+    /// An input of the model, of floats or of integers that f32 holds.
     pub input: ValueId,
-    /// The least and the greatest of them.
-    pub peak: [f32; 2],
+    /// All of them lie within this.
+    pub range: [f32; 2],
+    /// The largest magnitude among them is at least this.
+    pub least_peak: f32,
 }
 
 /// Whether [`branch_on_levels`] can copy this graph.
@@ -82,8 +84,15 @@ fn own_small_kernels(graph: &mut Graph, block: BlockId) {
 }
 
 fn holds(builder: &mut NodeBuilder<'_>, level: &Level) -> ValueId {
-    let [least, greatest] = level.peak.map(f64::from);
-    let peak = op!(builder, ReduceMax(op!(builder, Abs(level.input)); keepdims = 0));
-    let is_loud_enough = op!(builder, GreaterOrEqual(peak, least));
-    op!(builder, And(is_loud_enough, op!(builder, LessOrEqual(peak, greatest))))
+    let mut x = level.input;
+    if builder[x].ty.dtype() != Some(DType::F32) {
+        x = op!(builder, Cast(x; to = DType::F32));
+    }
+    let lowest = op!(builder, ReduceMin(x; keepdims = 0));
+    let highest = op!(builder, ReduceMax(x; keepdims = 0));
+    let peak = op!(builder, Max(highest, op!(builder, Neg(lowest))));
+    let [low, high] = level.range.map(f64::from);
+    let fits_below = op!(builder, GreaterOrEqual(lowest, low));
+    let fits = op!(builder, And(fits_below, op!(builder, LessOrEqual(highest, high))));
+    op!(builder, And(fits, op!(builder, GreaterOrEqual(peak, f64::from(level.least_peak)))))
 }

@@ -64,7 +64,7 @@ impl Costs<'_> {
         let weights = unit.elements() as f64;
         let is_depthwise = shape.channels == 1 && shape.groups > 1;
         let arithmetic = rows * weights * if is_depthwise { DEPTHWISE } else { 1.0 };
-        let Some(fitted) = fitted.filter(|x| x.form.is_static() || x.form.is_dynamic()) else {
+        let Some(fitted) = fitted.filter(|x| x.form.quantizes_input()) else {
             return arithmetic + 4.0 * WEIGHT_BYTE * weights;
         };
 

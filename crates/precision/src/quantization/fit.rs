@@ -8,7 +8,7 @@ use std::cell::LazyCell;
 use graphlathe_check::Error as CheckError;
 use graphlathe_check::segments::{Stepper, Stow};
 use graphlathe_ir::evaluate::Feeds;
-use graphlathe_ir::{DType, Graph, Model, Op, Tensor, ValueId};
+use graphlathe_ir::{Graph, Model, Op, Tensor, ValueId};
 use graphlathe_quantize::{
     ChannelRanges, Estimator, Feedback, Grid, Layout, Observer, Price, Rounded, Scheme, Statistics,
     Transform, Weights, round,
@@ -184,10 +184,11 @@ impl Fitter<'_> {
         for &form in &self.forms[index] {
             let Some(grid) = form.grid(unit, self.kernels) else {
                 if (FP16_FAINT..=FP16_MAX).contains(&peak) {
-                    let (transform, matrices) = Default::default();
+                    let (transform, range, matrices) = Default::default();
                     all.push(Fitted {
                         form,
                         transform,
+                        range,
                         zero_point: 0,
                         matrices,
                         noise: FP16_NOISE,
@@ -209,6 +210,9 @@ impl Fitter<'_> {
 
             let (mut noise, zero_point) =
                 estimator.activation_noise(scheme.activations, &transform, adapts);
+            let seen = statistics.filter(|_| form.is_static());
+            let range =
+                seen.map(|x| transform.of_ranges(&x.ranges).whole(None)).unwrap_or_default();
             let mut codes = Vec::new();
             for weights in &matrices {
                 let known = if adapts { statistics } else { None };
@@ -219,6 +223,7 @@ impl Fitter<'_> {
             all.push(Fitted {
                 form,
                 transform,
+                range,
                 zero_point,
                 matrices: codes,
                 noise: noise / signal,
@@ -232,7 +237,7 @@ impl Fitter<'_> {
         let producer = unit.observed(graph).and_then(|layer| graph.producer(layer.input));
         let op = producer.map_or(Op::Other, |node| graph[node].kind());
         let is_product = unit.layout() == Some(Layout::Rows);
-        let quantizes_input = form.is_static() || form.is_dynamic();
+        let quantizes_input = form.quantizes_input();
         // The cheapest form adds no pass, and none goes between two operators on integers.
         let is_computed_in_floats =
             matches!(op, Op::Div | Op::Gelu | Op::HardSwish | Op::Mul | Op::Swish);
@@ -270,7 +275,6 @@ impl Fitter<'_> {
 fn peak_of(matrices: &[&Weights]) -> Option<f32> {
     let mut peak = 0f32;
     for weights in matrices {
-        debug_assert_eq!(weights.tensor().dtype(), DType::F32);
         let magnitudes = weights.tensor().magnitudes()?;
         if magnitudes.non_finite {
             return None;

@@ -33,6 +33,8 @@ pub(super) struct FittedUnit {
 pub(super) struct Fitted {
     pub form: Form,
     pub transform: Transform,
+    /// Of the transformed input, for a fixed scale.
+    pub range: [f32; 2],
     /// For an input with a scale for each row.
     pub zero_point: u8,
     /// One for each matrix; none if the weights stay floats.

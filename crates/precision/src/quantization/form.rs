@@ -64,6 +64,10 @@ impl Form {
         matches!(self, Form::Int8Dynamic | Form::Int8Tokens | Form::Int8Rotated)
     }
 
+    pub fn quantizes_input(self) -> bool {
+        self.is_static() || self.is_dynamic()
+    }
+
     pub fn has_blocks(self) -> bool {
         matches!(self, Form::Int8Blocks | Form::Int4Blocks)
     }

@@ -1,6 +1,6 @@
 //! The values between quantized convolutions that stay integers.
 
-use graphlathe_ir::{DType, Graph, NodeId, NodeTable, Op, ValueId};
+use graphlathe_ir::{DType, Graph, Node, NodeId, NodeTable, Op, ValueId};
 use graphlathe_rewrite::matchers::values::clamp;
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -10,9 +10,20 @@ use super::layer::{Layer, only_reader};
 const HARD_SWISH_FLOOR: f32 = -3.0;
 const SIGMOID_LIMIT: f32 = 12.0;
 
-/// The operators that runtimes compute on integers if their operands and their result are quantized.
-fn has_integer_kernel(op: Op) -> bool {
-    keeps_scale(op) || matches!(op, Op::Add | Op::AveragePool | Op::Concat | Op::GlobalAveragePool)
+/// Whether runtimes compute the node on integers if its operands and its result are quantized, and
+/// get the same numbers.
+fn has_integer_kernel(node: &Node) -> bool {
+    match node.kind() {
+        Op::Add | Op::Concat | Op::GlobalAveragePool | Op::MaxPool => true,
+        // ONNX Runtime's kernel counts an overhanging window otherwise, and has no dilations.
+        Op::AveragePool => !node.flag("ceil_mode") && node.given("dilations").is_none(),
+        // Other modes compute new numbers, and cropping brings in one from outside.
+        Op::Resize => {
+            node.string("mode") == Some("nearest")
+                && node.string("coordinate_transformation_mode") != Some("tf_crop_and_resize")
+        }
+        _ => false,
+    }
 }
 
 /// Those whose result must have the scale of their operand.
@@ -42,7 +53,7 @@ impl Integers {
         let nodes: Vec<_> = graph.nodes(Graph::MAIN).collect();
         // Rounding a result is only worth it on the way to another convolution.
         let mut leads_on = quantized.clone();
-        for &node in nodes.iter().rev().filter(|&&node| has_integer_kernel(graph[node].kind())) {
+        for &node in nodes.iter().rev().filter(|&&node| has_integer_kernel(&graph[node])) {
             if activated(graph, node).is_some_and(|result| leads_on.contains(&result)) {
                 leads_on.extend(data_operands(graph, node));
             }
@@ -52,7 +63,7 @@ impl Integers {
         for node in nodes {
             let Some(result) = activated(graph, node) else { continue };
             let op = graph[node].kind();
-            let is_between = has_integer_kernel(op)
+            let is_between = has_integer_kernel(&graph[node])
                 && leads_on.contains(&result)
                 && data_operands(graph, node).all(|operand| quantized.contains(&operand));
             if graph.is_output(result) || !(is_convolution[node] || is_between) {

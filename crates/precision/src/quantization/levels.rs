@@ -4,29 +4,33 @@
 //! ResNet-50's 90 times as large. Scales with room for that would leave nothing of the usual ones.
 
 use graphlathe_ir::evaluate::Feeds;
-use graphlathe_ir::{DType, Graph, Tensor, ValueId};
+use graphlathe_ir::{DType, Graph, ValueId};
 use graphlathe_lowering::Level;
 
-/// How far an input's peak may be below the least, and above the greatest, on the samples.
-const MARGINS: [f32; 2] = [0.5, 1.1];
+/// How far an input may reach beyond the samples' range, and fall below their least peak.
+const LOUDER: f32 = 1.1;
+const QUIETER: f32 = 0.5;
 /// The least peak is at least this share of the greatest, even if some sample is silent.
 const WIDEST_SPAN: f32 = 1.0 / 8.0;
 
-/// The peaks of the f32 inputs on the samples so far.
-pub(super) struct Peaks(Vec<Level>);
+/// The levels of the inputs on the samples so far.
+pub(super) struct Seen(Vec<Level>);
 
-impl Peaks {
-    pub fn new(graph: &Graph) -> Peaks {
+impl Seen {
+    pub fn new(graph: &Graph) -> Seen {
+        // Narrow integers may be pixels or sound. Wider ones are ids.
+        let has_level =
+            |dtype: DType| dtype.is_float() || (dtype.is_integer() && dtype.bits() <= 16);
         let inputs = graph.inputs().iter().map(|port| port.value());
-        let floats = inputs.filter(|&input| graph[input].ty.dtype() == Some(DType::F32));
-        Peaks(floats.map(|input| Level { input, peak: [f32::INFINITY, 0.0] }).collect())
+        let inputs = inputs.filter(|&input| graph[input].ty.dtype().is_some_and(has_level));
+        Seen(inputs.map(|input| Level { input, range: [0.0; 2], least_peak: f32::MAX }).collect())
     }
 
     pub fn include(&mut self, graph: &Graph, feeds: &Feeds) {
-        for Level { input, peak: [least, greatest] } in &mut self.0 {
-            if let Some(peak) = peak(graph, *input, feeds) {
-                *least = least.min(peak);
-                *greatest = greatest.max(peak);
+        for Level { input, range, least_peak } in &mut self.0 {
+            if let Some([low, high]) = range_of(graph, *input, feeds) {
+                *range = [range[0].min(low), range[1].max(high)];
+                *least_peak = least_peak.min(high.max(-low));
             }
         }
     }
@@ -34,9 +38,9 @@ impl Peaks {
     /// The usual levels of those inputs that some of the `derived` batches take beyond them.
     pub fn levels(self, graph: &Graph, derived: &[&Feeds]) -> Vec<Level> {
         let mut levels = Vec::new();
-        for Level { input, peak: [least, greatest] } in self.0 {
-            let low = (MARGINS[0] * least).max(WIDEST_SPAN * greatest);
-            let level = Level { input, peak: [low, MARGINS[1] * greatest] };
+        for Level { input, range, least_peak } in self.0 {
+            let least_peak = (QUIETER * least_peak).max(WIDEST_SPAN * range[1].max(-range[0]));
+            let level = Level { input, range: range.map(|end| LOUDER * end), least_peak };
             if derived.iter().any(|feeds| !hold(graph, &[level], feeds)) {
                 levels.push(level);
             }
@@ -47,12 +51,15 @@ impl Peaks {
 
 /// Whether the inputs of one batch are at their `levels`.
 pub(super) fn hold(graph: &Graph, levels: &[Level], feeds: &Feeds) -> bool {
-    levels.iter().all(|&Level { input, peak: [least, greatest] }| {
-        peak(graph, input, feeds).is_none_or(|peak| (least..=greatest).contains(&peak))
+    levels.iter().all(|&Level { input, range, least_peak }| {
+        let Some([low, high]) = range_of(graph, input, feeds) else { return true };
+        low >= range[0] && high <= range[1] && high.max(-low) >= least_peak
     })
 }
 
-fn peak(graph: &Graph, input: ValueId, feeds: &Feeds) -> Option<f32> {
+/// The range that holds 0 and all that is fed for `input`.
+fn range_of(graph: &Graph, input: ValueId, feeds: &Feeds) -> Option<[f32; 2]> {
     let (_, tensor) = feeds.iter().find(|(name, _)| *name == graph[input].name)?;
-    Some(Tensor::magnitudes(tensor)?.peak)
+    let elements = tensor.chunks().filter_map(|chunk| tensor.read_f64s(chunk)).flatten();
+    Some(elements.fold([0.0; 2], |[low, high], x| [low.min(x as f32), high.max(x as f32)]))
 }

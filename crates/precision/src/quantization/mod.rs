@@ -30,5 +30,5 @@ mod state;
 mod unit;
 
 pub(crate) use pass::quantize;
-pub use report::{CurvePoint, QuantizationReport, QuantizedLayer};
+pub use report::{CurvePoint, QuantizationReport, QuantizedLayer, UsualLevel};
 pub use state::{Progress, Quantizer};

@@ -17,7 +17,7 @@ use super::emit::{Emitter, Purpose};
 use super::fit::{Batches, Fitter};
 use super::fitted::Fit;
 use super::form::Form;
-use super::levels::{self, Peaks};
+use super::levels::{self, Seen};
 use super::planned;
 use super::report::{Outcome, QuantizationReport};
 use super::sensitivity::Prober;
@@ -224,12 +224,12 @@ impl Job<'_> {
         if units.iter().any(has_fixed_scales) {
             let derived = checker.derived_batches().collect_vec();
             if kernels.activations == QuantizedActivations::Dynamic && can_branch_on_levels(graph) {
-                let mut peaks = Peaks::new(graph);
-                feeds.iter().for_each(|feeds| peaks.include(graph, feeds));
+                let mut seen = Seen::new(graph);
+                feeds.iter().for_each(|feeds| seen.include(graph, feeds));
                 for held_out in checker.batches() {
-                    peaks.include(graph, &held_out?);
+                    seen.include(graph, &held_out?);
                 }
-                usual = peaks.levels(graph, &derived);
+                usual = seen.levels(graph, &derived);
             }
             feeds.extend(derived.into_iter().filter(|x| levels::hold(graph, &usual, x)).cloned());
         }
@@ -278,7 +278,14 @@ impl Job<'_> {
         let Quantizer { stow, progress, .. } = *state;
         if state.estimates.is_none() || matches!(retry, Some(Retry::Search(_))) {
             let stepper = checker.stepper(legality, stow);
-            let prober = Prober { model, emitter, stepper, tolerances, progress };
+            let prober = Prober {
+                model,
+                emitter,
+                stepper,
+                tolerances,
+                progress,
+                is_repair: missed.is_some(),
+            };
             let mut estimates = prober.estimates(checker, &focus)?;
             // A unit is as sensitive as on the worst batch that it has been probed on.
             let earlier = state.estimates.iter().flatten().flatten();

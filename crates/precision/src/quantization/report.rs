@@ -1,6 +1,7 @@
 //! Which form each layer got, and why.
 
 use graphlathe_ir::Name;
+use graphlathe_lowering::Level;
 use itertools::{Itertools, izip};
 
 use super::choose::Options;
@@ -29,9 +30,8 @@ pub struct QuantizationReport {
     pub quantized_weight_share: f64,
     /// The share of the multiply-adds of those layers whose input is quantized too.
     pub quantized_work_share: f64,
-    /// The inputs whose level decides whether fixed scales are used, each with the least and the
-    /// greatest peak for which they are.
-    pub levels: Vec<(Name, [f32; 2])>,
+    /// The inputs whose level decides whether fixed scales are used.
+    pub levels: Vec<UsualLevel>,
     /// The choices that the search had, from the cheapest to the one that changes nothing.
     pub curve: Vec<CurvePoint>,
 }
@@ -58,6 +58,17 @@ pub struct QuantizedLayer {
     /// Whether a rule has set it apart from other layers of its input, for a plan.
     #[serde(skip)]
     pub(crate) is_apart: bool,
+}
+
+/// The numbers of one input for which fixed scales are used.
+#[derive(Clone, Debug, serde::Serialize)]
+pub struct UsualLevel {
+    /// Its name.
+    pub input: Name,
+    /// All of them lie within this.
+    pub range: [f32; 2],
+    /// The largest magnitude among them is at least this.
+    pub least_peak: f32,
 }
 
 /// One choice of forms.
@@ -96,6 +107,11 @@ impl Outcome<'_> {
         let weights = |unit: usize| units[unit].elements() as f64;
         let work = |unit: usize| self.costs().time(&units[unit], &fit.units[unit], None);
         let has_fixed_scales = self.forms.iter().any(|form| form.is_static());
+        let named = |&Level { input, range, least_peak }: &Level| UsualLevel {
+            input: graph[input].name.clone(),
+            range,
+            least_peak,
+        };
         let levels = fit.levels.iter().filter(|_| has_fixed_scales);
         // The ladder of a repair starts from the result that missed.
         let cheapest =
@@ -106,8 +122,8 @@ impl Outcome<'_> {
             layers: (0..units.len()).filter_map(layer).collect(),
             fitted_batches: fit.batches,
             quantized_weight_share: share(&weights, &|form| form.bits() <= 8),
-            quantized_work_share: share(&work, &|form| form.is_static() || form.is_dynamic()),
-            levels: levels.map(|level| (graph[level.input].name.clone(), level.peak)).collect(),
+            quantized_work_share: share(&work, &|form| form.quantizes_input()),
+            levels: levels.map(named).collect(),
             curve: self.curve(),
         }
     }
@@ -124,8 +140,7 @@ impl Outcome<'_> {
         let fitted = &fit.units[index].forms;
         let coarsest = fitted.first().map(|fitted| fitted.form);
         let is_like = |other: Form| {
-            let quantizes_input = |form: Form| form.is_static() || form.is_dynamic();
-            other.bits() == form.bits() && quantizes_input(other) == quantizes_input(form)
+            other.bits() == form.bits() && other.quantizes_input() == form.quantizes_input()
         };
         let is_wider = !coarsest.is_some_and(is_like);
         let (reason, detail) = match (&unit.pin, cheapest) {

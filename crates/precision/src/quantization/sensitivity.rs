@@ -19,14 +19,21 @@ use super::state::Progress;
 const EFFORT: [f64; 2] = [2e11, 1.5e12];
 /// The fewest and the most probes, whatever they take. With more units, neighbours share one.
 const PROBES: [f64; 2] = [24.0, 128.0];
-/// Where a probe shows no error, as it may among labels, the unit gets this share of the mean gain.
+/// Where a probe shows no error, as it may among labels, the unit gets this share of the median gain.
 const LEAST_GAIN: f64 = 1e-3;
 
 /// Some units in one form each, which are measured together.
 struct Probe {
     forms: Vec<(usize, Form)>,
-    /// Whether it speaks for the other forms of those units too.
-    is_for_all_forms: bool,
+    speaks_for: Forms,
+}
+
+/// Some forms of a probe's units.
+#[derive(Clone, Copy)]
+enum Forms {
+    All,
+    WeightsOnly,
+    Its,
 }
 
 pub(super) struct Prober<'a> {
@@ -35,6 +42,8 @@ pub(super) struct Prober<'a> {
     pub stepper: Stepper<'a>,
     pub tolerances: &'a Tolerances,
     pub progress: Progress<'a>,
+    /// Whether a result has missed on the inputs that are probed.
+    pub is_repair: bool,
 }
 
 impl Prober<'_> {
@@ -69,7 +78,12 @@ impl Prober<'_> {
         for (probe, gain) in probes.iter().zip(gains) {
             for &(unit, form) in &probe.forms {
                 for (estimate, fitted) in estimates[unit].iter_mut().zip(&units[unit].forms) {
-                    if probe.is_for_all_forms || fitted.form == form {
+                    let applies = match probe.speaks_for {
+                        Forms::All => true,
+                        Forms::WeightsOnly => !fitted.form.quantizes_input(),
+                        Forms::Its => fitted.form == form,
+                    };
+                    if applies {
                         *estimate = gain.max(least) * fitted.noise.max(f64::MIN_POSITIVE);
                     }
                 }
@@ -87,13 +101,25 @@ impl Prober<'_> {
         let mut probes = Vec::new();
         let size = ((tables.len() + layers.len()) as f64 / most).ceil().max(1.0) as usize;
         for forms in tables.chunks(size).chain(layers.chunks(size)) {
-            probes.push(Probe { forms: forms.to_vec(), is_for_all_forms: true });
+            probes.push(Probe { forms: forms.to_vec(), speaks_for: Forms::All });
+        }
+        // What breaks on such inputs is mostly an activation's scale, which says nothing of the weights.
+        if self.is_repair {
+            let weights_only = |&(unit, typical): &(usize, Form)| {
+                let mut forms = fit.units[unit].forms.iter().map(|fitted| fitted.form);
+                let form = forms.find(|form| !form.quantizes_input())?;
+                if form == typical { None } else { Some((unit, form)) }
+            };
+            let forms = layers.iter().filter_map(weights_only).collect_vec();
+            let probe =
+                |forms: &[_]| Probe { forms: forms.to_vec(), speaks_for: Forms::WeightsOnly };
+            probes.extend(forms.chunks(size).map(probe));
         }
         // The noise of a table's layer says little about that of its rows.
         for &(unit, typical) in tables.iter().filter(|x| units[x.0].layout().is_some()) {
             let forms = fit.units[unit].forms.iter().map(|fitted| fitted.form);
             for form in forms.filter(|&form| form != typical && form != Form::Fp16Weights) {
-                probes.push(Probe { forms: vec![(unit, form)], is_for_all_forms: false });
+                probes.push(Probe { forms: vec![(unit, form)], speaks_for: Forms::Its });
             }
         }
         probes

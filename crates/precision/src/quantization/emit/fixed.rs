@@ -131,9 +131,8 @@ impl<'a> Scales<'a> {
         bias: Option<&[f32]>,
     ) -> Result<(), Error> {
         let is_changed = x != layer.input || fitted.transform.shift.is_some();
-        if is_changed && let Some(ranges) = self.fit.ranges.get(&layer.input) {
-            let range = fitted.transform.of_ranges(ranges).whole(None);
-            let range = self.with_headroom(range, fitted.transform.factors.is_some());
+        if is_changed {
+            let range = self.with_headroom(fitted.range, fitted.transform.factors.is_some());
             self.parameters.insert(x, self.parameters_for(range));
         }
         let rounded = self.round(graph, x, layer.node)?;
@@ -239,7 +238,7 @@ impl<'a> Scales<'a> {
                 return false;
             };
             let op = graph[node].kind();
-            op.is_linear_layer() || passes_scales_on(op)
+            op.is_linear_layer() || op == Op::AveragePool || passes_scales_on(op)
         };
         let uses = graph[value].uses().iter().copied().filter(is_at_risk).collect_vec();
         let Some(first) = uses.first().and_then(|used| used.node()) else { return Ok(()) };
