@@ -280,7 +280,7 @@ def test_max_size(precision):
         ("--precision int8 --max-size 20kB", "the smallest result in int8 has"),
         ("--precision fp16 --max-size 1MB", "does not apply to fp16"),
         ("--precision fp8 --target ort-cpu", "the target has no fp8"),
-        ("--precision int4 --opset 17", "opset 17 has no int4"),
+        ("--precision int4 --opset 17", "int4 needs opset 21"),
         ("--precision int8 --low-io", "does not apply to int8"),
         ("--precision int8 --keep-fp32 misspelt", "no node's name starts with it"),
         ("--precision int4 --force-low MatMul --tolerance 0.001", "misses the tolerance"),
@@ -363,6 +363,22 @@ def test_a_dead_channel_keeps_its_bias():
     result, report = quantize(subject, "--tolerance", 0.2)
     assert forms(report)["int8-static"] == 6
     assert error(result, subject.model, subject.unseen()) < 0.05
+
+
+def test_copies_of_two_rows_do_not_make_a_column_look_quiet():
+    """The envelope repeats the rows. Of 1,000 columns, some are near zero in both by chance."""
+    text = """(float[batch,128] x) => (float[batch,1000] y)
+    <float[128,256] w1, float[256,1000] w2> {
+        a = MatMul(x, w1)  b = Relu(a)  y = MatMul(b, w2) }"""
+    subject = Subject(parse(17, text), lambda rng: {"x": rng.normal(size=(2, 128)).astype("f")})
+    _, report = quantize(subject, *CPU, samples=64)
+    assert report["quantization"]["quantized_weight_share"] == 1
+
+
+def test_circle_refuses_int4_at_once():
+    onnx.save(cnn(batch=1).model, SOURCE)
+    done = tool.run("optimize", SOURCE, "-o", "m.circle", "--precision", "int4", status=1)
+    assert "the target has no int4" in done.stderr
 
 
 def test_samples_are_divided_between_fitting_and_the_check():

@@ -43,8 +43,11 @@ impl<'a> Loaded<'a> {
 
     /// The same model with the runtime's own rewrites, unless it is too large to be loaded whole.
     pub(crate) fn optimized(self) -> Loaded<'a> {
-        let fits = Size::of(&self.model).constant_bytes <= MAX_OPTIMIZED_BYTES;
-        if fits { Loaded { loading: Loading::Optimized, ..self } } else { self }
+        if can_be_optimized(&self.model) {
+            Loaded { loading: Loading::Optimized, ..self }
+        } else {
+            self
+        }
     }
 
     /// The names of its outputs.
@@ -92,6 +95,10 @@ impl<'a> Loaded<'a> {
     pub(crate) fn graph(&self) -> &Graph {
         &self.model.graph
     }
+}
+
+pub(crate) fn can_be_optimized(model: &Model) -> bool {
+    Size::of(model).constant_bytes <= MAX_OPTIMIZED_BYTES
 }
 
 /// The outputs on one batch, or why the model fails on it.

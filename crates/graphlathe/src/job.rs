@@ -6,13 +6,13 @@ use std::path::{Path, PathBuf};
 use graphlathe_files::StagedFile;
 use graphlathe_files::cleanup::Uninterrupted;
 use graphlathe_ir::Model;
-use graphlathe_precision::{Plan, PrecisionOptions};
+use graphlathe_precision::{LowPrecision, Plan, PrecisionError, PrecisionOptions};
 use graphlathe_rewrite::manager::{Pipeline, announce};
 
 use crate::compiler::Lowered;
 use crate::destination::Pending;
 use crate::source::{check_unchanged, input_files};
-use crate::{Compiler, Destination, Error, Report, ReportFile, Saved, Source, page};
+use crate::{Compiler, Destination, Error, Format, Report, ReportFile, Saved, Source, page};
 
 /// What to do with a model. Each is the [`Compiler`] method of its name.
 #[derive(Clone, Debug, Default)]
@@ -133,6 +133,16 @@ impl Outputs {
     }
 }
 
+/// Fails before the search, which may take minutes, if the format could not hold its result.
+fn check_precision_fits(task: &Task, destination: Option<&Destination>) -> Result<(), Error> {
+    let Task::Optimize(Some(PrecisionOptions { precision, .. })) = *task else { return Ok(()) };
+    let is_circle = destination.is_some_and(|file| file.format() == Format::Circle);
+    if is_circle && matches!(precision, LowPrecision::Fp8 | LowPrecision::Int4) {
+        return Err(PrecisionError::NotOnTarget { precision }.into());
+    }
+    Ok(())
+}
+
 impl Compiler<'_> {
     /// Does a job. No file of `source` is overwritten, except by a model that is to take its place.
     pub fn perform(
@@ -142,6 +152,7 @@ impl Compiler<'_> {
         source: Option<&Source>,
     ) -> Result<Outcome, Error> {
         let Outputs { model: destination, plan, page } = Outputs::of(&job, source)?;
+        check_precision_fits(&job.task, destination.as_ref())?;
         let inputs = input_files(job.inputs.iter().map(PathBuf::as_path));
         let check_inputs = || {
             source.into_iter().try_for_each(Source::check_unchanged)?;

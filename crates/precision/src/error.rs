@@ -17,6 +17,18 @@ pub enum Error {
         /// The type that was asked for.
         precision: LowPrecision,
     },
+    /// Likewise for the nodes of a quantized layer.
+    #[error(
+        "{precision} needs opset {needed} on this target, and the result may have {most} at most"
+    )]
+    NeedsOpset {
+        /// The type that was asked for.
+        precision: LowPrecision,
+        /// The first that has those nodes.
+        needed: i64,
+        /// How far the opset may rise.
+        most: i64,
+    },
     /// The target does not have the low type.
     #[error("the target has no {precision}")]
     NotOnTarget {
@@ -111,6 +123,7 @@ impl Error {
     pub fn remedy(&self) -> Option<Remedy> {
         match self {
             Error::OpsetTooLow { .. } => Some(Remedy::HigherOpset),
+            &Error::NeedsOpset { needed, .. } => Some(Remedy::Opset(needed)),
             Error::PlanNeedsSamples => Some(Remedy::Samples),
             _ => None,
         }

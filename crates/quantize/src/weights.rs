@@ -66,6 +66,11 @@ impl Weights {
         self.taps * self.channels
     }
 
+    /// Whether it is a convolution in which each channel gives one output by itself.
+    pub fn is_depthwise(&self) -> bool {
+        self.channels == 1 && self.groups == self.outputs && self.groups > 1
+    }
+
     /// A row for each of `outputs`, and a column for each term.
     pub(crate) fn tile(&self, outputs: Range<usize>) -> Mat<f32> {
         let depth = self.depth();

@@ -9,7 +9,7 @@ use crate::case::Case;
 use crate::compare::{Comparison, DerivedCheck};
 use crate::emulate;
 use crate::error::{Error, RESULT};
-use crate::loaded::{Loaded, Outcome};
+use crate::loaded::{Loaded, Outcome, can_be_optimized};
 use crate::reference::Reference;
 use crate::runnable::{Preparation, prepare};
 use crate::tally::{Errors, Tally};
@@ -195,6 +195,10 @@ impl<'a> Checker<'a> {
             not_covered: self.not_covered.clone(),
             ..Comparison::default()
         };
+        if self.optimizes_results && !can_be_optimized(result) {
+            let why = "the runtime's own rewrites (the result is too large to be loaded whole)";
+            comparison.not_covered.push(why.into());
+        }
         self.misses.clear();
         for Verdict { number, description, errors } in verdicts {
             if share_of_aim(&errors) > 1.0 {

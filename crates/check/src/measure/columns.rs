@@ -1,6 +1,7 @@
 //! The error of the columns that a norm over the whole output would hide, as boxes hide scores.
 
 use graphlathe_ir::Tensor;
+use itertools::Itertools;
 
 use super::sums::Squares;
 use super::yardstick::{PROBABILITY_FLOOR, Yardstick};
@@ -84,11 +85,13 @@ pub(super) fn column_error(wanted: &Tensor, got: &Tensor, yardstick: &Yardstick)
         if wanted.len() / width < MIN_ROWS && !yardstick.kind.is_joined {
             continue;
         }
-        let columns = columns(wanted, got, width, shape[axis + 1..].iter().product());
+        let run = shape[axis + 1..].iter().product();
+        let columns = columns(wanted, got, width, run);
         errors.extend(id_errors(&columns));
-        // Near silence all rows are alike, and tell no more than one row.
+        // Near silence all rows are alike, and tell no more than one row. Nor do copies of a few.
         let constant = columns.iter().filter(|column| column.is_nearly_constant()).count();
-        let are_alike = yardstick.is_derived && 2 * constant > width;
+        let are_alike =
+            yardstick.is_derived && (2 * constant > width || repeats_few_rows(wanted, width, run));
         if !are_alike || yardstick.kind.is_joined {
             errors.extend(hidden_errors(columns, yardstick));
         }
@@ -109,6 +112,15 @@ fn columns(wanted: &Tensor, got: &Tensor, width: usize, run: usize) -> Vec<Colum
         }
     }
     columns
+}
+
+/// Whether no column starts with as many as [`MIN_ROWS`] numbers that differ by more than rounding.
+fn repeats_few_rows(wanted: &Tensor, width: usize, run: usize) -> bool {
+    let head = wanted.head(Tensor::CHUNK).unwrap_or_default();
+    (0..width).all(|column| {
+        let elements = head.chunks(run).skip(column).step_by(width).flatten();
+        elements.unique_by(|&&x| (x as f32).to_bits() >> 12).nth(MIN_ROWS - 1).is_none()
+    })
 }
 
 fn id_errors(columns: &[Column]) -> impl Iterator<Item = f64> {

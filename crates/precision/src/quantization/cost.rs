@@ -4,7 +4,7 @@
 //! fixed, so that the choice does not depend on the machine that makes it.
 
 use graphlathe_ir::{Graph, Op};
-use graphlathe_quantize::Layout;
+use graphlathe_quantize::{Layout, Weights};
 use graphlathe_rewrite::{QuantizedActivations, QuantizedKernels};
 
 use super::fitted::{Fitted, FittedUnit};
@@ -20,6 +20,8 @@ const INTEGER_CONVOLUTION: f64 = 0.42;
 /// With fewer channels than this, gathering the operands takes most of that time.
 const FULL_CHANNELS: usize = 8;
 const THIN_CONVOLUTION: f64 = 0.9;
+/// Groups are computed one by one, and are no faster than in floats with this many channels each.
+const EVEN_GROUP: f64 = 24.0;
 /// One multiply-add of a depthwise convolution, of either type.
 const DEPTHWISE: f64 = 4.0;
 /// For each element: an elementwise pass, a reduction, quantizing, and a rotation for each of its terms.
@@ -62,7 +64,7 @@ impl Costs<'_> {
         let estimate = || elements(self.graph, layer.result) as f64 / shape.outputs as f64;
         let rows = fit.rows.unwrap_or_else(estimate) * unit.matrices[0].layers.len() as f64;
         let weights = unit.elements() as f64;
-        let is_depthwise = shape.channels == 1 && shape.groups > 1;
+        let is_depthwise = shape.is_depthwise();
         let arithmetic = rows * weights * if is_depthwise { DEPTHWISE } else { 1.0 };
         let Some(fitted) = fitted.filter(|x| x.form.quantizes_input()) else {
             return arithmetic + 4.0 * WEIGHT_BYTE * weights;
@@ -76,8 +78,7 @@ impl Costs<'_> {
             return time + INTEGER_PRODUCT * arithmetic;
         }
         if layer.layout == Layout::Image {
-            let is_thin = shape.channels < FULL_CHANNELS;
-            time += arithmetic * if is_thin { THIN_CONVOLUTION } else { INTEGER_CONVOLUTION };
+            time += arithmetic * integer_rate(shape);
             let [before, after] = self.crossings(layer).map(f64::from);
             return time + CROSSING * (before * inputs + after * outputs);
         }
@@ -113,4 +114,12 @@ impl Costs<'_> {
             !readers.all(|node| keeps_integers(graph[node].kind())),
         ]
     }
+}
+
+/// The time of a convolution on integers, as a share of that on floats.
+fn integer_rate(shape: &Weights) -> f64 {
+    if shape.groups > 1 && !shape.is_depthwise() {
+        return INTEGER_CONVOLUTION.max(EVEN_GROUP / shape.channels as f64);
+    }
+    if shape.channels < FULL_CHANNELS { THIN_CONVOLUTION } else { INTEGER_CONVOLUTION }
 }

@@ -32,6 +32,8 @@ const ROWS: [usize; 2] = [2048, 6144];
 const MAX_FEEDBACK_DEPTH: usize = 16_384;
 /// The squared relative error of fp16.
 const FP16_NOISE: f64 = 4.4e-8;
+/// A layer whose input never varies has no signal to set its noise against.
+const MAX_NOISE: f64 = 100.0;
 /// With a smaller peak, most weights would lose digits in fp16.
 const FP16_FAINT: f32 = 1e-3;
 
@@ -226,7 +228,7 @@ impl Fitter<'_> {
                 range,
                 zero_point,
                 matrices: codes,
-                noise: noise / signal,
+                noise: (noise / signal).min(MAX_NOISE),
             });
         }
         Ok(all)

@@ -84,9 +84,8 @@ impl Form {
 
     /// What the weights of `unit` are rounded to; `None` if they stay floats.
     pub fn grid(self, unit: &Unit, kernels: &QuantizedKernels) -> Option<Grid> {
-        let shape = unit.shape();
         // Its kernels widen each product.
-        let is_depthwise = shape.channels == 1 && shape.groups == shape.outputs && shape.groups > 1;
+        let is_depthwise = unit.shape().is_depthwise();
         Some(match self {
             Form::Float | Form::Fp16Weights => return None,
             Form::Int8Weights => Grid::Int8 { paired: false },

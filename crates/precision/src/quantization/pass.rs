@@ -135,7 +135,11 @@ fn raise_opset(
     };
     if needed > legality.opset() {
         if needed > legality.max_opset() {
-            return Err(PrecisionError::OpsetTooLow { opset: legality.opset(), precision });
+            return Err(PrecisionError::NeedsOpset {
+                precision,
+                needed,
+                most: legality.max_opset(),
+            });
         }
         legality.move_to(needed, precision.to_string());
     }
