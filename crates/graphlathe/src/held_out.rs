@@ -46,7 +46,10 @@ impl<'a> HeldOut<'a> {
             parts = Some(cut);
         }
         let period = if count < ENOUGH { 2 } else { PERIOD };
-        let open = (0..count).filter(|number| count > 1 && number % period != 1).collect_vec();
+        // The place moves on from one period to the next, in case that kinds of samples alternate.
+        let is_held_out =
+            |number: usize| count == 1 || number % period == (number / period + 1) % period;
+        let open = (0..count).filter(|&number| !is_held_out(number)).collect_vec();
         let mut is_fitted = vec![false; count];
         for &number in open.iter().step_by(open.len().div_ceil(MAX_FITTED).max(1)) {
             is_fitted[number] = true;
@@ -70,5 +73,36 @@ impl Samples for HeldOut<'_> {
 
     fn are_generated(&self) -> bool {
         self.all.are_generated()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use graphlathe_ir::Tensor;
+
+    use super::*;
+
+    /// The numbers of the batches that are held out, and of those that are fitted to.
+    fn split(count: i64) -> [Vec<i64>; 2] {
+        let all = (0..count).map(|n| vec![("x".into(), Tensor::scalar(n))]).collect::<Vec<Feeds>>();
+        let (held_out, fitted) = HeldOut::split(&all, &Graph::default()).unwrap();
+        let held_out = held_out.batches().map(Result::unwrap).collect_vec();
+        [held_out, fitted]
+            .map(|x| x.iter().map(|feeds| feeds[0].1.item().unwrap() as i64).collect())
+    }
+
+    #[test]
+    fn each_of_several_alternating_kinds_is_held_out() {
+        let [held_out, fitted] = split(16);
+        assert_eq!(held_out, [1, 6, 11, 12]);
+        assert!(fitted.len() == 12 && !fitted.iter().any(|number| held_out.contains(number)));
+    }
+
+    #[test]
+    fn the_check_always_gets_a_batch_and_all_that_fitting_leaves() {
+        assert_eq!(split(1), [vec![0], vec![]]);
+        assert_eq!(split(2), [vec![1], vec![0]]);
+        let [held_out, fitted] = split(1000);
+        assert!(fitted.len() <= MAX_FITTED && held_out.len() + fitted.len() == 1000);
     }
 }

@@ -17,7 +17,7 @@ const MIN_INDEPENDENT: f32 = 0.02;
 const INDEPENDENT_PER_TERM: f32 = 0.15;
 /// A channel that is silent on the samples may not be so later. It is given this share of the
 /// median variance.
-const SILENT: f32 = 0.02;
+const SILENT: f32 = 0.15;
 
 /// The factor `L`, for one basis of the input.
 pub struct Feedback {

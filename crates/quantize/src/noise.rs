@@ -8,7 +8,7 @@ use rayon::prelude::*;
 
 use crate::grid::Grid;
 use crate::linalg::{max, positive_median, sum_of};
-use crate::observe::extremes;
+use crate::ranges::{ChannelRanges, extremes};
 use crate::statistics::Statistics;
 use crate::transform::Transform;
 use crate::weights::Weights;
@@ -219,13 +219,10 @@ impl<'a> Estimator<'a> {
             Activations::PerToken if adapts => token_steps(statistics, transform, &ZERO_POINTS),
             Activations::PerToken => token_steps(statistics, transform, &[]),
             Activations::PerTensor | Activations::Fixed { .. } => {
-                let [low, high] =
-                    transform.of_ranges(&statistics.ranges).whole(None).map(f64::from);
+                let ranges = ranges_for(statistics, activations, transform.factors.is_some());
+                let [low, high] = transform.of_ranges(&ranges).whole(None).map(f64::from);
                 let is_symmetric = activations == Activations::Fixed { symmetric: true };
-                let mut width = if is_symmetric { 2.0 * high.max(-low) } else { high - low };
-                if activations != Activations::PerTensor {
-                    width *= f64::from(headroom(transform.factors.is_some()));
-                }
+                let width = if is_symmetric { 2.0 * high.max(-low) } else { high - low };
                 ((width / 255.0).powi(2), MIDDLE)
             }
         };
@@ -236,11 +233,16 @@ impl<'a> Estimator<'a> {
     }
 }
 
-/// How many times the samples' range a fixed scale should hold. Other inputs reach further, and
-/// clipping costs far more than coarser steps do. Once factors have evened the channels out, any of
-/// them may be the one to do so.
-pub fn headroom(has_factors: bool) -> f32 {
-    if has_factors { 1.45 } else { 1.15 }
+/// The ranges that set the one scale of a whole input.
+fn ranges_for(
+    statistics: &Statistics,
+    activations: Activations,
+    has_factors: bool,
+) -> ChannelRanges {
+    match activations {
+        Activations::Fixed { .. } => statistics.ranges.with_headroom(has_factors),
+        _ => statistics.ranges.seen().clone(),
+    }
 }
 
 /// `other` if it has enough less noise than `one` for its price, and else `one`.
@@ -251,7 +253,8 @@ fn better(one: (Transform, f64), other: (Transform, f64), price: Price) -> (Tran
 
 /// How far each channel reaches in the way that decides the scheme's step, as a share of the median.
 fn reaches(statistics: &Statistics, scheme: &Scheme, is_centred: bool) -> Vec<f32> {
-    let Statistics { ranges, mean, variance, reach, .. } = statistics;
+    let Statistics { mean, variance, reach, .. } = statistics;
+    let ranges = ranges_for(statistics, scheme.activations, true);
     let of_channel = |c: usize| {
         let (centre, offset) = if is_centred { (mean[c], 0.0) } else { (0.0, mean[c]) };
         match scheme.activations {

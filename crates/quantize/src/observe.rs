@@ -1,117 +1,13 @@
 //! Gathers what fitting needs of a layer's input, one batch at a time.
 
-use graphlathe_ir::{DType, Tensor};
+use graphlathe_ir::Tensor;
 use itertools::{Itertools, izip};
 
-use crate::linalg::{max, min};
+use crate::ranges::{Layout, channels_and_run};
 use crate::weights::words;
 
 /// Steps of this share of a range spread out evenly, and fall in with no period of the data.
 const GOLDEN_SECTION: f64 = 0.618_033_988_749_895;
-
-/// Where a tensor has its channels.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Layout {
-    /// Along the last axis, as the operand of a product.
-    Rows,
-    /// Along the second, as the operand of a convolution.
-    Image,
-}
-
-/// The least and the greatest number of each channel.
-#[derive(Clone, Debug, Default)]
-pub struct ChannelRanges {
-    /// Empty until a tensor with elements has been seen.
-    pub low: Vec<f32>,
-    /// As many.
-    pub high: Vec<f32>,
-}
-
-impl ChannelRanges {
-    /// Those of an f32 tensor.
-    pub fn of(tensor: &Tensor, layout: Layout) -> ChannelRanges {
-        let Some((channels, run)) = channels_and_run(tensor, layout) else {
-            return ChannelRanges::default();
-        };
-        let mut low = vec![f32::INFINITY; channels];
-        let mut high = vec![f32::NEG_INFINITY; channels];
-        let bytes = tensor.bytes();
-        for row in words(&bytes).chunks(channels * run) {
-            if run == 1 {
-                for (low, high, word) in izip!(&mut low, &mut high, row) {
-                    *low = min(*low, f32::from_le_bytes(*word));
-                    *high = max(*high, f32::from_le_bytes(*word));
-                }
-                continue;
-            }
-            for (low, high, plane) in izip!(&mut low, &mut high, row.chunks(run)) {
-                let [least, greatest] = extremes(plane, |word| f32::from_le_bytes(*word));
-                *low = min(*low, least);
-                *high = max(*high, greatest);
-            }
-        }
-        ChannelRanges { low, high }
-    }
-
-    /// Widens the ranges to hold those of `other`. If that has another number of channels, a single
-    /// range serves for all from then on.
-    pub fn join(&mut self, other: &ChannelRanges) {
-        if other.low.is_empty() {
-            return;
-        }
-        if self.low.is_empty() {
-            self.clone_from(other);
-        } else if self.low.len() == other.low.len() {
-            self.low.iter_mut().zip(&other.low).for_each(|(own, &low)| *own = min(*own, low));
-            self.high.iter_mut().zip(&other.high).for_each(|(own, &high)| *own = max(*own, high));
-        } else {
-            let ([low, high], [other_low, other_high]) = (self.whole(None), other.whole(None));
-            self.low = vec![min(low, other_low)];
-            self.high = vec![max(high, other_high)];
-        }
-    }
-
-    /// The range that holds 0 and all channels, each of them times its entry of `factors`.
-    pub fn whole(&self, factors: Option<&[f32]>) -> [f32; 2] {
-        let factor = |channel: usize| factors.map_or(1.0, |factors| factors[channel]);
-        let scaled = |ends: &[f32]| izip!(0.., ends).map(|(c, end)| end * factor(c)).collect_vec();
-        let low = scaled(&self.low).into_iter().fold(0.0, min);
-        let high = scaled(&self.high).into_iter().fold(0.0, max);
-        [low, high]
-    }
-
-    /// Whether something has been seen, and all of it was finite.
-    pub fn are_finite(&self) -> bool {
-        !self.low.is_empty() && self.low.iter().chain(&self.high).all(|end| end.is_finite())
-    }
-}
-
-/// The least and the greatest of some numbers, in several lanes so that it is vectorized.
-pub(crate) fn extremes<T>(x: &[T], number: impl Fn(&T) -> f32) -> [f32; 2] {
-    let (chunks, rest) = x.as_chunks::<8>();
-    let mut lows = [f32::INFINITY; 8];
-    let mut highs = [f32::NEG_INFINITY; 8];
-    for chunk in chunks {
-        for (low, high, x) in izip!(&mut lows, &mut highs, chunk) {
-            *low = min(*low, number(x));
-            *high = max(*high, number(x));
-        }
-    }
-    let rest = rest.iter().map(&number);
-    let low = lows.into_iter().chain(rest.clone()).fold(f32::INFINITY, min);
-    [low, highs.into_iter().chain(rest).fold(f32::NEG_INFINITY, max)]
-}
-
-/// How many channels a tensor has, and how many elements of one lie side by side.
-fn channels_and_run(tensor: &Tensor, layout: Layout) -> Option<(usize, usize)> {
-    if tensor.dtype() != DType::F32 || tensor.is_empty() {
-        return None;
-    }
-    Some(match (layout, tensor.shape()) {
-        (Layout::Image, [_, channels, pixels @ ..]) => (*channels, pixels.iter().product()),
-        (_, shape) => (shape.last().copied().unwrap_or(1), 1),
-    })
-}
 
 /// How a kernel moves along one axis of an image.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -5,7 +5,8 @@ use itertools::{Itertools, izip};
 use rayon::prelude::*;
 
 use crate::linalg::{gram, positive_median, sum_of};
-use crate::observe::{ChannelRanges, Observer};
+use crate::observe::Observer;
+use crate::ranges::RangeTracker;
 
 /// A row counts for no more than this many typical ones. Transformers park huge numbers in a few
 /// tokens, whose errors matter no more than those of the others.
@@ -16,7 +17,7 @@ const TRIAL_ROWS: usize = 256;
 /// What is known of a layer's input.
 pub struct Statistics {
     /// Over all that was seen, and not only the rows that were kept.
-    pub ranges: ChannelRanges,
+    pub ranges: RangeTracker,
     /// How many rows the moments come from.
     pub(crate) rows: usize,
     /// Of each channel.
@@ -40,14 +41,15 @@ pub(crate) struct Terms {
 impl Statistics {
     /// `None` if nothing was seen, or not all of it was finite. The covariance, which is most of
     /// the work, is only computed if it `is_wanted`.
-    pub fn of(observer: Observer, ranges: ChannelRanges, is_wanted: bool) -> Option<Statistics> {
+    pub fn of(observer: Observer, ranges: RangeTracker, is_wanted: bool) -> Option<Statistics> {
         let (depth, channels) = (observer.depth(), observer.channels);
         let mut rows = observer.rows;
         let count = rows.len() / depth;
         let energies: Vec<_> =
             rows.par_chunks(depth).map(|x| sum_of(x, |x| x * x) as f32).collect();
-        let is_finite = ranges.are_finite() && energies.iter().all(|energy| energy.is_finite());
-        if count == 0 || !is_finite || ranges.low.len() != channels {
+        let seen = ranges.seen();
+        let is_finite = seen.are_finite() && energies.iter().all(|energy| energy.is_finite());
+        if count == 0 || !is_finite || seen.low.len() != channels {
             return None;
         }
         let limit = MAX_ROW_ENERGY * positive_median(&energies);

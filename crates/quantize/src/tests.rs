@@ -39,7 +39,9 @@ impl Layer {
             Tensor::new(&[ROWS, depth], (0..ROWS * depth).map(|n| seen[(n % depth, n / depth)]));
         let mut observer = Observer::new(depth, Vec::new(), ROWS);
         observer.add(&seen);
-        let statistics = Statistics::of(observer, ChannelRanges::of(&seen, Layout::Rows), true);
+        let mut ranges = RangeTracker::default();
+        ranges.add(&seen, Layout::Rows);
+        let statistics = Statistics::of(observer, ranges, true);
         let weights = Tensor::new(&[depth, OUTPUTS], (0..depth * OUTPUTS).map(|_| normal(rng)));
         Layer {
             weights: Weights::outputs_last(weights).unwrap(),
@@ -166,4 +168,17 @@ fn unsigned_parameters_hold_their_range() {
         assert!(low <= range[0] * 0.9999 && high >= range[1] * 0.9999, "{range:?}");
         assert!(high - low <= 1.01 * (range[1] - range[0]) + 1e-12, "{range:?}");
     }
+}
+
+#[test]
+fn small_images_and_evened_channels_get_more_headroom() {
+    let top = |pixels: usize, has_factors: bool| {
+        let mut tracker = RangeTracker::default();
+        tracker.add(&Tensor::new(&[1, 1, pixels], vec![8f32; pixels]), Layout::Image);
+        let [low, high] = tracker.with_headroom(has_factors).whole(None);
+        assert_eq!(low, 0.0);
+        high
+    };
+    assert!(8.0 < top(5000, false) && top(5000, false) < top(5000, true));
+    assert!(top(5000, true) < top(49, false));
 }

@@ -4,7 +4,7 @@ use faer::linalg::matmul::matmul;
 use faer::{Accum, Mat, MatMut, MatRef, Par};
 use graphlathe_ir::Tensor;
 
-use crate::observe::ChannelRanges;
+use crate::ranges::ChannelRanges;
 use crate::weights::Weights;
 
 /// Fixed, irregular signs. Without them, numbers of one sign would all add up in one channel.

@@ -3,14 +3,14 @@
 //! The sweep stops at each unit's input. Its statistics are used at once and then dropped, and the
 //! rounded weights are stowed.
 
-use std::cell::LazyCell;
+use std::iter::repeat;
 
 use graphlathe_check::Error as CheckError;
 use graphlathe_check::segments::{Stepper, Stow};
 use graphlathe_ir::evaluate::Feeds;
 use graphlathe_ir::{Graph, Model, Op, Tensor, ValueId};
 use graphlathe_quantize::{
-    ChannelRanges, Estimator, Feedback, Grid, Layout, Observer, Price, Rounded, Scheme, Statistics,
+    Estimator, Feedback, Grid, Layout, Observer, Price, RangeTracker, Rounded, Scheme, Statistics,
     Transform, Weights, round,
 };
 use graphlathe_rewrite::{Error, QuantizedActivations, QuantizedKernels};
@@ -94,42 +94,50 @@ impl Fitter<'_> {
         let watched = values.filter(is_watched).collect_vec();
 
         let mut sweep = stepper.sweep(self.model, &watched, &batches.feeds);
-        let mut observers = FxHashMap::<usize, (Observer, ChannelRanges)>::default();
+        let mut observers = FxHashMap::<usize, Observer>::default();
         let mut work = 0.0;
         loop {
+            let mut trackers = FxHashMap::<(ValueId, Layout), RangeTracker>::default();
             let visit = |batch: usize, value: ValueId, tensor: &Tensor| {
-                let of_image = LazyCell::new(|| ChannelRanges::of(tensor, Layout::Image));
-                if results.contains(&value) {
-                    fit.ranges.entry(value).or_default().join(&of_image);
+                let is_sample = batch < batches.samples;
+                let units = readers.get(&value).map_or(&[][..], Vec::as_slice);
+                let as_result = if results.contains(&value) { Some(Layout::Image) } else { None };
+                for layout in units.iter().map(|(_, layout)| *layout).chain(as_result).unique() {
+                    trackers.entry((value, layout)).or_default().add(tensor, layout);
                 }
-                for &(unit, layout) in readers.get(&value).into_iter().flatten() {
-                    let fresh = || (self.observer(unit, batches), ChannelRanges::default());
-                    let (observer, ranges) = observers.entry(unit).or_insert_with(fresh);
-                    match layout {
-                        Layout::Image => ranges.join(&of_image),
-                        Layout::Rows => ranges.join(&ChannelRanges::of(tensor, layout)),
-                    }
-                    if batch < batches.samples {
-                        observer.add(tensor);
-                    }
+                for &(unit, _) in units.iter().filter(|_| is_sample) {
+                    observers
+                        .entry(unit)
+                        .or_insert_with(|| self.observer(unit, batches))
+                        .add(tensor);
                 }
             };
             let Some(seen) = sweep.step(|value| readers.contains_key(&value), visit)? else {
                 return Ok(());
             };
-            for (value, &(unit, _)) in seen.iter().flat_map(|value| {
-                readers.get(value).into_iter().flatten().map(move |reader| (*value, reader))
-            }) {
-                let Some((observer, ranges)) = observers.remove(&unit) else { continue };
+            for &value in &seen {
+                let tracker = |layout: Layout| trackers.get(&(value, layout));
+                let tracker = tracker(Layout::Image).or(tracker(Layout::Rows));
+                fit.ranges.extend(tracker.map(|tracker| (value, tracker.clone())));
+            }
+            let inputs = seen.iter().filter_map(|value| Some((*value, readers.get(value)?)));
+            for (value, &(unit, layout)) in inputs.flat_map(|(x, units)| repeat(x).zip(units)) {
+                let (Some(observer), Some(tracker)) =
+                    (observers.remove(&unit), trackers.get(&(value, layout)))
+                else {
+                    continue;
+                };
                 let shape = self.units[unit].shape();
                 let rows = observer.rows_per_run();
                 let is_starved = rows * (batches.samples as f64) < shape.depth() as f64;
                 fit.starved_layers += usize::from(is_starved && batches.are_for_fitting);
-                fit.ranges.entry(value).or_insert_with(|| ranges.clone());
 
                 let has_feedback = shape.groups == 1 && shape.depth() <= MAX_FEEDBACK_DEPTH;
-                let statistics =
-                    Statistics::of(observer, ranges, batches.are_for_fitting && has_feedback);
+                let statistics = Statistics::of(
+                    observer,
+                    tracker.clone(),
+                    batches.are_for_fitting && has_feedback,
+                );
                 let forms = self.fit_unit(unit, statistics.as_ref(), batches.are_for_fitting)?;
                 fit.units[unit] = FittedUnit { forms, rows: Some(rows) };
                 is_fitted[unit] = true;
@@ -213,8 +221,8 @@ impl Fitter<'_> {
             let (mut noise, zero_point) =
                 estimator.activation_noise(scheme.activations, &transform, adapts);
             let seen = statistics.filter(|_| form.is_static());
-            let range =
-                seen.map(|x| transform.of_ranges(&x.ranges).whole(None)).unwrap_or_default();
+            let ranges = seen.map(|seen| seen.ranges.with_headroom(transform.factors.is_some()));
+            let range = ranges.map(|x| transform.of_ranges(&x).whole(None)).unwrap_or_default();
             let mut codes = Vec::new();
             for weights in &matrices {
                 let known = if adapts { statistics } else { None };

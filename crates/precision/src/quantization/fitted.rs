@@ -2,7 +2,7 @@
 
 use graphlathe_ir::{Tensor, ValueId};
 use graphlathe_lowering::Level;
-use graphlathe_quantize::{ChannelRanges, Transform};
+use graphlathe_quantize::{RangeTracker, Transform};
 use rustc_hash::FxHashMap;
 
 use super::form::Form;
@@ -12,7 +12,7 @@ use super::form::Form;
 pub(super) struct Fit {
     pub units: Vec<FittedUnit>,
     /// Of the values that may get a fixed scale.
-    pub ranges: FxHashMap<ValueId, ChannelRanges>,
+    pub ranges: FxHashMap<ValueId, RangeTracker>,
     /// The levels of the inputs that those ranges hold for, if they do not for the whole envelope.
     pub levels: Vec<Level>,
     /// How many batches it was fitted to.
@@ -33,7 +33,7 @@ pub(super) struct FittedUnit {
 pub(super) struct Fitted {
     pub form: Form,
     pub transform: Transform,
-    /// Of the transformed input, for a fixed scale.
+    /// Of the transformed input with its headroom, for a fixed scale.
     pub range: [f32; 2],
     /// For an input with a scale for each row.
     pub zero_point: u8,

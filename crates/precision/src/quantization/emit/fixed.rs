@@ -2,7 +2,7 @@
 
 use graphlathe_ir::{DType, Graph, NodeBuilder, NodeId, Op, Place, Tensor, Use, ValueId, op};
 use graphlathe_lowering::Unrounded;
-use graphlathe_quantize::{Layout, Parameters, headroom};
+use graphlathe_quantize::{Layout, Parameters};
 use graphlathe_rewrite::{Error, QuantizedActivations};
 use itertools::{Itertools, izip};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -17,7 +17,7 @@ use crate::quantization::unit::Unit;
 
 const FP8: DType = DType::F8E4M3FN;
 /// In fp8 room costs nothing.
-const FP8_HEADROOM: f32 = 4.0;
+const FP8_HEADROOM: f32 = 3.0;
 /// The products of a sum need the other half of the range of 32 bits.
 const MAX_BIAS_STEPS: f32 = (1 << 30) as f32;
 
@@ -90,9 +90,9 @@ impl<'a> Scales<'a> {
     /// Works out the scales, now that folds have multiplied some values by `factors`.
     pub fn settle(&mut self, graph: &Graph, factors: &FxHashMap<ValueId, Vec<f32>>) {
         let range_of = |value: ValueId| {
-            let ranges = self.fit.ranges.get(&value).filter(|ranges| ranges.are_finite())?;
             let factors = factors.get(&value).or(self.unfolded.get(&value));
-            Some(self.with_headroom(ranges.whole(factors.map(Vec::as_slice)), factors.is_some()))
+            let ranges = self.fit.ranges.get(&value)?.with_headroom(factors.is_some());
+            if ranges.are_finite() { Some(ranges.whole(factors.map(Vec::as_slice))) } else { None }
         };
         let results = if self.is_all_integer { &self.integers.results[..] } else { &[] };
         let mut parameters = FxHashMap::default();
@@ -108,14 +108,10 @@ impl<'a> Scales<'a> {
         self.parameters = parameters;
     }
 
-    fn with_headroom(&self, range: [f32; 2], has_factors: bool) -> [f32; 2] {
-        let room = if self.dtype == FP8 { FP8_HEADROOM } else { headroom(has_factors) };
-        range.map(|end| end * room)
-    }
-
     fn parameters_for(&self, range: [f32; 2]) -> Parameters {
         match self.dtype {
             DType::U8 => Parameters::unsigned(range),
+            FP8 => Parameters::symmetric(FP8, range.map(|end| FP8_HEADROOM * end)),
             dtype => Parameters::symmetric(dtype, range),
         }
     }
@@ -132,8 +128,7 @@ impl<'a> Scales<'a> {
     ) -> Result<(), Error> {
         let is_changed = x != layer.input || fitted.transform.shift.is_some();
         if is_changed {
-            let range = self.with_headroom(fitted.range, fitted.transform.factors.is_some());
-            self.parameters.insert(x, self.parameters_for(range));
+            self.parameters.insert(x, self.parameters_for(fitted.range));
         }
         let rounded = self.round(graph, x, layer.node)?;
         graph.set_use(layer.input_use(), rounded);
