@@ -74,7 +74,7 @@ fn a_plan_is_refused_for_other_weights() {
 fn a_newer_plan_is_refused_for_its_version_whatever_it_holds() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("newer.json");
-    std::fs::write(&path, r#"{"plan_version": 3, "layers": []}"#).unwrap();
+    std::fs::write(&path, r#"{"plan_version": 4, "layers": []}"#).unwrap();
     let error = message(load_plan(&path));
-    assert!(error.contains("newer.json") && error.contains("plan of version 3"), "{error}");
+    assert!(error.contains("newer.json") && error.contains("plan of version 4"), "{error}");
 }

@@ -10,7 +10,7 @@ use crate::selector::{CustomPrecision, Selector};
 
 /// The share of the tolerance that a quantized result should stay under on the samples that were
 /// held out: if there are enough of them, and if there are few or they were made up.
-const QUANTIZED_AIMS: [f64; 2] = [0.8, 0.55];
+const QUANTIZED_AIMS: [f64; 2] = [0.9, 0.6];
 const ENOUGH_BATCHES: usize = 3;
 /// With a limit on the size and none on the error, a result must still be better than zeros.
 const ANY_ERROR: f64 = 1.0;

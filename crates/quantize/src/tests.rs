@@ -89,7 +89,8 @@ fn feedback_lowers_the_error_on_unseen_rows_and_the_estimate_is_near_it() {
         let [before, after] = [&nearest, &fed_back].map(|x| layer.noise(grid, &transform, x));
         assert!(after < 0.3 * before, "{grid:?}: {after} against {before}");
         assert!((0.7..1.4).contains(&(nearest.noise / before)), "{} for {before}", nearest.noise);
-        assert!((0.7..3.0).contains(&(fed_back.noise / after)), "{} for {after}", fed_back.noise);
+        // It counts the damping as noise, and so errs on the safe side.
+        assert!((1.0..5.0).contains(&(fed_back.noise / after)), "{} for {after}", fed_back.noise);
     }
 }
 

@@ -19,7 +19,10 @@ const MAX_CORRECTION: f64 = 5.0;
 /// A share of the cost that is not worth another run. It is rather spent on headroom, for inputs
 /// unlike the samples, until the error is down to this share of the aim.
 const SMALL_COST: f64 = 0.03;
-const COMFORTABLE: f64 = 0.6;
+const COMFORTABLE: f64 = 0.55;
+/// Getting below this share of the aim is worth that much more of the cost.
+const SAFE: f64 = 0.87;
+const SAFETY_COST: f64 = 0.15;
 /// An estimate counts as no more than this, so that the others still show beside it.
 const MAX_ESTIMATE: f64 = 1e6;
 
@@ -126,7 +129,8 @@ impl<F: Copy> Ladder<F> {
         let mut misses = 0;
         for run in 0.. {
             let has_passed = open.end < self.steps.len();
-            let mut next = self.guess(&open, correction / MARGIN.powi(misses + 1));
+            let by_estimates = || self.guess(&open, correction / MARGIN.powi(misses + 1));
+            let mut next = self.between_runs(&open).unwrap_or_else(by_estimates);
             // Where estimates mislead, halving is the surer way.
             let has_no_guess = next == open.end && (!has_passed || correction > MAX_CORRECTION);
             if misses >= MAX_MISSES || has_no_guess {
@@ -149,7 +153,47 @@ impl<F: Copy> Ladder<F> {
                 correction = error / self.rungs[next].estimate;
             }
         }
-        Ok(open.end)
+        self.off_the_edge(choices, open.end)
+    }
+
+    /// A rung a little above `passed`, if that one only just passes and a run shows the other to be
+    /// safer. Otherwise `passed`.
+    fn off_the_edge(
+        &mut self,
+        choices: &mut impl Choices<Form = F>,
+        passed: usize,
+    ) -> Result<usize, Error> {
+        let Rung { cost, estimate, measured: Some(error @ SAFE..) } = self.rungs[passed] else {
+            return Ok(passed);
+        };
+        // A dearer rung has been run already.
+        if let Some(rung) =
+            (passed + 1..self.steps.len()).find(|&x| self.rungs[x].measured.is_some())
+        {
+            let Rung { cost: dearer, measured, .. } = self.rungs[rung];
+            let is_worth_it =
+                measured.is_some_and(|error| error < SAFE) && dearer <= (1.0 + SAFETY_COST) * cost;
+            return Ok(if is_worth_it { rung } else { passed });
+        }
+        let is_safe = |rung: &Rung| error * rung.estimate <= MARGIN * SAFE * estimate;
+        let safer = (passed + 1..self.steps.len()).find(|&rung| is_safe(&self.rungs[rung]));
+        let Some(safer) = safer.filter(|&rung| self.rungs[rung].cost <= (1.0 + SAFETY_COST) * cost)
+        else {
+            return Ok(passed);
+        };
+        let error = choices.measure(&self.forms(safer))?;
+        self.rungs[safer].measured = Some(error);
+        Ok(if error < SAFE { safer } else { passed })
+    }
+
+    /// If the rungs on both sides of `open` have been run: where between them the error comes down to 1.
+    fn between_runs(&self, open: &Range<usize>) -> Option<usize> {
+        let (missed, passed) = (self.rungs[open.start.checked_sub(1)?], self.rungs[open.end]);
+        let (above, below) = (missed.measured.filter(|x| x.is_finite())?, passed.measured?);
+        // Halfway at most, since a straight line is a poor guide to where that happens.
+        let share = ((above - 1.0) / (above - below)).min(0.5);
+        let estimate = missed.estimate + share * (passed.estimate - missed.estimate);
+        Some(open.clone().find(|&rung| self.rungs[rung].estimate <= estimate).unwrap_or(open.end))
     }
 
     /// The first of the `open` rungs that is expected to pass, or a later one that costs little more.

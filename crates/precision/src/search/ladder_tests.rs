@@ -75,6 +75,16 @@ fn an_error_that_no_estimate_foresaw_is_still_escaped() {
 }
 
 #[test]
+fn a_result_that_only_just_passes_gives_way_to_one_that_costs_little_more() {
+    let mut sensitivities = vec![0.1; 20];
+    sensitivities[0] = 14.5;
+    assert_eq!(Units::new(&sensitivities, |error, _| error).search()[0], 8);
+    // Here the step is too large a share of the cost, and there it does not help.
+    assert_eq!(Units::new(&sensitivities[..2], |error, _| error).search()[0], 4);
+    assert_eq!(Units::new(&sensitivities, |_, _| 0.95).search()[0], 4);
+}
+
+#[test]
 fn a_budget_goes_to_the_most_sensitive_units() {
     let ladder = Units::new(&[1.0, 1e4, 30.0], |error, _| error).ladder();
     assert_eq!(ladder.within_cost(0.0), [4, 4, 4]);
