@@ -189,9 +189,9 @@ def test_same_model_stored_another_way_is_accepted(stored):
 
 
 def test_newer_version_is_refused(plan):
-    PLAN.write_text(json.dumps({"new_key": 1, **plan, "plan_version": 3}))
+    PLAN.write_text(json.dumps({"new_key": 1, **plan, "plan_version": 4}))
     message = refusal()
-    assert PLAN.name in message and "version 3" in message
+    assert PLAN.name in message and "version 4" in message
 
 
 @pytest.mark.parametrize(
