@@ -20,6 +20,10 @@ const MAX_CORRECTION: f64 = 5.0;
 /// unlike the samples, until the error is down to this share of the aim.
 const SMALL_COST: f64 = 0.03;
 const COMFORTABLE: f64 = 0.55;
+/// However loose the aim, a share of the cost that nobody can measure is spent if it leaves this
+/// share of the error.
+const NEGLIGIBLE_COST: f64 = 0.01;
+const BARGAIN: f64 = 0.7;
 /// Getting below this share of the aim is worth that much more of the cost.
 const SAFE: f64 = 0.87;
 const SAFETY_COST: f64 = 0.15;
@@ -202,7 +206,14 @@ impl<F: Copy> Ladder<F> {
         let Some(mut rung) = open.clone().find(|&rung| expected(rung) <= 1.0) else {
             return open.end;
         };
-        let most = (1.0 + SMALL_COST) * self.rungs[rung].cost;
+        let Rung { cost, estimate, .. } = self.rungs[rung];
+        let is_negligible =
+            |&later: &usize| self.rungs[later].cost <= (1.0 + NEGLIGIBLE_COST) * cost;
+        let bargain = (rung..open.end).take_while(is_negligible).last().unwrap_or(rung);
+        if self.rungs[bargain].estimate < BARGAIN * estimate {
+            rung = bargain;
+        }
+        let most = (1.0 + SMALL_COST) * cost;
         while rung + 1 < open.end
             && expected(rung) > COMFORTABLE
             && self.rungs[rung + 1].cost <= most
