@@ -212,6 +212,15 @@ def test_the_level_is_tested_on_both_sides_and_in_any_type(dtype):
     assert error(result, subject.model, [feeds(rng, low=-4000), feeds(rng, high=40)]) < 0.05
 
 
+def test_a_second_branch_does_not_make_the_file_larger():
+    subject = cnn()
+    for node in subject.model.graph.node:
+        node.name += "/scope" * 1000
+    _, report = quantize(subject, *CPU)
+    assert report["quantization"]["quantized_weight_share"] > 0.7
+    assert "int8-static" not in forms(report)
+
+
 def test_a_cnn_without_biases_is_right_on_quiet_inputs():
     """What corrects the mean error at the usual level would be all that such an output holds."""
     subject = cnn()

@@ -118,13 +118,13 @@ impl Form {
         ROTATIONS.into_iter().find(|&size| unit.shape().depth().is_multiple_of(size))
     }
 
-    /// The lossy forms of `unit`, those with the most error first. Only with `samples` are static ones among them.
+    /// The lossy forms of `unit`, those with the most error first. Static ones are only among them if it `may_be_static`.
     pub fn candidates(
         graph: &Graph,
         unit: &Unit,
         precision: LowPrecision,
         kernels: &QuantizedKernels,
-        has_samples: bool,
+        may_be_static: bool,
     ) -> Vec<Form> {
         // Such a builder takes the weights of other operators only as constants.
         let needs_constants = kernels.activations == QuantizedActivations::FixedOperands;
@@ -133,7 +133,7 @@ impl Form {
         }
         let is_product = unit.layout() == Some(Layout::Rows);
         let is_dynamic = is_product && kernels.activations == QuantizedActivations::Dynamic;
-        let may_be_static = has_samples
+        let may_be_static = may_be_static
             && !is_dynamic
             && unit.observed(graph).is_some()
             && kernels.activations != QuantizedActivations::Never;

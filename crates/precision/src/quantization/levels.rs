@@ -4,14 +4,18 @@
 //! ResNet-50's 90 times as large. Scales with room for that would leave nothing of the usual ones.
 
 use graphlathe_ir::evaluate::Feeds;
-use graphlathe_ir::{DType, Graph, ValueId};
+use graphlathe_ir::{DType, Graph, Model, NodeId, ValueId};
 use graphlathe_lowering::Level;
+use graphlathe_rewrite::manager::Size;
 
 /// How far an input may reach beyond the samples' range, and fall below their least peak.
 const LOUDER: f32 = 1.1;
 const QUIETER: f32 = 0.5;
 /// The least peak is at least this share of the greatest, even if some sample is silent.
 const WIDEST_SPAN: f32 = 1.0 / 8.0;
+/// What a node takes in the file besides names, and the share of the weights that all may take.
+const NODE_BYTES: usize = 60;
+const MAX_COPY: f64 = 0.1;
 
 /// The levels of the inputs on the samples so far.
 pub(super) struct Seen(Vec<Level>);
@@ -47,6 +51,18 @@ impl Seen {
         }
         levels
     }
+}
+
+/// Whether a second copy of the nodes would take much of the room that quantizing saves.
+pub(super) fn is_copy_too_large(model: &Model) -> bool {
+    let graph = &model.graph;
+    let bytes_of = |node: NodeId| {
+        let values = graph[node].operands().chain(graph[node].results());
+        let names: usize = values.map(|value| graph[value].name.len()).sum();
+        NODE_BYTES + graph[node].name.len() + names
+    };
+    let copy: usize = graph.walk().into_iter().map(bytes_of).sum();
+    copy as f64 > MAX_COPY * Size::of(model).constant_bytes as f64
 }
 
 /// Whether the inputs of one batch are at their `levels`.

@@ -76,9 +76,11 @@ pub(crate) fn quantize(
     let graph = &model.graph;
     let planned = plan.and_then(|plan| Some((plan.quantization.as_ref()?, plan.is_edited())));
     let has_samples = !state.samples.is_empty() && planned.is_none_or(|(plan, _)| plan.fitted);
+    let is_guarded = kernels.activations == QuantizedActivations::Dynamic;
+    let may_be_static = has_samples && !(is_guarded && levels::is_copy_too_large(model));
     let candidates = |unit: &Unit| match &unit.pin {
         Some(pin) if !pin.is_low() && planned.is_none() => Vec::new(),
-        _ => Form::candidates(graph, unit, options.precision, &kernels, has_samples),
+        _ => Form::candidates(graph, unit, options.precision, &kernels, may_be_static),
     };
     let mut forms = units.iter().map(candidates).collect_vec();
     let mut plan_was_fitted = false;
