@@ -57,7 +57,7 @@ def test_dimensions_are_fixed(encoder, command, flags, sizes):
         ("--dim rows=1", "rows"),
         ("--dim batch=-1", "-1"),
         ("--skip no-such-pass", "no-such-pass"),
-        ("--precision fp8", "fp8"),
+        ("--precision fp4", "fp4"),
         ("--precision fp16 --calibration absent.npz", "absent.npz"),
         ("--provider abacus", "abacus"),
         ("--verify --ort-library absent.so", "absent.so"),
@@ -172,6 +172,7 @@ def test_every_listed_pass_runs_alone():
         "convert-opset": "{to=17}",
         "cap-ir-version": "{at=10}",
         "mixed-precision": "{type=fp16}",
+        "quantize": "{type=int8}",
     }
     # Circle's passes need one another, and leave no ONNX.
     for name in sorted(name for name in names if not name.startswith("circle-")):

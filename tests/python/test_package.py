@@ -122,7 +122,7 @@ def test_the_reports_are_those_of_the_command():
     ({"calibration": {"other": [1], "more": [2]}}, graphlathe.DataError, "no array for"),
     ({"calibration": {"x": [[1], [2, 3]]}}, graphlathe.DataError, "no array of"),
     ({"calibration": []}, graphlathe.DataError, "none"),
-    ({"precision": "fp8"}, graphlathe.OptionError, "fp16 or bf16"),
+    ({"precision": "fp4"}, graphlathe.OptionError, "fp16, bf16, int8"),
     ({"keep_fp32": "Add"}, graphlathe.OptionError, "need `precision`"),
     ({"target": "tpu"}, ValueError, "ort-cuda"),
     ({"runtime": "tpu"}, graphlathe.OptionError, "cuda"),
